@@ -1,0 +1,1 @@
+"""Leave a machine searching overnight for a better language model."""

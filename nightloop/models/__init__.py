@@ -1,0 +1,1 @@
+"""The setting language: one JSON object that describes a language model completely."""

@@ -1,0 +1,129 @@
+"""Field definitions. Validation, defaults, the canonical form and the walk's edits all derive from them."""
+
+import reprlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from nightloop.errors import InputError, suggest
+
+Values = Mapping[str, Any]
+REQUIRED: Any = object()
+MAX_WIDTH = 2**16
+
+
+class SettingError(InputError):
+    def __init__(self, path: str, rule: str, mend: str) -> None:
+        super().__init__(f"{path or 'the setting'}: {rule}. {mend}")
+
+
+def at(path: str, key: str) -> str:
+    return f"{path}.{key}" if path else key
+
+
+@dataclass(frozen=True)
+class Field(ABC):
+    doc: str
+    _: KW_ONLY
+    default: Any = REQUIRED
+    """A value, or a function of the root's values and of the fields declared before this one."""
+    domain: tuple[Any, ...] = ()
+    """The values that the walk tries. None stands for leaving the field out."""
+
+    @abstractmethod
+    def read(self, value: object, path: str) -> Any:
+        """The value in its one normal spelling, or a SettingError."""
+
+    def default_in(self, scope: Values) -> Any:
+        return self.default(scope) if callable(self.default) else self.default
+
+
+@dataclass(frozen=True, kw_only=True)
+class Integer(Field):
+    low: int = 1
+    high: int = MAX_WIDTH
+
+    def read(self, value: object, path: str) -> int:
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if type(value) is not int or not self.low <= value <= self.high:
+            mend = f"Write a whole number from {self.low} to {self.high}."
+            raise SettingError(path, f"{reprlib.repr(value)} is not allowed", mend)
+        return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Number(Field):
+    low: float
+    high: float
+
+    def read(self, value: object, path: str) -> float:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not self.low <= value <= self.high:
+            mend = f"Write a number from {self.low:g} to {self.high:g}."
+            raise SettingError(path, f"{reprlib.repr(value)} is not allowed", mend)
+        return float(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flag(Field):
+    default: Any = False
+    domain: tuple[Any, ...] = (False, True)
+
+    def read(self, value: object, path: str) -> bool:
+        if not isinstance(value, bool):
+            raise SettingError(path, f"{reprlib.repr(value)} is not allowed", "Write true or false, unquoted.")
+        return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice(Field):
+    """One of the names in `domain`."""
+
+    def read(self, value: object, path: str) -> str:
+        if not isinstance(value, str) or value.lower() not in self.domain:
+            raise SettingError(path, f"{reprlib.repr(value)} is unknown", suggest(value, self.domain))
+        return value.lower()
+
+
+Fields = Mapping[str, Field]
+
+
+def read_object(value: object, path: str, keys: Iterable[str] | None = None) -> dict[str, Any]:
+    """A JSON object with its keys in lower case. If `keys` is given, no other key may appear."""
+    if not isinstance(value, dict):
+        raise SettingError(path, f"{reprlib.repr(value)} is not an object", 'Write {"key": value, ...}.')
+    written = {key.lower(): entry for key, entry in value.items()}
+    if len(written) < len(value):
+        raise SettingError(path, "two keys differ only in letter case", "Remove one of them.")
+    if keys is not None:
+        known = list(keys)
+        for key in written:
+            if key not in known:
+                raise SettingError(at(path, key[:100]), "unknown key", suggest(key, known))
+    return written
+
+
+def read_list(value: object, path: str, most: int) -> list[Any]:
+    if not isinstance(value, list) or not 1 <= len(value) <= most:
+        raise SettingError(path, f"{reprlib.repr(value)} is not allowed", f"Write a list of 1 to {most} entries.")
+    return value
+
+
+def read_fields(written: Values, fields: Fields, path: str, scope: Values) -> dict[str, Any]:
+    """A value for every field: the written one, else its default."""
+    values: dict[str, Any] = {}
+    for name, field in fields.items():
+        if name in written:
+            values[name] = field.read(written[name], at(path, name))
+        elif field.default is REQUIRED:
+            raise SettingError(at(path, name), "missing, and never inherited", f"Add it: {field.doc}.")
+        else:
+            values[name] = field.default_in({**scope, **values})
+    return values
+
+
+def without_defaults(values: Values, fields: Fields, scope: Values) -> dict[str, Any]:
+    """The inverse of `read_fields`: only what has to be written."""
+    known = {**scope, **values}
+    return {name: values[name] for name, field in fields.items() if values[name] != field.default_in(known)}

@@ -1,0 +1,24 @@
+import torch
+from torch import Tensor, nn
+
+from nightloop.models.modules.parts import Context, State, activation, linear
+
+
+class Elman(nn.Module):
+    """h = act(W_x x + b + W_h h), from h = 0. The state is the last h."""
+
+    def __init__(self, *, d_model: int, act: str, bias: bool) -> None:
+        super().__init__()
+        self.act = activation(act)
+        self.input = linear(d_model, d_model, bias)
+        self.recurrent = linear(d_model, d_model)
+
+    def forward(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
+        drives = self.input(x)
+        weight = self.recurrent.weight.T.to(drives.dtype)
+        h = torch.zeros_like(drives[:, 0]) if state is None else state
+        steps = []
+        for drive in drives.unbind(1):  # indexing instead would make the backward pass quadratic
+            h = self.act(torch.addmm(drive, h, weight))
+            steps.append(h)
+        return torch.stack(steps, dim=1), h

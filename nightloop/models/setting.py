@@ -1,0 +1,91 @@
+"""A setting in its expanded form: defaults filled in, selectors resolved, one entry per layer."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from nightloop.models.fields import Values, without_defaults
+from nightloop.models.specs import MECHANISMS
+from nightloop.models.specs.base import Mechanism
+from nightloop.models.specs.frame import LM_HEAD, ROOT
+
+Groups = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class Item:
+    """One mechanism with its fields and its norm."""
+
+    type: str
+    values: Values
+    norm: str
+    """`none` only in a time_loop."""
+    path: str = field(compare=False)
+
+    @property
+    def spec(self) -> Mechanism:
+        return MECHANISMS[self.type]
+
+    def stated(self, root: Values) -> dict[str, Any]:
+        """The type and the fields that differ from their defaults."""
+        return {"type": self.type} | without_defaults(self.values, self.spec.fields, root)
+
+
+@dataclass(frozen=True)
+class LayerLoop:
+    slots: Mapping[str, tuple[Item, ...]]
+    """For A and M, the item of every layer."""
+    share: Mapping[str, Groups]
+    """For each shared resource, its sorted groups of layers. `share_weights` is expanded into these."""
+
+    @property
+    def depth(self) -> int:
+        return len(self.slots["A"])
+
+    @property
+    def items(self) -> list[Item]:
+        return [item for layer in zip(*self.slots.values(), strict=True) for item in layer]
+
+    def producer(self, resource: str, layer: int) -> int:
+        """The layer whose `resource` this layer uses: itself, unless it is a consumer."""
+        return next((group[0] for group in self.share.get(resource, ()) if layer in group), layer)
+
+    def expanded(self, root: Values) -> dict[str, Any]:
+        return {"layer_loop": _expanded(self.items, root), "share": self.share}
+
+
+@dataclass(frozen=True)
+class TimeLoop:
+    items: list[Item]
+
+    def expanded(self, root: Values) -> dict[str, Any]:
+        return {"time_loop": _expanded(self.items, root)}
+
+
+def _expanded(items: list[Item], root: Values) -> list[dict[str, Any]]:
+    return [item.stated(root) | {"norm": item.norm} for item in items]
+
+
+Loop = LayerLoop | TimeLoop
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Two spellings of one model parse to equal Settings."""
+
+    root: Values
+    loops: tuple[Loop, ...]
+    head: Values
+
+    @cached_property
+    def id(self) -> str:
+        # Defaults stay out of the hash, so that a field added to the language changes no stored id.
+        form = [
+            without_defaults(self.root, ROOT, {}),
+            [loop.expanded(self.root) for loop in self.loops],
+            without_defaults(self.head, LM_HEAD, self.root),
+        ]
+        return hashlib.sha256(json.dumps(form, sort_keys=True).encode()).hexdigest()[:12]

@@ -1,0 +1,18 @@
+from typing import ClassVar
+
+from nightloop.models.fields import Fields, Flag, Values
+from nightloop.models.specs.base import Mechanism, Shapes, linear
+
+
+class Elman(Mechanism):
+    slot = "cell"
+    module = "elman.Elman"
+    reads = ("d_model", "act")
+    fields: ClassVar[Fields] = {"bias": Flag("a bias inside the activation", default=True)}
+
+    def shapes(self, v: Values) -> Shapes:
+        width = v["d_model"]
+        return linear("input", width, width, v["bias"]) | linear("recurrent", width, width)
+
+    def activations(self, v: Values, length: int) -> int:
+        return 4 * v["d_model"]

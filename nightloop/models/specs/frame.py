@@ -1,0 +1,37 @@
+"""The fields around the mechanisms: the root, the loops and the head."""
+
+from nightloop.models.fields import Choice, Fields, Flag, Integer
+
+MAX_OPERATIONS = 8
+MAX_LAYERS = 256
+MAX_ITEMS = 64
+PLAIN_NORMS = ("rms_norm", "layer_norm", "none")
+
+ROOT: Fields = {
+    "vocab_size": Integer("the number of token ids", default=1024, low=2, high=2**20),
+    "d_model": Integer("the width of the stream", default=256, domain=(64, 96, 128, 192, 256)),
+    "act": Choice("the activation", default="silu", domain=("silu", "gelu", "gelu_new", "tanh")),
+    "positions": Choice("how attention tells positions apart", default="rope", domain=("rope", "learned")),
+    "max_len": Integer("how many positions are learned", default=512, high=2**20),
+    "embed_norm": Choice("a norm on the embedding", default="none", domain=PLAIN_NORMS),
+}
+
+NORM = Choice(
+    "a sublayer's norm, and where it sits",
+    default="pre_rms_norm",
+    domain=("pre_rms_norm", "pre_layer_norm", "post_rms_norm", "post_layer_norm"),
+)
+
+LAYER_LOOP: Fields = {
+    "iteration": Integer("the number of layers", high=MAX_LAYERS, domain=(1, 2, 3, 4, 6, 8)),
+    "share_weights": Flag("all layers that one item serves share its parameters"),
+}
+
+WEIGHT_SHARES = {"A": "attn_weights", "M": "mlp_weights"}
+
+LM_HEAD: Fields = {
+    "tie_embedding": Flag("project with the embedding's own table", default=True),
+    "norm": Choice("the norm before the projection", default="rms_norm", domain=PLAIN_NORMS),
+    "transform": Flag("a linear map and the activation before the norm"),
+    "bias": Flag("a bias on the logits and on the transform"),
+}
