@@ -41,9 +41,9 @@ def _read_table(body: object, path: str, depth: int, root: Values, norm: str) ->
             if other := replaced.get((slot, layer)):
                 raise SettingError(layers_path, f"layer {layer} is taken by {other.path}", "Name it once.")
             replaced[slot, layer] = item
-    for slot, example in {"A": "attention", "M": "mlp"}.items():
-        if slot not in defaults:
-            raise SettingError(path, f"has no {slot} item", f"Add one, such as {example}.")
+    for needed, example in {"A": "attention", "M": "mlp"}.items():
+        if needed not in defaults:
+            raise SettingError(path, f"has no {needed} item", f"Add one, such as {example}.")
     return {
         slot: tuple(replaced.get((slot, layer), default) for layer in range(1, depth + 1))
         for slot, default in defaults.items()

@@ -46,7 +46,7 @@ def plan(setting: Setting) -> Call:
 def _norm(kind: str, root: Values) -> Call | None:
     if kind == "none":
         return None
-    return Call("norms.layer_norm" if "layer" in kind else "norms.rms_norm", {"width": root["d_model"]})
+    return Call("norms.LayerNorm" if "layer" in kind else "norms.RmsNorm", {"width": root["d_model"]})
 
 
 def _sublayer(item: Item, root: Values) -> Call:

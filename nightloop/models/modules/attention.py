@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nightloop.models.modules.norms import rms_norm
+from nightloop.models.modules.norms import RmsNorm
 from nightloop.models.modules.parts import Context, State, linear
 
 
@@ -54,8 +54,8 @@ class Attention(nn.Module):
         self.k = linear(d_model, n_kv_heads * head_dim, bias)
         self.v = linear(d_model, n_kv_heads * head_dim, bias)
         self.out = linear(n_heads * head_dim, d_model, bias, gain=0)
-        self.q_norm = rms_norm(head_dim) if qk_norm else nn.Identity()
-        self.k_norm = rms_norm(head_dim) if qk_norm else nn.Identity()
+        self.q_norm = RmsNorm(head_dim) if qk_norm else nn.Identity()
+        self.k_norm = RmsNorm(head_dim) if qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
         q, k, v = (p(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for p in (self.q, self.k, self.v))

@@ -1,9 +1,19 @@
-from torch import nn
+"""Norms work in their weights' precision, whatever autocast hands them."""
+
+from torch import Tensor, nn
 
 
-def rms_norm(width: int) -> nn.Module:
-    return nn.RMSNorm(width, eps=1e-5)
+class RmsNorm(nn.RMSNorm):
+    def __init__(self, width: int) -> None:
+        super().__init__(width, eps=1e-5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.to(self.weight.dtype))
 
 
-def layer_norm(width: int) -> nn.Module:
-    return nn.LayerNorm(width, eps=1e-5)
+class LayerNorm(nn.LayerNorm):
+    def __init__(self, width: int) -> None:
+        super().__init__(width, eps=1e-5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.to(self.weight.dtype))

@@ -5,8 +5,4 @@ from nightloop.models.specs.base import Mechanism
 from nightloop.models.specs.elman import Elman
 from nightloop.models.specs.mlp import Mlp
 
-MECHANISMS: dict[str, Mechanism] = {
-    "attention": Attention(),
-    "mlp": Mlp(),
-    "elman": Elman(),
-}
+MECHANISMS: dict[str, Mechanism] = {"attention": Attention(), "mlp": Mlp(), "elman": Elman()}

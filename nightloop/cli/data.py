@@ -1,0 +1,39 @@
+"""Corpora."""
+
+import typer
+from rich.text import Text
+
+from nightloop.cli.output import AsJson, print_facts, print_json, print_table, progress_console, say
+from nightloop.runs.workspace import open_workspace
+from nightloop.training.data.datasets import DATA_SETS
+
+commands, data_commands = typer.Typer(), typer.Typer(no_args_is_help=True)
+commands.add_typer(data_commands, name="data", help="Work with the text that models learn from.")
+
+
+@data_commands.command()
+def prepare(context: typer.Context, as_json: AsJson = False) -> None:
+    """Fetch, split and tokenise task.data now. `run` does this by itself when needed."""
+    from nightloop.orchestrator.task import prepare_task
+    from nightloop.training.data.baselines import count_baselines
+
+    workspace = open_workspace(context.obj)
+    workspace.create_storage()
+    with progress_console.status("Preparing") as spinner:
+        task = prepare_task(workspace, lambda text: spinner.update(Text(text)))
+        baselines = count_baselines(task.corpus, task.protocol)
+    manifest = task.corpus.manifest
+    if as_json:
+        return print_json(manifest | {"folder": str(task.corpus.folder), "baselines": baselines})
+    cells = [[split, *(f"{count:,}" for count in counts.values())] for split, counts in manifest["splits"].items()]
+    print_table(["split", ">documents", ">bytes", ">tokens"], cells)
+    say()
+    credits = [DATA_SETS[name].credit for name in map(str.lower, workspace.config.task.data) if name in DATA_SETS]
+    return print_facts(
+        {
+            "Read": f"{manifest['files']:,} files; {manifest['duplicates']:,} duplicate documents dropped",
+            "Credit": "; ".join(credits) or None,
+            "Baselines": ", ".join(f"{name} {score:.4f}" for name, score in baselines.items()) + " bits per byte",
+            "Stored in": task.corpus.folder,
+        }
+    )

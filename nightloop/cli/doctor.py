@@ -1,0 +1,43 @@
+"""What this machine offers a search."""
+
+from typing import Annotated
+
+import typer
+
+from nightloop.cli.output import AsJson, print_facts, print_json, progress_console
+from nightloop.runs.units import format_duration
+from nightloop.runs.workspace import find_root, open_workspace
+
+commands = typer.Typer()
+
+
+@commands.command()
+def doctor(
+    context: typer.Context,
+    trial: Annotated[bool, typer.Option("--trial", help="Also run one whole trial of llama on the task.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """The hardware, its precision, and how much a trial's budget teaches on it."""
+    from nightloop.orchestrator.checkup import FEW_STEPS, check_up
+
+    workspace = open_workspace(context.obj) if trial or find_root(context.obj) else None
+    with progress_console.status("Timing llama on this machine"):
+        report = check_up(workspace, trial)
+    if as_json:
+        return print_json(report)
+    hardware, lesson = report["hardware"], report["trial"]
+    scores = report.get("scores", {})
+    return print_facts(
+        {
+            "Software": ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
+            "Machine": f"{report['cores']} cores, {report['memory'] / 1e9:.0f} GB, {report['gpus']} GPUs seen by torch",
+            "Workers": f"{report['workers']} x {hardware['device']}, {report['worker_memory'] / 1e9:.1f} GB each",
+            "Precision": hardware["precision"],
+            "Speed": f"llama trains at {report['tokens_per_second']:,.0f} tokens/s on one worker",
+            "One trial": f"{format_duration(lesson['seconds'])}: {lesson['tokens']:,} tokens, {lesson['steps']} steps",
+            "Bits/byte": ", ".join(f"{name} {score:.4f}" for name, score in scores.items()) or None,
+            "Advice": f"under {FEW_STEPS} steps, the fastest model wins whatever its design: raise the trial's budget"
+            if lesson["steps"] < FEW_STEPS
+            else None,
+        }
+    )

@@ -1,0 +1,87 @@
+"""A running search: a line for each finished trial and, on a terminal, a panel of those in flight."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from rich.console import Group
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from nightloop.cli.output import compact, console, say, table
+from nightloop.orchestrator.engine import Engine
+from nightloop.runs.leaderboard import row
+from nightloop.runs.records import Trial
+from nightloop.runs.units import format_duration
+
+if TYPE_CHECKING:
+    from nightloop.orchestrator.workers import Worker
+
+BAR_CELLS = 20
+
+
+class LiveDisplay:
+    def __init__(self, live: Live) -> None:
+        self._live = live
+        self._introduced = False
+
+    def phase(self, text: str) -> None:
+        self._live.update(Spinner("dots", Text(text)))
+
+    def update(self, engine: Engine, workers: Sequence["Worker"], finished: Sequence[Trial]) -> None:
+        if not self._introduced:
+            hardware = next((worker.hardware for worker in workers if worker.hardware), None)
+            if hardware is None:
+                return
+            self._introduced = True
+            budget = engine.task.budget
+            each = format_duration(budget.seconds) if budget.seconds else f"{budget.tokens:,} tokens"
+            say(f"{engine.config.name}: {engine.config.goal}", style="bold")
+            say(f"{len(workers)} x {hardware['device']} ({hardware['precision']}), {each} a trial. Ctrl-C stops.")
+        for trial in finished:
+            _print_result(engine, trial)
+        if console.is_terminal:
+            rows = [_worker_row(engine, worker) for worker in workers]
+            headers = [">trial", "name", "proposer", "budget", ">loss", ">tokens/s", "now"]
+            self._live.update(Group(Text(), table(headers, rows), Text(_summary(engine), style="bold")))
+
+
+def _print_result(engine: Engine, trial: Trial) -> None:
+    candidate = engine.history.candidates[trial.candidate]
+    leads = trial.score is not None and engine.history.leader() is candidate
+    result = trial.state.value if trial.score is None else f"{trial.score:.4f}{'*' * leads}"
+    note = trial.reason or (f"seed {trial.seed}" if trial.proposer == "repeat" else candidate.edit)
+    style = "red" if trial.score is None else "green" if leads else None
+    say(f"{trial.id:>5}  {candidate.name:<18} {trial.proposer:<7} {result:<8} {note}".rstrip(), style)
+
+
+def _worker_row(engine: Engine, worker: "Worker") -> list[object]:
+    if (flight := worker.flight) is None:
+        return [None] * 6 + ["idle" if worker.idle else "starting"]
+    trial = engine.history.trials[flight.trial]
+    cells: list[object] = [trial.id, engine.history.candidates[trial.candidate].name, trial.proposer]
+    if not flight.curve:
+        return [*cells, "·" * BAR_CELLS, None, None, flight.phase]
+    point = flight.curve[-1]
+    filled = min(BAR_CELLS, round(BAR_CELLS * engine.task.budget.used(point.tokens, point.seconds)))
+    bar = ("━" * filled).ljust(BAR_CELLS, "·")
+    return [*cells, bar, f"{point.loss:.3f}", compact(point.tokens / point.seconds), flight.phase]
+
+
+def _summary(engine: Engine) -> str:
+    trials, seconds = engine.limits.trials, engine.limits.seconds
+    parts = [
+        f"{engine.history.finished}{f' of {trials}' if math.isfinite(trials) else ''} trials",
+        format_duration(int(engine.elapsed)) + (f" of {format_duration(seconds)}" if math.isfinite(seconds) else ""),
+    ]
+    if leader := engine.history.leader():
+        parts.append(f"leader {leader.name} {row(engine.history, leader, True).score:.4f}")
+    return " | ".join([*parts, f"bigram {engine.facts['baselines']['bigram']:.4f}"])
+
+
+@contextmanager
+def live_display() -> Iterator[LiveDisplay]:
+    with Live(console=console, transient=True, refresh_per_second=2) as live:
+        yield LiveDisplay(live)

@@ -1,0 +1,39 @@
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nightloop.cli import data, doctor, reports, search, settings
+from nightloop.cli.output import complain
+from nightloop.errors import InputError, NightloopError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def options(
+    context: typer.Context,
+    folder: Annotated[Path, typer.Option("-C", metavar="DIR", help="Act as if started in DIR.")] = Path(),
+) -> None:
+    """Leave a machine searching overnight for a better language model."""
+    if not folder.is_dir() and context.invoked_subcommand != "init":
+        raise InputError(f"-C {folder}: there is no such folder.")
+    context.obj = folder
+
+
+for group in (search, reports, settings, data, doctor):
+    app.add_typer(group.commands)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that both unwind, and stop what we started
+    try:
+        app(prog_name="nightloop")
+    except NightloopError as error:
+        complain(f"Error: {error}")
+        sys.exit(error.exit_status)
+    except OSError as error:
+        complain(f"Error: {error}")
+        sys.exit(1)

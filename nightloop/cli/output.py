@@ -1,0 +1,61 @@
+"""Printing. Markup is off everywhere, so names and goals stay text."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
+
+console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 400)
+progress_console = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+def say(text: str = "", style: str | None = None) -> None:
+    console.print(text, style=style, soft_wrap=True)
+
+
+def complain(text: str) -> None:
+    progress_console.print(text, style="red", soft_wrap=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """A header that starts with > heads a column of numbers. Only the last column wraps."""
+    result = Table(box=None, pad_edge=False, header_style="bold")
+    for header in headers:
+        result.add_column(
+            header.lstrip(">"),
+            justify="right" if header[0] == ">" else "left",
+            no_wrap=header != headers[-1],
+            overflow="fold",
+        )
+    for row in rows:
+        result.add_row(*("" if cell is None else str(cell) for cell in row))
+    return result
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    console.print(table(headers, rows))
+
+
+def print_facts(facts: dict[str, object]) -> None:
+    """One `label  value` line each; those without a value are left out."""
+    width = max(map(len, facts))
+    for label, value in facts.items():
+        if value is not None:
+            say(f"{label:<{width}}  {value}")
+
+
+def compact(number: float) -> str:
+    for scale, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if number >= 0.9995 * scale:
+            return f"{number / scale:.3g}{suffix}"
+    return f"{number:.0f}"

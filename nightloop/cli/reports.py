@@ -1,0 +1,200 @@
+"""Looking at a search, running or not."""
+
+import difflib
+import json
+import re
+import webbrowser
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from nightloop.cli.output import AsJson, compact, print_facts, print_json, print_table, say
+from nightloop.errors import NightloopError
+from nightloop.runs import leaderboard as ranking
+from nightloop.runs.history import History
+from nightloop.runs.leaderboard import Row, Snapshot, snapshot
+from nightloop.runs.records import Candidate, State, Trial
+from nightloop.runs.units import format_duration
+from nightloop.runs.workspace import open_workspace
+
+commands = typer.Typer()
+
+
+@commands.command()
+def status(context: typer.Context, as_json: AsJson = False) -> None:
+    """Whether the search is running, how far it is, and who leads."""
+    workspace = open_workspace(context.obj)
+    config, search = workspace.config, snapshot(workspace)
+    champion = next(iter(ranking.leaderboard(search.history, top=1)), None)
+    counts, elapsed = ({state.value: search.history.counts[state] for state in State}, search.facts.get("elapsed", 0))
+    stopped = None if search.running or not search.history.trials else search.facts["stopped"] or "it was killed"
+    if as_json:
+        report = {"name": config.name, "goal": config.goal, "enabled": False, "running": search.running, "rounds": 0}
+        report |= {"promotions": search.facts.get("promotions", 0), "trials": counts, "elapsed": elapsed}
+        report |= {"stopped": stopped, "baselines": search.facts.get("baselines")}
+        return print_json(report | {"champion": asdict(champion) if champion else None})
+    idle = f"stopped: {stopped}" if stopped else "not started: try `nightloop run`"
+    total = f" of {format_duration(config.budget.total)}" if config.budget.total else ""
+    return print_facts(
+        {
+            "Search": f"{config.name}, {'running' if search.running else idle}",
+            "Goal": config.goal,
+            "Champion": champion and f"{champion.name} ({champion.candidate}), {_score(champion)}",
+            "Target": config.target,
+            "Baselines": _baselines(search) or None,
+            "Trials": ", ".join(f"{count} {state}" for state, count in counts.items() if count) or "none",
+            "Time": format_duration(int(elapsed)) + total,
+        }
+    )
+
+
+@commands.command()
+def leaderboard(
+    context: typer.Context,
+    top: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the best N (a table has 20).")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """The candidates, ranked by their mean bits per byte."""
+    search = snapshot(open_workspace(context.obj))
+    if as_json:
+        print_json([asdict(row) for row in ranking.leaderboard(search.history, top)])
+    else:
+        print_leaderboard(search, top or 20)
+
+
+def print_leaderboard(search: Snapshot, top: int) -> None:
+    rows = ranking.leaderboard(search.history, top)
+    if not rows:
+        return say("No trial has a score yet.")
+    cells = [
+        [
+            rank,
+            row.candidate[:8],
+            row.name,
+            f"{row.score:.4f}",
+            row.interval and f"±{row.interval[1] - row.score:.3f}",
+            f"{row.seeds} of {row.seeds + row.failed_seeds}" if row.failed_seeds else row.seeds,
+            compact(row.parameters),
+            compact(row.tokens_per_second),
+        ]
+        for rank, row in enumerate(rows, 1)
+    ]
+    print_table([">#", "candidate", "name", ">bits/byte", ">95%", ">seeds", ">size", ">tokens/s"], cells)
+    return say(
+        f"Count baselines: {_baselines(search)}. Showing {len(rows)} of {len(search.history.ranked())} candidates."
+    )
+
+
+@commands.command()
+def trials(context: typer.Context, as_json: AsJson = False) -> None:
+    """Every trial, in order of creation."""
+    history = snapshot(open_workspace(context.obj)).history
+    if as_json:
+        print_json([_trial_json(history, trial) for trial in history.trials.values()])
+    elif history.trials:
+        _print_trials(history, list(history.trials.values()))
+    else:
+        say("No trials yet: try `nightloop run`.")
+
+
+@commands.command()
+def show(
+    context: typer.Context,
+    name: Annotated[str, typer.Argument(metavar="ID", help="An id or its start, a name, or `champion`.")],
+    as_json: AsJson = False,
+) -> None:
+    """One candidate: its trials, its lineage, and how it differs from its parent."""
+    history = snapshot(open_workspace(context.obj)).history
+    candidate = history.find(name)
+    lineage, own = history.lineage(candidate), history.trials_of(candidate.id)
+    row = ranking.row(history, candidate, candidate is history.leader()) if history.scores(candidate.id) else None
+    diff = _diff(lineage[-2], candidate) if candidate.parent else []
+    if as_json:
+        report = asdict(candidate) | (asdict(row) if row else {"candidate": candidate.id, "score": None})
+        report["lineage"] = [{"candidate": step.id, "name": step.name, "edit": step.edit} for step in lineage]
+        return print_json(report | {"diff": diff, "trials": [_trial_json(history, trial) for trial in own]})
+    print_facts(
+        {
+            "Candidate": f"{candidate.name} ({candidate.id}){', the champion' if row and row.champion else ''}",
+            "Score": _score(row) if row else "none",
+            "Size": f"{candidate.parameters:,} parameters",
+            "Recipe": ", ".join(f"{name.removeprefix('train.')} {value}" for name, value in candidate.params.items()),
+            "Setting": json.dumps(candidate.setting),
+        }
+    )
+    say("\nTrials", style="bold")
+    _print_trials(history, own)
+    say("\nLineage", style="bold")
+    scores = [ranking.row(history, step, False).score if history.scores(step.id) else None for step in lineage]
+    cells = [[s.name, s.proposer, score and f"{score:.4f}", s.edit] for s, score in zip(lineage, scores, strict=True)]
+    print_table(["name", "proposer", ">bits/byte", "edit"], cells)
+    if diff:
+        say(f"\nChanges from {lineage[-2].name}", style="bold")
+    for line in diff:
+        say(line, style={"+": "green", "-": "red", "@": "dim"}.get(line[0]))
+    return None
+
+
+@commands.command()
+def ui(
+    context: typer.Context,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: 5000, or any free one.")] = None,
+    browser: Annotated[bool, typer.Option(help="Open the page in a browser.")] = True,
+) -> None:
+    """Open MLflow's UI on the search's runs, best first."""
+    from nightloop.orchestrator.dashboard import ranked_page, serve
+
+    workspace = open_workspace(context.obj)
+    page, uri = ranked_page(workspace), workspace.config.tracking_uri or ""
+
+    def announce(address: str) -> None:
+        say(address + page)
+        if browser:
+            webbrowser.open(address + page)
+
+    if uri.startswith("http"):
+        return announce(re.sub(r"//[^/]*@", "//", uri).rstrip("/"))
+    with suppress(KeyboardInterrupt), serve(workspace, port) as (address, server):
+        say("MLflow is serving this machine only. Ctrl-C stops it.")
+        announce(address)
+        if server.wait():
+            raise NightloopError(f"MLflow's UI stopped. Its log is {workspace.search / 'ui.log'}.")
+    return None
+
+
+def _score(row: Row) -> str:
+    spread = f" ± {row.interval[1] - row.score:.3f}" if row.interval else ""
+    return f"{row.score:.4f}{spread} bits per byte over {row.seeds} seed{'s' * (row.seeds > 1)}"
+
+
+def _baselines(search: Snapshot) -> str:
+    return ", ".join(f"{name} {score:.4f}" for name, score in search.facts.get("baselines", {}).items())
+
+
+def _diff(*pair: Candidate) -> list[str]:
+    old, new = (json.dumps({"setting": one.setting, "params": one.params}, indent=2).splitlines() for one in pair)
+    return list(difflib.unified_diff(old, new, lineterm="", n=2))[2:]
+
+
+def _trial_json(history: History, trial: Trial) -> dict[str, Any]:
+    candidate = history.candidates[trial.candidate]
+    return asdict(trial) | {"name": candidate.name, "params": candidate.params}
+
+
+def _print_trials(history: History, listed: list[Trial]) -> None:
+    cells = [
+        [
+            trial.id,
+            trial.candidate[:8],
+            history.candidates[trial.candidate].name,
+            trial.seed,
+            trial.proposer,
+            trial.state.value if trial.score is None else f"{trial.score:.4f}",
+            compact(trial.tokens) if trial.tokens else None,
+            trial.reason or history.candidates[trial.candidate].edit,
+        ]
+        for trial in listed
+    ]
+    print_table([">trial", "candidate", "name", ">seed", "proposer", "result", ">tokens", "edit or reason"], cells)

@@ -1,0 +1,62 @@
+"""Starting a search and carrying it on."""
+
+from typing import Annotated
+
+import typer
+
+from nightloop.cli.output import complain, print_facts, say
+from nightloop.cli.reports import print_leaderboard
+from nightloop.errors import InputError, NightloopError
+from nightloop.runs.leaderboard import snapshot
+from nightloop.runs.records import State
+from nightloop.runs.units import parse_duration
+from nightloop.runs.workspace import open_workspace, write_template
+
+commands = typer.Typer()
+
+
+@commands.command()
+def init(context: typer.Context, template: Annotated[str, typer.Argument(help="Which kind of search.")] = "q") -> None:
+    """Write a commented loop.yaml."""
+    say(f"Wrote {write_template(context.obj, template)}. Look it over, then start with `nightloop run`.")
+
+
+@commands.command("resume", help="Carry on after a stop or a reboot, as run does.")
+@commands.command()
+def run(
+    context: typer.Context,
+    trials: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop at N trials in all.")] = None,
+    duration: Annotated[str | None, typer.Option("--for", metavar="2h", help="Stop after this much more.")] = None,
+) -> None:
+    """Search until a limit, or until Ctrl-C. Run again, it carries on."""
+    try:
+        seconds = None if duration is None else parse_duration(duration)
+    except ValueError as error:
+        raise InputError(f"--for: {error}.") from None
+    workspace = open_workspace(context.obj)
+
+    from nightloop.cli.live import live_display
+    from nightloop.orchestrator.session import run_search
+
+    with live_display() as display:
+        ending = run_search(workspace, display, trials, seconds)
+    search = snapshot(workspace)
+    say(f"\nStopped: {ending.reason}.\n")
+    print_leaderboard(search, top=10)
+    if ending.mlflow_fault:
+        complain(f"MLflow is behind ({ending.mlflow_fault}). Nothing is lost: the next `run` or `ui` catches it up.")
+    if ending.failed:
+        last = [trial for trial in search.history.trials.values() if trial.state.finished][-1]
+        cause = "No trial got a score" if search.history.counts[State.DONE] == 0 else "Trials keep being lost"
+        raise NightloopError(f"{cause}. The last one: {last.reason}. See `nightloop trials`.")
+    say("\nWhat to try next:", style="bold")
+    more = search.history.finished + 50
+    carry_on = f"--trials {more}" if workspace.config.budget.trials else ""
+    print_facts(
+        {
+            "  nightloop show champion": "its setting, and the edits that led to it",
+            "  nightloop ui": "every trial and loss curve in MLflow",
+            f"  nightloop run --for 8h {carry_on}".rstrip(): "carry on overnight",
+            "  edit loop.yaml": "point task.data at your own text, under a new name",
+        }
+    )

@@ -1,0 +1,1 @@
+"""The engine, and the Ray workers that run its trials."""

@@ -1,0 +1,32 @@
+"""The worker's side: a process that loads torch once and then runs one trial after another."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from nightloop.orchestrator.machine import Seat
+from nightloop.training.job import Job, Outcome, Progress
+
+_THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
+
+
+def worker_environment(seat: Seat) -> dict[str, str]:
+    rocm_fused_attention = {"TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL": "1"}
+    return dict.fromkeys(_THREAD_POOLS, str(seat.threads)) | rocm_fused_attention
+
+
+class TrialActor:
+    def __init__(self, seat: Seat) -> None:
+        from nightloop.training.hardware import Hardware
+        from nightloop.training.probe import warm_up
+
+        self._hardware = Hardware.take(seat.threads, seat.gpu)
+        warm_up(self._hardware)
+
+    def introduce(self) -> tuple[int, dict[str, Any]]:
+        return os.getpid(), self._hardware.describe()
+
+    def run(self, job: Job) -> Iterator[Progress | Outcome]:
+        from nightloop.training.trial import run_trial
+
+        yield from run_trial(job, self._hardware)

@@ -1,0 +1,61 @@
+"""The measurements behind `nightloop doctor`. They run in this process, on one worker's share."""
+
+import platform
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from nightloop.errors import NightloopError
+from nightloop.models.anchors import ANCHORS
+from nightloop.models.canonical import canonical
+from nightloop.models.parse import load
+from nightloop.orchestrator.machine import Seat, take_seats, usable_cores, usable_memory
+from nightloop.orchestrator.task import prepare_task, protocol_of
+from nightloop.runs.config import Config
+from nightloop.runs.recipe import Recipe
+from nightloop.runs.workspace import Workspace
+from nightloop.training.data.baselines import count_baselines
+from nightloop.training.hardware import Hardware
+from nightloop.training.job import Job, Outcome, TrialBudget
+from nightloop.training.probe import tokens_per_second, warm_up
+from nightloop.training.trial import run_trial
+
+FEW_STEPS = 50
+
+
+def check_up(workspace: Workspace | None, whole_trial: bool) -> dict[str, Any]:
+    config = workspace.config if workspace else Config.model_validate({"task": {"kind": "lm"}})
+    with take_seats(config.workers) as seats:
+        hardware = Hardware.take(seats[0].threads, seats[0].gpu)
+        warm_up(hardware)
+        speed = tokens_per_second(hardware, protocol_of(config.task), config.task.vocab_size, TrialBudget(seconds=2))
+        scores = {"scores": _scores(workspace, seats[0], hardware)} if workspace and whole_trial else {}
+    tokens = config.budget.tokens or int(speed * (config.budget.seconds or 0))
+    libraries = {name: version(name) for name in ("nightloop", "torch", "ray", "mlflow", "optuna")}
+    return {
+        "versions": {"python": platform.python_version(), **libraries},
+        "cores": usable_cores(),
+        "memory": usable_memory(),
+        "gpus": torch.cuda.device_count(),
+        "workers": len(seats),
+        "worker_memory": seats[0].memory,
+        "hardware": hardware.describe(),
+        "tokens_per_second": speed,
+        "trial": {
+            "seconds": config.budget.seconds or tokens / speed,
+            "tokens": tokens,
+            "steps": tokens // (Recipe().batch * config.task.context),
+        },
+    } | scores
+
+
+def _scores(workspace: Workspace, seat: Seat, hardware: Hardware) -> dict[str, float]:
+    workspace.create_storage()
+    task = prepare_task(workspace, report=lambda text: None)
+    setting = canonical(load(ANCHORS["llama"].path, vocab_size=task.corpus.vocab_size))
+    *_, outcome = run_trial(Job(setting, {}, 0, task.corpus.folder, task.protocol, task.budget, seat.memory), hardware)
+    assert isinstance(outcome, Outcome)
+    if outcome.score is None:
+        raise NightloopError(f"llama got no score on this task: {outcome.reason}.")
+    return {"llama": outcome.score} | count_baselines(task.corpus, task.protocol)

@@ -1,0 +1,80 @@
+"""How much of this machine a search may use, and how it is shared out."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from filelock import FileLock, Timeout
+
+from nightloop.errors import InputError, NightloopError
+from nightloop.runs.config import Workers
+
+MEMORY_SHARE = 0.8
+LEAST_WORKER_MEMORY = 1_500_000_000
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What one worker gets."""
+
+    threads: int
+    memory: int
+    gpu: int | None
+
+
+def usable_cores() -> int:
+    """Physical cores, since two threads on one would slow each other's wall-clock trials."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    if quota := _container_limit("cpu.max"):
+        limits.append(max(1, quota[0] // quota[1]))
+    return min(limits)
+
+
+def usable_memory() -> int:
+    return min([psutil.virtual_memory().total, *_container_limit("memory.max")])
+
+
+def _container_limit(name: str) -> list[int]:
+    """The numbers in a cgroup file, or none if there is no such limit."""
+    with suppress(OSError, ValueError):
+        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
+    return []
+
+
+@contextmanager
+def lease_gpus(ids: Sequence[str], most: int | None) -> Iterator[list[int]]:
+    """The indices of up to `most` GPUs that no other nightloop job holds. A killed holder's lease ends with it."""
+    with ExitStack() as leases:
+        held: list[int] = []
+        for index, gpu in enumerate(ids):
+            if len(held) != most:
+                with suppress(Timeout, PermissionError):
+                    path = Path(tempfile.gettempdir(), f"nightloop-gpu-{gpu}.lock")
+                    leases.enter_context(FileLock(path, timeout=0, mode=0o666))
+                    held.append(index)
+        if ids and not held:
+            raise NightloopError("Every GPU is taken by another nightloop job. Wait for it, or set workers.gpus: 0.")
+        yield held
+
+
+@contextmanager
+def take_seats(wanted: Workers) -> Iterator[list[Seat]]:
+    gpus = []
+    if wanted.gpus != 0:
+        from nightloop.training.hardware import gpu_ids
+
+        gpus = gpu_ids()
+    if wanted.gpus and not gpus:
+        raise InputError("workers.gpus is 1, but torch sees no GPU. Write auto, or install a torch built for yours.")
+    with lease_gpus(gpus, wanted.count) as held:
+        memory = int(MEMORY_SHARE * usable_memory())
+        room = min(usable_cores() // wanted.cpus, memory // (wanted.memory or LEAST_WORKER_MEMORY))
+        # Workers on unlike devices could not be compared, so with GPUs there is none on the CPU.
+        devices: Sequence[int | None] = held or [None] * (wanted.count or max(1, room))
+        yield [Seat(wanted.cpus, wanted.memory or memory // len(devices), gpu) for gpu in devices]

@@ -1,0 +1,99 @@
+"""One `nightloop run`: bring everything up around the engine, turn it until it stops, and take it all down."""
+
+import math
+import os
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from nightloop.orchestrator.actor import worker_environment
+from nightloop.orchestrator.cluster import local_ray
+from nightloop.orchestrator.engine import Engine, Limits
+from nightloop.orchestrator.machine import Seat, take_seats
+from nightloop.orchestrator.task import open_task, read_starts
+from nightloop.runs.ledger import open_ledger
+from nightloop.runs.mirror import BackgroundMirror
+from nightloop.runs.records import Trial
+from nightloop.runs.workspace import Workspace
+
+if TYPE_CHECKING:
+    from nightloop.orchestrator.workers import Worker
+
+INTERRUPTED = "it was interrupted"
+TURN_SECONDS = 0.1
+
+
+class Display(Protocol):
+    def phase(self, text: str) -> None: ...
+    def update(self, engine: Engine, workers: Sequence["Worker"], finished: Sequence[Trial]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Ending:
+    reason: str
+    failed: bool
+    mlflow_fault: str | None
+
+
+def run_search(workspace: Workspace, display: Display, trials: int | None, more_seconds: float | None) -> Ending:
+    """`trials` replaces budget.trials, and `more_seconds` what is left of budget.total."""
+    config, starts = workspace.config, read_starts(workspace)
+    with workspace.engine_lock(), open_ledger(workspace.ledger, create=True) as ledger:
+        task = open_task(workspace, ledger, display.phase)
+        seconds = ledger.facts().get("elapsed", 0) + more_seconds if more_seconds else config.budget.total
+        limits = Limits(trials or config.budget.trials or math.inf, seconds or math.inf)
+        engine, mirror = Engine(config, starts, task, ledger, limits), BackgroundMirror(workspace)
+        ledger.note({"stopped": None})  # and so it stays if we are killed
+        try:
+            reason = engine.stop_reason() or _search(workspace, engine, mirror, display)
+        except KeyboardInterrupt:
+            reason = INTERRUPTED
+        engine.close(reason)
+        display.phase("Bringing MLflow up to date")
+        mirror.close(patience=3 if reason == INTERRUPTED else 30)
+    nothing_scored = engine.history.finished > 0 and engine.history.leader() is None
+    return Ending(reason, engine.broken or (nothing_scored and reason != INTERRUPTED), mirror.fault)
+
+
+def _search(workspace: Workspace, engine: Engine, mirror: BackgroundMirror, display: Display) -> str:
+    display.phase("Starting the workers")
+    with take_seats(workspace.config.workers) as seats, _workers(seats, workspace.config.budget.grace) as workers:
+        from nightloop.orchestrator.workers import wait_for_any
+
+        mirror.start()
+        mirror.loaded.wait(timeout=30)  # its start-up would take CPU time from the first trials
+        with _stop_signals() as stop:
+            while (reason := engine.stop_reason()) is None and not stop.is_set():
+                finished = engine.turn(workers)
+                if finished:
+                    mirror.wake()
+                display.update(engine, workers, finished)
+                wait_for_any(workers, TURN_SECONDS)
+    return reason or INTERRUPTED
+
+
+@contextmanager
+def _workers(seats: list[Seat], grace: float) -> Iterator[list["Worker"]]:
+    os.environ.update(worker_environment(seats[0]))  # workers inherit it, and load numpy before any code of ours
+    with local_ray(len(seats)), ExitStack() as running:
+        from nightloop.orchestrator.workers import Worker  # imports Ray, so not before its settings are made
+
+        workers = [Worker(seat, grace) for seat in seats]
+        for worker in workers:
+            running.callback(worker.stop)
+        yield workers
+
+
+@contextmanager
+def _stop_signals() -> Iterator[threading.Event]:
+    """Ctrl-C and SIGTERM end the loop between two turns. Enter after Ray has set its own handlers."""
+    stop = threading.Event()
+    earlier = {number: signal.signal(number, lambda *_: stop.set()) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

@@ -1,0 +1,133 @@
+"""The one source of truth: a SQLite file in which every change is one transaction."""
+
+import json
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from nightloop.errors import NightloopError
+from nightloop.runs.history import History
+from nightloop.runs.records import Candidate, Point, State, Trial
+
+FORMAT = 1
+_SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS facts (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS candidates (
+    id TEXT PRIMARY KEY, name TEXT NOT NULL, setting_id TEXT NOT NULL, setting TEXT NOT NULL,
+    params TEXT NOT NULL, parameters INTEGER NOT NULL, proposer TEXT NOT NULL,
+    parent TEXT REFERENCES candidates, edit TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS trials (
+    id INTEGER PRIMARY KEY, candidate TEXT NOT NULL REFERENCES candidates, seed INTEGER NOT NULL,
+    proposer TEXT NOT NULL, state TEXT NOT NULL, score REAL, reason TEXT, tokens INTEGER NOT NULL,
+    seconds REAL NOT NULL, machine_faults INTEGER NOT NULL, at_fault INTEGER NOT NULL,
+    hardware TEXT NOT NULL, started REAL, ended REAL,
+    UNIQUE (candidate, seed), CHECK ((state = 'done') = (score IS NOT NULL)));
+CREATE TABLE IF NOT EXISTS curves (trial INTEGER PRIMARY KEY REFERENCES trials, points TEXT NOT NULL);
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+_JSON_COLUMNS = ("setting", "params", "hardware")
+
+
+class Ledger:
+    """Open one per thread, with `open_ledger`. Only the engine writes."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._db = connection
+
+    def history(self) -> History:
+        with self._db:
+            self._db.execute("BEGIN")  # one snapshot, though the engine may be writing
+            candidates = [Candidate(**row) for row in self._rows("candidates ORDER BY rowid")]
+            return History(candidates, map(_trial, self._rows("trials ORDER BY id")))
+
+    def facts(self) -> dict[str, Any]:
+        return {row["key"]: json.loads(row["value"]) for row in self._rows("facts")}
+
+    def has_trials(self) -> bool:
+        return self._db.execute("SELECT 1 FROM trials").fetchone() is not None
+
+    def finished_ids(self) -> list[int]:
+        return [row[0] for row in self._db.execute("SELECT trial FROM curves ORDER BY trial")]
+
+    def finished_trial(self, number: int) -> tuple[Candidate, Trial, list[Point]]:
+        [trial] = map(_trial, self._rows("trials WHERE id = ?", number))
+        [candidate] = self._rows("candidates WHERE id = ?", trial.candidate)
+        [curve] = self._rows("curves WHERE trial = ?", number)
+        return Candidate(**candidate), trial, [Point(*point) for point in json.loads(curve["points"])]
+
+    def note(self, facts: Mapping[str, Any]) -> None:
+        with self._db:
+            self._note(facts)
+
+    def enqueue(self, candidate: Candidate, trial: Trial, facts: Mapping[str, Any]) -> None:
+        """A proposal, together with the proposers' state after it."""
+        with self._db:
+            self._insert("OR IGNORE INTO candidates", asdict(candidate))  # a repeat's is known
+            self._insert("INTO trials", asdict(trial))
+            self._note(facts)
+
+    def update(self, trial: Trial, curve: Sequence[Point], facts: Mapping[str, Any]) -> None:
+        """Move a trial to its next state. A finished trial has a curve, and never changes again."""
+        row = _encoded(asdict(trial))
+        assignments = ", ".join(f"{column} = :{column}" for column in row)
+        with self._db:
+            query = f"UPDATE trials SET {assignments} WHERE id = :id AND state IN ('queued', 'running')"
+            if self._db.execute(query, row).rowcount != 1:
+                raise AssertionError(f"trial {trial.id} is not waiting for a result")
+            if trial.state.finished:
+                self._insert("INTO curves", {"trial": trial.id, "points": json.dumps(curve)})
+            self._note(facts)
+
+    def requeue_interrupted(self) -> None:
+        with self._db:
+            self._db.execute("UPDATE trials SET state = 'queued', started = NULL WHERE state = 'running'")
+
+    def _note(self, facts: Mapping[str, Any]) -> None:
+        for key, value in facts.items():
+            self._insert("OR REPLACE INTO facts", {"key": key, "value": json.dumps(value)})
+
+    def _insert(self, where: str, row: dict[str, Any]) -> None:
+        places = ", ".join(f":{column}" for column in row)
+        self._db.execute(f"INSERT {where} ({', '.join(row)}) VALUES ({places})", _encoded(row))
+
+    def _rows(self, where: str, *arguments: object) -> Iterator[dict[str, Any]]:
+        for row in self._db.execute(f"SELECT * FROM {where}", arguments):
+            yield {key: json.loads(value) if key in _JSON_COLUMNS else value for key, value in dict(row).items()}
+
+
+def _encoded(row: dict[str, Any]) -> dict[str, Any]:
+    return {key: json.dumps(value) if key in _JSON_COLUMNS else value for key, value in row.items()}
+
+
+def _trial(row: dict[str, Any]) -> Trial:
+    row.update(state=State(row["state"]), at_fault=bool(row["at_fault"]))
+    return Trial(**row)
+
+
+@contextmanager
+def open_ledger(path: Path, *, create: bool = False) -> Iterator[Ledger]:
+    """Without `create`, a search that has not started reads as an empty ledger, and no file appears."""
+    connection = None
+    try:
+        connection = sqlite3.connect(path if create or path.exists() else ":memory:", timeout=30)
+        connection.row_factory = sqlite3.Row
+        [version] = connection.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT:
+            raise NightloopError(f"{path} was written by a newer nightloop (format {version}). Upgrade to open it.")
+        connection.execute("PRAGMA synchronous = FULL")  # a commit must survive a power cut
+        connection.execute("PRAGMA foreign_keys = ON")
+        if version == 0:
+            connection.execute("PRAGMA journal_mode = WAL")  # readers never block the engine
+            connection.executescript(_SCHEMA)
+        yield Ledger(connection)
+    except sqlite3.DatabaseError as error:
+        mend = "Its finished trials are untouched: check the disk, or restore the file from a copy."
+        raise NightloopError(f"Cannot use the ledger {path}: {error}. {mend}") from error
+    finally:
+        if connection:
+            connection.close()

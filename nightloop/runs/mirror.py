@@ -1,0 +1,164 @@
+"""Copies finished trials from the ledger to MLflow, exactly once each, whenever MLflow can be reached."""
+
+import json
+import re
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock
+
+from nightloop.runs.ledger import Ledger, open_ledger
+from nightloop.runs.records import Candidate, Point, State, Trial
+from nightloop.runs.tracking import artifact_location, connect, is_served, load_mlflow
+from nightloop.runs.workspace import Workspace
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run
+
+RETRY_SECONDS = 15
+
+
+class Mirror:
+    """Keeps no record of its own: runs carry their trial's number, and ending a run marks it complete."""
+
+    def __init__(self, workspace: Workspace, ledger: Ledger) -> None:
+        self._ledger, self._facts = ledger, ledger.facts()
+        self._client = connect(workspace)
+        self.run_filter = f"tags.search = '{self._facts['search_id']}'"
+        self.experiment = self._open_experiment(workspace)
+        self._complete: set[int] = set()
+        self._begun: dict[int, str] = {}
+        for run in self._runs():
+            if run.info.status == "RUNNING" and run.info.lifecycle_stage == "active":
+                self._begun[int(run.data.tags["trial"])] = run.info.run_id
+            else:
+                self._complete.add(int(run.data.tags["trial"]))
+
+    def catch_up(self) -> None:
+        for number in self._ledger.finished_ids():
+            if number not in self._complete:
+                self._log(*self._ledger.finished_trial(number))
+                self._complete.add(number)
+
+    def _open_experiment(self, workspace: Workspace) -> str:
+        name = workspace.config.name
+        experiment = self._client.get_experiment_by_name(name)
+        if experiment is None:
+            kind = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on its GenAI pages
+            return self._client.create_experiment(name, artifact_location(workspace), kind)
+        if experiment.lifecycle_stage == "deleted":  # it keeps its name, and takes no runs
+            self._client.restore_experiment(experiment.experiment_id)
+        return experiment.experiment_id
+
+    def _runs(self) -> Iterator["Run"]:
+        from mlflow.entities import ViewType
+
+        token = None
+        while True:
+            page = self._client.search_runs([self.experiment], self.run_filter, ViewType.ALL, page_token=token)
+            yield from page
+            if not (token := page.token):
+                return
+
+    def _log(self, candidate: Candidate, trial: Trial, curve: list[Point]) -> None:
+        from mlflow.entities import Metric, Param
+
+        assert trial.ended is not None
+        started, ended = int(1000 * (trial.started or trial.ended)), int(1000 * trial.ended)
+        tags = _tags(candidate, trial) | {"search": self._facts["search_id"]}
+        run = self._begun.get(trial.id)
+        run = run or self._client.create_run(self.experiment, started, tags, candidate.name).info.run_id
+        # Timestamps come from the ledger, because only an identical metric is ignored when logged twice.
+        metrics = [Metric("loss", p.loss, started + int(1000 * p.seconds), p.tokens) for p in curve]
+        metrics += [Metric(key, value, ended, 0) for key, value in self._results(candidate, trial).items()]
+        params = {**candidate.params, "seed": trial.seed, **self._facts["fingerprint"]}
+        self._client.log_batch(run, metrics, [Param(k, str(v)) for k, v in params.items() if v is not None])
+        self._client.log_text(run, json.dumps(candidate.setting, indent=2), "setting.json")
+        self._client.set_terminated(run, "FINISHED" if trial.state is State.DONE else "FAILED", ended)
+
+    def _results(self, candidate: Candidate, trial: Trial) -> dict[str, float]:
+        results = {
+            "score": trial.score,
+            "tokens": trial.tokens,
+            "seconds": trial.seconds,
+            "tokens_per_second": trial.tokens_per_second,
+            "parameters": candidate.parameters,
+        } | {f"baseline.{name}": score for name, score in self._facts["baselines"].items()}
+        return {key: value for key, value in results.items() if value is not None}
+
+
+def _tags(candidate: Candidate, trial: Trial) -> dict[str, str]:
+    tags: dict[str, Any] = {
+        "trial": trial.id,
+        "candidate": candidate.id,
+        "setting": candidate.setting_id,
+        "parent": candidate.parent,
+        "edit": candidate.edit,
+        "proposer": trial.proposer,
+        "state": trial.state,
+        "reason": trial.reason,
+        "mlflow.source.name": "nightloop",
+    } | {f"hardware.{key}": value for key, value in trial.hardware.items()}
+    return {key: str(value) for key, value in tags.items() if value not in (None, "")}
+
+
+def mirror_lock(workspace: Workspace) -> FileLock:
+    """Two mirrors of one search could each create the same run."""
+    return FileLock(workspace.search / "mirror.lock")
+
+
+def describe_fault(error: Exception) -> str:
+    """One line, without any password that a URI holds."""
+    text = re.sub(r"(?<=://)[^/\s]*@", "", str(error)).strip()
+    return f"{type(error).__name__}: {text.splitlines()[0][:200] if text else 'no detail'}"
+
+
+class BackgroundMirror:
+    """A Mirror on a thread of its own, so that a slow or absent MLflow never holds up the search."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._work, self._closing = threading.Event(), False
+        self._thread = threading.Thread(target=self._serve, name="mlflow-mirror", daemon=True)
+        self.loaded = threading.Event()
+        """Set once the CPU-heavy start-up is over."""
+        self.fault: str | None = None
+        """Why MLflow is behind, while it is."""
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._work.set()
+
+    def close(self, patience: float) -> None:
+        """One last pass. What it does not finish in time, a later mirror will."""
+        self._closing = True
+        self.wake()
+        if self._thread.ident is None:
+            self.start()
+        self._thread.join(patience)
+        if self._thread.is_alive():
+            self.fault = self.fault or f"it did not catch up within {patience} s"
+
+    def _serve(self) -> None:
+        mirror = None
+        with mirror_lock(self._workspace), open_ledger(self._workspace.ledger) as ledger:
+            while True:
+                self._work.clear()
+                last_pass = self._closing
+                try:
+                    if is_served(self._workspace):
+                        load_mlflow()
+                        self.loaded.set()  # nobody waits for a server
+                    mirror = mirror or Mirror(self._workspace, ledger)
+                    mirror.catch_up()
+                    self.fault = None
+                except Exception as error:
+                    # A request that failed may still have arrived, so the next pass asks what is there.
+                    mirror, self.fault = None, describe_fault(error)
+                self.loaded.set()
+                if last_pass:
+                    return
+                self._work.wait(RETRY_SECONDS if self.fault else None)

@@ -1,0 +1,76 @@
+"""What a search remembers."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from nightloop.runs.recipe import Params
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    DONE = "done"
+    FAILED = "failed"
+    REJECTED = "rejected"
+
+    @property
+    def finished(self) -> bool:
+        return self not in (State.QUEUED, State.RUNNING)
+
+
+def candidate_id(setting_id: str, params: Params) -> str:
+    return hashlib.sha256(json.dumps([setting_id, params], sort_keys=True).encode()).hexdigest()[:12]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """What is compared: a setting with its recipe."""
+
+    id: str
+    name: str
+    setting_id: str
+    setting: dict[str, Any]
+    """In its canonical spelling."""
+    params: Params
+    parameters: int
+    proposer: str
+    parent: str | None
+    edit: str
+    """What was changed from the parent, in words."""
+
+
+class Point(NamedTuple):
+    """One point of a loss curve: the mean training loss, in nats per token, since the point before."""
+
+    tokens: int
+    seconds: float
+    loss: float
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One candidate on one seed."""
+
+    id: int
+    candidate: str
+    seed: int
+    proposer: str
+    state: State = State.QUEUED
+    score: float | None = None
+    reason: str | None = None
+    tokens: int = 0
+    seconds: float = 0.0
+    machine_faults: int = 0
+    """Attempts lost through no fault of the candidate."""
+    at_fault: bool = False
+    """Whether the candidate itself is why there is no score."""
+    hardware: dict[str, Any] = field(default_factory=dict)
+    started: float | None = None
+    ended: float | None = None
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        return self.tokens / self.seconds if self.seconds else None

@@ -1,0 +1,28 @@
+# A search over small language models. Start it with `nightloop run`; run it again to carry on.
+name: q-anchors              # the search, its folder runs/NAME/, and its MLflow experiment
+goal: Lower the validation bits per byte.
+# target: 1.8                # finish once the leader's mean over three seeds reaches this
+
+task:
+  kind: lm
+  data: builtin              # Python's standard library; or tinystories, or your files, folders and globs
+  vocab_size: 1024
+  prefix: 256                # tokens that a model only reads
+  output: 256                # tokens that it must predict
+  start: [q]                 # anchors (see `nightloop anchors`), groups of them, or .json settings
+
+budget:
+  trial: 30s                 # training time per seed; or `tokens: 200000`, which is reproducible
+  total: 8h                  # running time; time switched off is not charged
+  # trials: 200
+
+# space:                     # what Optuna tunes, in place of the default space
+#   train.lr: {low: 1e-4, high: 3e-2, log: true}
+#   train.batch: [1, 2, 4]
+
+search:
+  strategy: auto             # auto | mcmc | optuna | none
+  seed: 0
+
+workers:
+  count: auto                # one per GPU, or else one per core

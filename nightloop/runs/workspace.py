@@ -1,0 +1,84 @@
+"""The folder that holds a loop.yaml, and where its search keeps things."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.resources import files
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from nightloop.errors import InputError, NightloopError, suggest
+from nightloop.runs.config import load_config
+
+CONFIG_NAME = "loop.yaml"
+
+
+class Workspace:
+    def __init__(self, root: Path) -> None:
+        self.root = root.resolve()
+        self.config, self.file = load_config(self.root / CONFIG_NAME)
+        self.storage = (self.root / Path(self.config.storage).expanduser()).resolve()
+        if self.root.is_relative_to(self.storage) or self.storage.is_file():
+            raise self.file.error(("storage",), "state needs a folder of its own. Name one, such as runs.")
+        self.search = self.storage / self.config.name
+        self.ledger = self.search / "ledger.db"
+        self.corpora = self.storage / ".cache" / "corpora"
+        self.downloads = self.storage / ".cache" / "downloads"
+        self.mlflow = self.storage / "mlflow.db"
+        self._engine_lock = self.search / "engine.lock"
+
+    def create_storage(self) -> None:
+        """Each folder of ours ignores itself in git. One that the user made is left as it is."""
+        for folder in (self.storage, self.search, self.corpora.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+            if not any(folder.iterdir()):
+                (folder / ".gitignore").write_text("*\n")
+
+    @contextmanager
+    def engine_lock(self) -> Iterator[None]:
+        """The system releases this lock however its holder ends, so it is never stale."""
+        self.create_storage()
+        lock = FileLock(self._engine_lock)
+        try:
+            lock.acquire(timeout=1)  # `engine_running` holds it for an instant
+        except Timeout:
+            mend = "Follow it with `nightloop status`, or stop it first."
+            raise NightloopError(f"Another engine is already running the search {self.config.name}. {mend}") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def engine_running(self) -> bool:
+        if not self._engine_lock.exists():
+            return False
+        try:
+            with FileLock(self._engine_lock, timeout=0.05, poll_interval=0.01):
+                return False
+        except Timeout:
+            return True
+
+
+def find_root(start: Path) -> Path | None:
+    start = start.resolve()
+    return next((folder for folder in (start, *start.parents) if (folder / CONFIG_NAME).exists()), None)
+
+
+def open_workspace(start: Path) -> Workspace:
+    if root := find_root(start):
+        return Workspace(root)
+    raise InputError(f"There is no {CONFIG_NAME} in {start.resolve()} or above it. Write one with `nightloop init`.")
+
+
+def write_template(folder: Path, template: str) -> Path:
+    templates = {
+        entry.name.removesuffix(".yaml"): entry for entry in files(__package__).joinpath("templates").iterdir()
+    }
+    if template.lower() not in templates:
+        raise InputError(f"There is no template {template!r}. {suggest(template, templates)}")
+    path = folder.resolve() / CONFIG_NAME
+    if path.exists():
+        raise InputError(f"{path} exists already. Edit it, or run init in another folder.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(templates[template.lower()].read_bytes())
+    return path

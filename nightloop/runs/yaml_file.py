@@ -1,0 +1,93 @@
+"""A strict reader for hand-written YAML, which remembers the line of every key.
+
+Plain scalars follow YAML 1.2, not PyYAML's 1.1: `1e-3` is a number, while `no`, `1:30` and dates stay text.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from nightloop.errors import InputError
+
+MAX_BYTES = 2**18
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+Key = tuple[str | int, ...]
+
+_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,30}")
+_FLOAT = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_SYNTAX_MENDS = {
+    "'\\t'": "Indent with spaces, not tabs.",
+    "alias": 'Put quotes around a value that starts with *, as in "*.txt".',
+    "double-quoted": "Inside double quotes a backslash is an escape; use single quotes around Windows paths.",
+    "single document": "Remove the second --- line.",
+    "mapping values": "Check the indentation, put a space after each key's colon, and quote text that holds ': '.",
+}
+
+
+class YamlFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lines: dict[Key, int] = {}
+        self._values = 0
+        root = self._compose()
+        self.content: Any = None if root is None else self._convert(root, ())
+
+    def error(self, key: Key, message: str) -> InputError:
+        """An error at the line of `key`, or of the nearest enclosing key that is written."""
+        folded = tuple(part.lower() if isinstance(part, str) else part for part in key)
+        line = next((self._lines[folded[:n]] for n in range(len(key), 0, -1) if folded[:n] in self._lines), 1)
+        name = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in key).lstrip(".")
+        return InputError(f"{self.path}:{line}: {name}: {message}" if name else f"{self.path}:{line}: {message}")
+
+    def _compose(self) -> yaml.Node | None:
+        try:
+            with self.path.open("rb") as file:
+                content = file.read(MAX_BYTES + 1)
+            if len(content) > MAX_BYTES:
+                raise self.error((), f"the file is over {MAX_BYTES:,} bytes. Name data by folder or glob.")
+            return yaml.compose(content, Loader=yaml.BaseLoader)
+        except OSError as error:
+            raise InputError(f"Cannot read {self.path}: {error.strerror}.") from None
+        except RecursionError:
+            raise self.error((), f"nested more than {MAX_DEPTH} deep. Check the brackets.") from None
+        except yaml.MarkedYAMLError as error:
+            cause = ", ".join(filter(None, [error.context, error.problem]))
+            mend = next((mend for sign, mend in _SYNTAX_MENDS.items() if sign in cause), None)
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            if not mend:
+                opened = error.context_mark.line + 1 if error.context_mark else line
+                mend = f"Check the indentation, colons, brackets and quotes from line {opened} on."
+            raise InputError(f"{self.path}:{line}: {cause}. {mend}") from None
+        except yaml.YAMLError:
+            raise self.error((), "the file is not UTF-8 text. Save it as UTF-8.") from None
+
+    def _convert(self, node: yaml.Node, key: Key) -> Any:
+        self._values += 1
+        if len(key) > MAX_DEPTH or self._values > MAX_VALUES:
+            raise self.error(key[:1], "nested too deep, or too large once aliases are expanded. Simplify it.")
+        if isinstance(node, yaml.ScalarNode):
+            return node.value if node.style else _plain_scalar(node.value)
+        if isinstance(node, yaml.SequenceNode):
+            for index, entry in enumerate(node.value):
+                self._lines[*key, index] = entry.start_mark.line + 1
+            return [self._convert(entry, (*key, index)) for index, entry in enumerate(node.value)]
+        mapping = {}
+        for name_node, entry in node.value:
+            if not isinstance(name_node, yaml.ScalarNode):
+                raise self.error(key, "a key must be a plain name. Check the braces.")
+            name = name_node.value.lower()
+            first, self._lines[*key, name] = self._lines.get((*key, name)), name_node.start_mark.line + 1
+            if name in mapping:
+                raise self.error((*key, name), f"already set on line {first}. Remove one of the two.")
+            mapping[name] = self._convert(entry, (*key, name))
+        return mapping
+
+
+def _plain_scalar(text: str) -> object:
+    if _INTEGER.fullmatch(text):
+        return int(text.replace("_", ""))
+    return float(text) if _FLOAT.fullmatch(text) else _WORDS.get(text.lower(), text)

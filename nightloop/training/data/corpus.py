@@ -1,0 +1,84 @@
+"""A prepared corpus: a folder of packed token files, and the windows that are read from them."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nightloop.errors import InputError, NightloopError
+
+FORMAT = 1
+SPLITS = ("train", "validation", "test")
+Tokens = NDArray[np.integer[Any]]
+
+
+def token_type(vocab_size: int) -> str:
+    return "<u2" if vocab_size <= 2**16 else "<u4"
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """A window is `prefix` tokens that are only read, then `output` tokens that are predicted."""
+
+    prefix: int
+    output: int
+    score_tokens: int
+
+    @property
+    def window(self) -> int:
+        return self.prefix + self.output
+
+
+class Corpus:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        damaged = NightloopError(f"The token files in {folder} are damaged. Delete that folder, and run again.")
+        try:
+            self.manifest: dict[str, Any] = json.loads((folder / "manifest.json").read_bytes())
+            if self.manifest["format"] > FORMAT:
+                raise NightloopError(f"{folder} was written by a newer nightloop. Upgrade to open it.")
+            self.id: str = self.manifest["id"]
+            self.vocab_size: int = self.manifest["vocab_size"]
+            width = np.dtype(token_type(self.vocab_size)).itemsize
+            if any((folder / f"{split}.bin").stat().st_size != self.count(split) * width for split in SPLITS):
+                raise damaged
+        except (OSError, ValueError, KeyError):
+            raise damaged from None
+
+    def count(self, split: str, what: str = "tokens") -> int:
+        return self.manifest["splits"][split][what]
+
+    def tokens(self, split: str) -> Tokens:
+        return np.memmap(self.folder / f"{split}.bin", token_type(self.vocab_size), mode="r")
+
+    @cached_property
+    def token_bytes(self) -> NDArray[np.int64]:
+        return np.load(self.folder / "token_bytes.npy")
+
+    def require_room_for(self, protocol: Protocol) -> None:
+        split = min(SPLITS, key=self.count)
+        if self.count(split) < protocol.window:
+            have = sum(self.count(name, "bytes") for name in SPLITS)
+            raise InputError(
+                f"too small: {have:,} bytes of distinct text leave {self.count(split):,} tokens "
+                f"for the {split} split, and one window is {protocol.window:,}. Bring at least "
+                f"{max(80 * protocol.window, 2 * have):,} bytes, or lower task.prefix and task.output."
+            )
+
+    def scored_windows(self, split: str, protocol: Protocol) -> NDArray[np.int64]:
+        """The same windows [N, prefix + output] for every model: evenly spread, and no token scored twice."""
+        tokens = self.tokens(split)
+        room = len(tokens) - protocol.window
+        count = min(-(-protocol.score_tokens // protocol.output), room // protocol.output + 1)
+        return windows_at(tokens, np.arange(count) * room // max(count - 1, 1), protocol.window)
+
+    def bits_per_byte(self, nats: float, targets: Tokens) -> float:
+        return float(nats / np.log(2) / self.token_bytes[targets].sum())
+
+
+def windows_at(tokens: Tokens, starts: Tokens, width: int) -> NDArray[np.int64]:
+    return np.array(tokens[starts[:, None] + np.arange(width)], dtype=np.int64)

@@ -1,0 +1,60 @@
+"""Downloads that carry on where they stopped."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+import httpx
+from filelock import FileLock
+
+from nightloop.errors import NightloopError
+
+ATTEMPTS = 3
+
+
+def download(url: str, target: Path, sha256: str | None, report: Callable[[str], None]) -> None:
+    """Make `target` the file at `url`. It appears only once it is whole."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f"{target.name}.part")
+    version = target.with_name(f"{target.name}.etag")
+    with FileLock(target.with_name(f"{target.name}.lock")):
+        if target.exists():
+            return
+        for attempt in range(1, ATTEMPTS + 1):
+            try:
+                _fetch_rest(url, partial, version, report)
+                break
+            except httpx.HTTPError as error:
+                if attempt == ATTEMPTS:
+                    raise NightloopError(f"Could not download {url}: {error}. Run again to resume.") from None
+        with partial.open("rb") as file:
+            intact = sha256 is None or hashlib.file_digest(file, "sha256").hexdigest() == sha256
+        version.unlink()
+        if not intact:
+            partial.unlink()
+            raise NightloopError(f"{url} does not have its published SHA-256. Run again to fetch it afresh.")
+        partial.replace(target)
+
+
+def _fetch_rest(url: str, partial: Path, version: Path, report: Callable[[str], None]) -> None:
+    headers = {"Accept-Encoding": "identity"}  # byte ranges must count the bytes that we store
+    have = partial.stat().st_size if partial.exists() and version.exists() else 0
+    if have:
+        # One byte early, so that the range is valid even if the last attempt got everything.
+        headers["Range"] = f"bytes={have - 1}-"
+        if etag := version.read_text():
+            headers["If-Range"] = etag  # a changed file then comes whole
+    with httpx.stream("GET", url, headers=headers, follow_redirects=True, timeout=30) as response:
+        if response.status_code == httpx.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
+            partial.unlink(missing_ok=True)
+        if response.is_error:
+            raise httpx.HTTPError(f"the server answered {response.status_code} {response.reason_phrase}")
+        resumed = response.status_code == httpx.codes.PARTIAL_CONTENT
+        with partial.open("r+b" if resumed else "wb") as file:
+            version.write_text(response.headers.get("ETag", ""))
+            start = file.seek(have - 1 if resumed else 0)
+            length = response.headers.get("Content-Length")
+            total = f" of {(start + int(length)) / 1e6:,.0f}" if length else ""
+            for block in response.iter_bytes():
+                file.write(block)
+                report(f"Downloading {partial.stem}: {file.tell() / 1e6:,.0f}{total} MB")

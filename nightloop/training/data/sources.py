@@ -1,0 +1,68 @@
+"""Which files `task.data` names."""
+
+import glob
+import os
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from nightloop.errors import InputError
+from nightloop.training.data.datasets import DATA_SETS
+from nightloop.training.data.documents import FOLDER_SUFFIXES, Source
+from nightloop.training.data.download import download
+
+BUILTIN = "builtin"
+_NOT_LIBRARY = {"test", "tests", "site-packages", "dist-packages", "idlelib", "lib2to3", "encodings"}
+
+
+def is_named(entry: str) -> bool:
+    return entry.lower() in (BUILTIN, *DATA_SETS)
+
+
+def find_sources(
+    entries: Sequence[str], workspace: Path, storage: Path, downloads: Path, report: Callable[[str], None]
+) -> list[Source]:
+    sources: list[Source] = []
+    for entry in entries:
+        name = entry.lower()
+        if name == BUILTIN:
+            files = _walk(Path(sysconfig.get_path("stdlib")), skip=lambda folder: folder.name in _NOT_LIBRARY)
+            sources += [Source(file) for file in files if file.suffix == ".py"]
+        elif data_set := DATA_SETS.get(name):
+            for file, sha256 in data_set.files.items():
+                download(data_set.url(file), downloads / name / file, sha256, report)
+                sources.append(Source(downloads / name / file, data_set.heading))
+        else:
+            sources += map(Source, _own_files(entry, workspace, storage))
+    return sources
+
+
+def _own_files(entry: str, workspace: Path, storage: Path) -> list[Path]:
+    pattern = Path(entry).expanduser()
+    if (workspace / pattern).exists():
+        matches = [workspace / pattern]
+    else:
+        found = glob.glob(str(pattern), root_dir=workspace, recursive=True)  # noqa: PTH207 (may be absolute)
+        matches = [workspace / match for match in found if not (workspace / match).is_relative_to(storage)]
+    if not matches:
+        raise InputError(
+            f"nothing matches {workspace / pattern}. "
+            f"Name files, folders or globs, or one of: {', '.join([BUILTIN, *DATA_SETS])}."
+        )
+    files = {match for match in matches if match.is_file()}
+    for folder in filter(Path.is_dir, matches):
+        inside = _walk(folder, skip=lambda inner: inner == storage)
+        files |= {file for file in inside if Source(file).suffix in FOLDER_SUFFIXES}
+    if not files:
+        raise InputError(
+            f"{workspace / pattern} holds no {', '.join(FOLDER_SUFFIXES)} file. "
+            f'Name other text files with a glob, such as "{(pattern / "**" / "*.py").as_posix()}".'
+        )
+    return sorted(files)
+
+
+def _walk(folder: Path, skip: Callable[[Path], bool]) -> Iterator[Path]:
+    """Every file below `folder`, hidden ones left out."""
+    for parent, folders, files in os.walk(folder):
+        folders[:] = sorted(name for name in folders if name[0] != "." and not skip(Path(parent, name)))
+        yield from (Path(parent, name) for name in sorted(files) if name[0] != ".")

@@ -1,0 +1,56 @@
+"""Which device and precision a trial uses, and how its hardware is described."""
+
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: torch.dtype
+    """Of matrix products. Weights, the optimiser's state and the loss stay in fp32."""
+
+    @classmethod
+    def take(cls, threads: int, gpu: int | None = None) -> "Hardware":
+        """Set this process up to train. bf16 is used only where it is native: emulated, it is far slower."""
+        torch.set_num_threads(threads)
+        torch.set_flush_denormal(True)  # vanishing gradients would otherwise slow a CPU many times over
+        if gpu is None:
+            flags = _cpu_facts().get("flags", "").split()
+            native = torch.backends.mkldnn.is_available() and ("avx512_bf16" in flags or "amx_bf16" in flags)
+            return cls(torch.device("cpu"), torch.bfloat16 if native else torch.float32)
+        torch.cuda.set_device(gpu)
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return cls(torch.device("cuda", gpu), torch.bfloat16 if native else torch.float32)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == torch.bfloat16)
+
+    def memory(self, host_share: int) -> int:
+        """The bytes that a trial's tensors may take."""
+        return host_share if self.device.type == "cpu" else torch.cuda.get_device_properties(self.device).total_memory
+
+    def describe(self) -> dict[str, Any]:
+        cpu = _cpu_facts().get("model name") or platform.processor() or platform.machine()
+        return {
+            "device": cpu if self.device.type == "cpu" else torch.cuda.get_device_name(self.device),
+            "precision": "bf16" if self.precision == torch.bfloat16 else "fp32",
+            "threads": torch.get_num_threads(),
+            "torch": str(torch.__version__),
+        }
+
+
+def gpu_ids() -> list[str]:
+    """One machine-wide id for each GPU that torch can see, CUDA or ROCm, in torch's order."""
+    return [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
+
+
+def _cpu_facts() -> dict[str, str]:
+    """Linux only. Elsewhere nothing is known, and fp32 is the safe choice."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().split("\n\n")[0].splitlines() if info.exists() else []
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}

@@ -1,0 +1,75 @@
+"""Muon for the hidden matrices, AdamW for everything else."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from nightloop.runs.recipe import Recipe
+
+
+def orthogonalise(matrices: Tensor, steps: int = 5) -> Tensor:
+    """Push the singular values of each wide matrix [N, rows, columns] towards 1 (Newton-Schulz)."""
+    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    for _ in range(steps):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
+
+
+class Muon(torch.optim.Optimizer):
+    """Steps along the orthogonalised Nesterov momentum (Jordan et al. 2024), scaled to AdamW's step size.
+
+    Unlike torch's, it handles all matrices of a shape in one product, and in the hardware's own precision.
+    """
+
+    def __init__(
+        self, matrices: Iterable[Tensor], lr: float, momentum: float, weight_decay: float, precision: torch.dtype
+    ) -> None:
+        by_shape = defaultdict(list)
+        for matrix in matrices:
+            by_shape[_wide(matrix).shape[-2:]].append(matrix)
+        groups = [{"params": group} for group in by_shape.values()]
+        super().__init__(groups, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+        self._precision = precision
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            weights = [_wide(matrix) for matrix in group["params"]]
+            gradients = torch.cat([_wide(torch.zeros_like(m) if m.grad is None else m.grad) for m in group["params"]])
+            state = self.state[group["params"][0]]
+            if not state:
+                state["momentum"] = torch.zeros_like(gradients)
+            state["momentum"].lerp_(gradients, 1 - group["momentum"])
+            directions = orthogonalise(gradients.lerp_(state["momentum"], group["momentum"]).to(self._precision))
+            step_size = 0.2 * gradients.shape[2] ** 0.5 * group["lr"]
+            for weight, direction in zip(weights, directions.split([len(w) for w in weights]), strict=True):
+                if group["weight_decay"]:
+                    weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.sub_(direction, alpha=step_size)
+
+
+def _wide(matrix: Tensor) -> Tensor:
+    """A view [N, rows, columns] with rows <= columns."""
+    stacked = matrix.view(-1, *matrix.shape[-2:])
+    return stacked.mT if stacked.shape[1] > stacked.shape[2] else stacked
+
+
+def make_optimizers(model: nn.Module, recipe: Recipe, precision: torch.dtype) -> list[torch.optim.Optimizer]:
+    """Tables, the head and vectors take `embedding_lr` and no decay; hidden matrices take `lr`."""
+    hidden = {
+        id(module.weight): module.weight
+        for module in model.modules()
+        if isinstance(module, nn.Linear) and module is not model.get_submodule("head.logits")
+    }
+    others = [parameter for parameter in model.parameters() if id(parameter) not in hidden]
+    matrices = list(hidden.values())
+    groups = [{"params": others, "lr": recipe.embedding_lr, "weight_decay": 0.0}]
+    optimizers: list[torch.optim.Optimizer] = []
+    if recipe.optimizer == "muon" and matrices:
+        optimizers.append(Muon(matrices, recipe.lr, recipe.momentum, recipe.weight_decay, precision))
+    else:
+        groups.append({"params": matrices, "lr": recipe.lr, "weight_decay": recipe.weight_decay})
+    return [*optimizers, torch.optim.AdamW(groups, betas=(recipe.momentum, 0.99), fused=True)]

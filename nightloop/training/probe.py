@@ -1,0 +1,27 @@
+"""Short trainings of `llama` on random tokens, to warm a process up or to time a machine."""
+
+import numpy as np
+
+from nightloop.models.anchors import ANCHORS
+from nightloop.models.compiler import build
+from nightloop.models.parse import load
+from nightloop.runs.recipe import Recipe
+from nightloop.training.data.corpus import Protocol
+from nightloop.training.hardware import Hardware
+from nightloop.training.job import TrialBudget
+from nightloop.training.optimizer import make_optimizers
+from nightloop.training.trainer import train
+
+
+def tokens_per_second(hardware: Hardware, protocol: Protocol, vocab_size: int, budget: TrialBudget) -> float:
+    model, recipe = build(load(ANCHORS["llama"].path, vocab_size=vocab_size)).to(hardware.device), Recipe()
+    optimizers = make_optimizers(model, recipe, hardware.precision)
+    stream = np.random.default_rng(0).integers(vocab_size, size=16 * protocol.window)
+    *_, last = train(model, optimizers, stream, protocol, recipe, budget, 0, hardware)
+    assert last
+    return last.tokens / last.seconds
+
+
+def warm_up(hardware: Hardware) -> None:
+    """Torch loads much on first use. One throwaway step keeps that out of the first trial's budget."""
+    tokens_per_second(hardware, Protocol(8, 8, 8), 257, TrialBudget(tokens=1))
