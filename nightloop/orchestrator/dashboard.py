@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from urllib.parse import quote, urlencode
 
 import httpx
 import psutil
@@ -20,9 +19,6 @@ from nightloop.runs.tracking import NO_OUTSIDE_CONTACT, tracking_uri
 from nightloop.runs.workspace import Workspace
 
 START_SECONDS = 120
-_COLUMNS = ["metrics.`score`", "metrics.`tokens_per_second`", "params.`seed`"] + [
-    f"tags.`{tag}`" for tag in ("proposer", "edit", "reason")
-]
 
 
 def ranked_page(workspace: Workspace) -> str:
@@ -39,13 +35,7 @@ def ranked_page(workspace: Workspace) -> str:
                 mirror = Mirror(workspace, ledger)
         except Exception as error:
             raise NightloopError(f"MLflow cannot be used. {describe_fault(error)}") from None
-    view = {
-        "searchFilter": mirror.run_filter,
-        "orderByKey": "metrics.`score`",
-        "orderByAsc": "true",
-        "selectedColumns": ",".join(_COLUMNS),
-    }
-    return f"/#/experiments/{mirror.experiment}/runs?{urlencode(view, quote_via=quote)}"
+    return mirror.ranked_page
 
 
 @contextmanager
@@ -62,7 +52,7 @@ def serve(workspace: Workspace, port: int | None) -> Iterator[tuple[str, "subpro
         server = subprocess.Popen(command, cwd=workspace.search, env=environment, stdout=log, stderr=log)
     try:
         deadline = time.monotonic() + START_SECONDS
-        while not _answers(address):
+        while not answers(address):
             if server.poll() is not None or time.monotonic() > deadline:
                 raise NightloopError(f"MLflow's UI did not start. Its log is {log_path}.")
             time.sleep(0.2)
@@ -78,7 +68,7 @@ def _free_port(wanted: int | None) -> int:
     raise InputError(f"Port {wanted} cannot be used. Choose another, or leave --port out.")
 
 
-def _answers(address: str) -> bool:
+def answers(address: str) -> bool:
     with suppress(httpx.TransportError):
         return httpx.get(f"{address}/health", timeout=5, trust_env=False).is_success
     return False

@@ -1,18 +1,18 @@
 """One `nightloop run`: bring everything up around the engine, turn it until it stops, and take it all down."""
 
 import math
-import os
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+from nightloop.errors import NightloopError
 from nightloop.orchestrator.actor import worker_environment
 from nightloop.orchestrator.cluster import local_ray
 from nightloop.orchestrator.engine import Engine, Limits
-from nightloop.orchestrator.machine import Seat, take_seats
+from nightloop.orchestrator.machine import take_seats
 from nightloop.orchestrator.task import open_task, read_starts
 from nightloop.runs.ledger import open_ledger
 from nightloop.runs.mirror import BackgroundMirror
@@ -51,6 +51,9 @@ def run_search(workspace: Workspace, display: Display, trials: int | None, more_
             reason = engine.stop_reason() or _search(workspace, engine, mirror, display)
         except KeyboardInterrupt:
             reason = INTERRUPTED
+        except NightloopError as error:
+            engine.close(str(error).removesuffix("."))
+            raise
         engine.close(reason)
         display.phase("Bringing MLflow up to date")
         mirror.close(patience=3 if reason == INTERRUPTED else 30)
@@ -60,31 +63,21 @@ def run_search(workspace: Workspace, display: Display, trials: int | None, more_
 
 def _search(workspace: Workspace, engine: Engine, mirror: BackgroundMirror, display: Display) -> str:
     display.phase("Starting the workers")
-    with take_seats(workspace.config.workers) as seats, _workers(seats, workspace.config.budget.grace) as workers:
-        from nightloop.orchestrator.workers import wait_for_any
+    with take_seats(workspace.config.workers) as seats, local_ray(len(seats), worker_environment(seats[0])) as cluster:
+        from nightloop.orchestrator.workers import Worker, wait_for_any  # imports Ray, so only now that it is set up
 
+        workers = [Worker(seat, workspace.config.budget.grace) for seat in seats]
         mirror.start()
         mirror.loaded.wait(timeout=30)  # its start-up would take CPU time from the first trials
         with _stop_signals() as stop:
             while (reason := engine.stop_reason()) is None and not stop.is_set():
+                cluster.require_alive()
                 finished = engine.turn(workers)
                 if finished:
                     mirror.wake()
                 display.update(engine, workers, finished)
                 wait_for_any(workers, TURN_SECONDS)
     return reason or INTERRUPTED
-
-
-@contextmanager
-def _workers(seats: list[Seat], grace: float) -> Iterator[list["Worker"]]:
-    os.environ.update(worker_environment(seats[0]))  # workers inherit it, and load numpy before any code of ours
-    with local_ray(len(seats)), ExitStack() as running:
-        from nightloop.orchestrator.workers import Worker  # imports Ray, so not before its settings are made
-
-        workers = [Worker(seat, grace) for seat in seats]
-        for worker in workers:
-            running.callback(worker.stop)
-        yield workers
 
 
 @contextmanager

@@ -76,12 +76,6 @@ class Worker:
         self.flight = None
         return flight, outcome
 
-    def stop(self) -> None:
-        ray.kill(self._actor)
-        if self._process:
-            with suppress(psutil.NoSuchProcess):
-                self._process.kill()  # ray.kill only asks, and a frozen process cannot answer
-
     def _start(self) -> None:
         self._actor: Any = self._actor_type.remote(self.seat)
         self._introduction = self._actor.introduce.remote()
@@ -89,7 +83,10 @@ class Worker:
         self._started = time.monotonic()
 
     def _replace(self) -> None:
-        self.stop()
+        ray.kill(self._actor)
+        if self._process:
+            with suppress(psutil.NoSuchProcess):
+                self._process.kill()  # ray.kill only asks, and a frozen process cannot answer
         self._start()
 
     def _check_start(self) -> None:

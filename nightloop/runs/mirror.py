@@ -25,8 +25,9 @@ class Mirror:
     def __init__(self, workspace: Workspace, ledger: Ledger) -> None:
         self._ledger, self._facts = ledger, ledger.facts()
         self._client = connect(workspace)
-        self.run_filter = f"tags.search = '{self._facts['search_id']}'"
-        self.experiment = self._open_experiment(workspace)
+        self._run_filter = f"tags.search = '{self._facts['search_id']}'"
+        self._experiment = self._open_experiment(workspace)
+        self.ranked_page = self._save_ranked_view()
         self._complete: set[int] = set()
         self._begun: dict[int, str] = {}
         for run in self._runs():
@@ -51,12 +52,23 @@ class Mirror:
             self._client.restore_experiment(experiment.experiment_id)
         return experiment.experiment_id
 
+    def _save_ranked_view(self) -> str:
+        """The path of a table of this search's runs, best first. A URL alone could not choose its columns."""
+        columns = [f"metrics.`{name}`" for name in ("score", "tokens_per_second", "parameters")]
+        columns += ["params.`seed`", "tags.`proposer`", "tags.`edit`", "tags.`reason`"]
+        view = {"searchFilter": self._run_filter, "orderByKey": columns[0], "orderByAsc": True}
+        key = self._facts["search_id"][:8]
+        self._client.set_experiment_tag(
+            self._experiment, f"mlflow.sharedViewState.{key}", json.dumps(view | {"selectedColumns": columns})
+        )
+        return f"/#/experiments/{self._experiment}/runs?viewStateShareKey={key}"
+
     def _runs(self) -> Iterator["Run"]:
         from mlflow.entities import ViewType
 
         token = None
         while True:
-            page = self._client.search_runs([self.experiment], self.run_filter, ViewType.ALL, page_token=token)
+            page = self._client.search_runs([self._experiment], self._run_filter, ViewType.ALL, page_token=token)
             yield from page
             if not (token := page.token):
                 return
@@ -68,7 +80,7 @@ class Mirror:
         started, ended = int(1000 * (trial.started or trial.ended)), int(1000 * trial.ended)
         tags = _tags(candidate, trial) | {"search": self._facts["search_id"]}
         run = self._begun.get(trial.id)
-        run = run or self._client.create_run(self.experiment, started, tags, candidate.name).info.run_id
+        run = run or self._client.create_run(self._experiment, started, tags, candidate.name).info.run_id
         # Timestamps come from the ledger, because only an identical metric is ignored when logged twice.
         metrics = [Metric("loss", p.loss, started + int(1000 * p.seconds), p.tokens) for p in curve]
         metrics += [Metric(key, value, ended, 0) for key, value in self._results(candidate, trial).items()]

@@ -16,11 +16,11 @@ class Recipe(Section):
     """The defaults were measured on `llama` at 30 s a trial: see docs/training.md."""
 
     optimizer: Word[Literal["muon", "adamw"]] = "muon"
-    lr: Annotated[Real, Field(gt=0)] = 0.002
-    embedding_lr: Annotated[Real, Field(gt=0)] = 0.02
+    lr: Annotated[Real, Field(gt=0, le=1e30)] = 0.002
+    embedding_lr: Annotated[Real, Field(gt=0, le=1e30)] = 0.02
     batch: Annotated[Whole, Field(ge=1, le=2**16)] = 2
     momentum: Annotated[Real, Field(ge=0, lt=1)] = 0.9
-    weight_decay: Annotated[Real, Field(ge=0)] = 0.0
+    weight_decay: Annotated[Real, Field(ge=0, le=1e6)] = 0.0
     warmup: Annotated[Real, Field(ge=0, le=1)] = 0.02
     cooldown: Annotated[Real, Field(ge=0, le=1)] = 0.6
 

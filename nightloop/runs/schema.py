@@ -1,6 +1,7 @@
 """The kinds of value that loop.yaml holds, and how pydantic's complaints about them are worded."""
 
 import reprlib
+from contextlib import suppress
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -21,7 +22,7 @@ class BadKeyError(ValueError):
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
@@ -35,16 +36,20 @@ class Section(BaseModel):
         return {key: value for key, value in written.items() if value is not None}  # left empty is left out
 
 
-def _not_a_flag(value: object) -> object:
+def _number(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"{str(value).lower()} is not a number. Write one")
+    if isinstance(value, str):
+        for kind in (int, float):
+            with suppress(ValueError):
+                return kind(value)
     return value
 
 
 Word = Annotated[T, BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)]
 OrAuto = Annotated[T | None, BeforeValidator(lambda value: None if str(value).lower() == "auto" else value)]
-Whole = Annotated[int, BeforeValidator(_not_a_flag)]
-Real = Annotated[float, BeforeValidator(_not_a_flag)]
+Whole = Annotated[int, BeforeValidator(_number)]
+Real = Annotated[float, BeforeValidator(_number)]
 Count = Annotated[Whole, Field(ge=1, le=10**15)]
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 Memory = Annotated[int, BeforeValidator(parse_memory)]

@@ -1,9 +1,9 @@
 """A strict reader for hand-written YAML, which remembers the line of every key.
 
-Plain scalars follow YAML 1.2, not PyYAML's 1.1: `1e-3` is a number, while `no`, `1:30` and dates stay text.
+Keys come back in lower case. Values other than null, true and false stay text, for the schema to convert: PyYAML's
+own guesses would make `1e-3` a string, `no` false, `1:30` ninety, and the name `3.10` a number.
 """
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,6 @@ MAX_VALUES = 100_000
 Key = tuple[str | int, ...]
 
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
-_INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,30}")
-_FLOAT = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _SYNTAX_MENDS = {
     "'\\t'": "Indent with spaces, not tabs.",
     "alias": 'Put quotes around a value that starts with *, as in "*.txt".',
@@ -70,7 +68,7 @@ class YamlFile:
         if len(key) > MAX_DEPTH or self._values > MAX_VALUES:
             raise self.error(key[:1], "nested too deep, or too large once aliases are expanded. Simplify it.")
         if isinstance(node, yaml.ScalarNode):
-            return node.value if node.style else _plain_scalar(node.value)
+            return node.value if node.style else _WORDS.get(node.value.lower(), node.value)
         if isinstance(node, yaml.SequenceNode):
             for index, entry in enumerate(node.value):
                 self._lines[*key, index] = entry.start_mark.line + 1
@@ -85,9 +83,3 @@ class YamlFile:
                 raise self.error((*key, name), f"already set on line {first}. Remove one of the two.")
             mapping[name] = self._convert(entry, (*key, name))
         return mapping
-
-
-def _plain_scalar(text: str) -> object:
-    if _INTEGER.fullmatch(text):
-        return int(text.replace("_", ""))
-    return float(text) if _FLOAT.fullmatch(text) else _WORDS.get(text.lower(), text)

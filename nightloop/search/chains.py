@@ -39,12 +39,15 @@ def walk(situation: Situation) -> Proposal | None:
     numbers = count(situation.saved.get("chains_started", 0))
     next_number = next(numbers)
     ended: set[str] = set()
+    origins = best_of_each_setting(history)
+    if not in_epochs:
+        origins.sort(key=lambda origin: origin.parent is not None)  # independent chains: the start candidates first
     while len(ended) < RESTARTS or unvisited:
         if unvisited:
             chain = unvisited.pop(0)
         else:
             taken = ended | {history.candidates[other.origin].setting_id for other in waiting}
-            origin = next((best for best in best_of_each_setting(history) if best.setting_id not in taken), None)
+            origin = next((best for best in origins if best.setting_id not in taken), None)
             if origin is None:
                 break
             chain, next_number = Chain(next_number, origin.id, origin.id), next(numbers)

@@ -13,12 +13,13 @@ Model = Callable[[Tensor, int], Tensor]
 """From ids [B, T] and a count n to the logits [B, n, V] of the last n positions."""
 
 
-def output_nats(model: Model, windows: Tensor, protocol: Protocol, hardware: Hardware) -> Tensor:
+def output_nats(model: Model, windows: Tensor, protocol: Protocol, hardware: Hardware, exact: bool = False) -> Tensor:
     """The loss [B, output] of each output token. The prefix is read, and gradients flow through it."""
     with hardware.autocast():
         logits = model(windows[:, :-1], protocol.output)
     targets = windows[:, protocol.prefix :]
-    return F.cross_entropy(logits.float().flatten(0, 1), targets.flatten(), reduction="none").view_as(targets)
+    logits = logits.double() if exact else logits.float()
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets)
 
 
 def running_score(
@@ -30,5 +31,5 @@ def running_score(
     total = 0.0
     for rows in torch.from_numpy(windows).split(batch):
         with torch.no_grad():
-            total += output_nats(model, rows.to(hardware.device), protocol, hardware).cpu().double().sum().item()
+            total += output_nats(model, rows.to(hardware.device), protocol, hardware, exact=True).sum().item()
         yield total * bits_per_nat

@@ -21,15 +21,25 @@ def rotate(x: Tensor, start: int, channels: int, theta: float) -> Tensor:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0) -> Tensor:
     """Causal attention in which the queries [B, H, T, c] belong to the last T of the keys [B, G, S, c]."""
-    queries, keys = q.shape[2], k.shape[2]
-    grouped = q.shape[1] != k.shape[1]
-    if queries == keys and not 0 < window < keys:
+    queries, keys, grouped = q.shape[2], k.shape[2], q.shape[1] != k.shape[1]
+    in_blocks = q.is_cpu and keys <= 1024
+    if queries == keys and not 0 < window < keys and not in_blocks:
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped)
     # is_causal would align the first query with the first key, which is wrong behind a cache.
     visible = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
     if window:
         visible = visible.triu(keys - queries - window + 1)
-    return F.scaled_dot_product_attention(q, k, v, attn_mask=visible, enable_gqa=grouped)
+    if not in_blocks:
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=visible, enable_gqa=grouped)
+
+    # On a CPU, plain products that skip the keys which a block of queries cannot see beat the fused kernel.
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1).flatten(0, 1) for x in (k, v))
+    mask = torch.where(visible, 0.0, -torch.inf).to(v.dtype)
+    blocks, end = [], keys - queries
+    for rows, hidden in zip((q * q.shape[-1] ** -0.5).flatten(0, 1).split(128, dim=1), mask.split(128), strict=True):
+        seen = slice(max(0, end + 1 - window) if window else 0, end := end + rows.shape[1])
+        blocks.append(torch.baddbmm(hidden[:, seen], rows, k[:, seen].mT).softmax(-1) @ v[:, seen])
+    return torch.cat(blocks, dim=1).unflatten(0, q.shape[:2])
 
 
 class Attention(nn.Module):

@@ -1,0 +1,10 @@
+# What `make run` searches: about five minutes on two cores. `nightloop init` writes a fuller, commented file.
+name: first-search
+goal: Lower the validation bits per byte.
+task:
+  kind: lm
+  data: builtin              # Python's standard library
+  start: [llama, gpt2, mistral, looped, llama-shared, rnn]
+budget:
+  trial: 15s
+  total: 5m

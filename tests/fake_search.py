@@ -1,0 +1,59 @@
+"""The real engine, ledger and proposers, around a worker whose scores come from a formula."""
+
+import math
+import random
+from types import SimpleNamespace
+
+from nightloop.orchestrator.engine import Engine, Limits
+from nightloop.orchestrator.task import open_task, read_starts
+from nightloop.runs.ledger import open_ledger
+from nightloop.runs.records import Point, State
+from nightloop.runs.workspace import Workspace
+from nightloop.training.job import Outcome
+
+
+def landscape(job):
+    """Best at a rate of 0.008 and with a gated MLP, with a little noise from the seed."""
+    noise = random.Random(repr((job.setting, sorted(job.params.items()), job.seed))).gauss(0, 0.005)
+    rate = 0.1 * math.log(job.params["train.lr"] / 0.008) ** 2
+    return Outcome(State.DONE, score=2 + rate - 0.2 * ("'gated': True" in repr(job.setting)) + noise)
+
+
+class FormulaWorker:
+    def __init__(self, formula):
+        self.formula, self.flight = formula, None
+        self.seat, self.hardware = SimpleNamespace(memory=10**9), {"device": "abacus"}
+
+    @property
+    def idle(self):
+        return self.flight is None
+
+    def launch(self, trial, job):
+        self.flight = SimpleNamespace(trial=trial, job=job, curve=[Point(50, 0.5, 5.0), Point(100, 1.0, 4.0)])
+
+    def poll(self):
+        flight, self.flight = self.flight, None
+        return flight and (flight, self.formula(flight.job))
+
+
+def search(folder, trials=math.inf, formula=landscape, workers=1, turns=10_000, seconds=math.inf):
+    """After `turns` the engine is dropped as a kill would drop it."""
+    workspace = Workspace(folder)
+    with workspace.engine_lock(), open_ledger(workspace.ledger, create=True) as ledger:
+        task = open_task(workspace, ledger, report=lambda text: None)
+        engine = Engine(workspace.config, read_starts(workspace), task, ledger, Limits(trials, seconds))
+        pool = [FormulaWorker(formula) for _ in range(workers)]
+        for _ in range(turns):
+            if reason := engine.stop_reason():
+                engine.close(reason)
+                break
+            engine.turn(pool)
+    return engine
+
+
+def story(history):
+    """All of a search but its timings."""
+    return [
+        (history.candidates[trial.candidate], trial.id, trial.seed, trial.proposer, trial.state, trial.score)
+        for trial in history.trials.values()
+    ]

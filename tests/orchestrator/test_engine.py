@@ -1,0 +1,170 @@
+import sqlite3
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from nightloop.errors import InputError, NightloopError
+from nightloop.orchestrator import engine as engine_module
+from nightloop.orchestrator.machine import lease_gpus, take_seats
+from nightloop.runs.config import Workers
+from nightloop.runs.ledger import open_ledger
+from nightloop.runs.records import State
+from nightloop.training.job import Outcome
+from tests.fake_search import landscape, search, story
+from tests.support import history_of, make_workspace, prose, write_jsonl
+
+LOST = Outcome(State.FAILED, reason="the worker died", machine_fault=True)
+DIVERGED = Outcome(State.FAILED, reason="diverged")
+
+
+@pytest.mark.parametrize("strategy", ["auto", "mcmc", "optuna"])
+def test_a_search_dropped_after_every_trial_equals_an_unbroken_one(tmp_path, strategy):
+    changes = {"search": {"strategy": strategy, "locks": {"entry_weight": 0.5}}}
+    unbroken = search(make_workspace(tmp_path / "a", **changes), trials=24)
+    folder = make_workspace(tmp_path / "b", **changes)
+    for finished in range(1, 25):
+        assert search(folder, trials=24, turns=2).history.finished == finished  # the next is in flight
+    assert story(history_of(folder)) == story(unbroken.history)
+    reseeded = make_workspace(tmp_path / "c", search=changes["search"] | {"seed": 1})
+    assert list(search(reseeded, trials=24).history.candidates) != list(unbroken.history.candidates)
+
+
+def test_the_limit_counts_trials_in_all_and_is_never_passed(tmp_path):
+    make_workspace(tmp_path, task={"start": ["q"]})
+    assert len(search(tmp_path, trials=3, workers=8).history.trials) == 3
+    assert search(tmp_path, workers=4, turns=1).history.counts[State.RUNNING] == 4
+    history = search(tmp_path, trials=5, workers=8).history
+    assert (history.finished, history.counts[State.QUEUED]) == (5, 2)
+
+
+def test_only_running_time_is_charged_and_a_trial_that_cannot_fit_is_not_begun(tmp_path, monkeypatch):
+    clock = SimpleNamespace(now=0.0, time=lambda: 0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(engine_module, "time", clock)
+
+    def ten_seconds(job):
+        clock.now += 10
+        return landscape(job)
+
+    make_workspace(tmp_path, budget={"tokens": None, "trial": "10s"})
+    assert search(tmp_path, formula=ten_seconds, seconds=35).history.finished == 3
+    clock.now += 9999
+    engine = search(tmp_path, formula=ten_seconds, seconds=55)
+    assert (engine.history.finished, engine.elapsed) == (5, 50)
+    assert engine.stop_reason() == "no further trial fits the limit of 55s"
+
+
+def test_the_machines_faults_are_retried_and_count_against_nobody(tmp_path):
+    outcomes = iter([LOST, LOST, Outcome(State.DONE, 2.0), LOST, LOST, LOST])
+    first, second = search(make_workspace(tmp_path), 2, lambda job: next(outcomes)).history.trials.values()
+    assert (first.state, first.machine_faults) == (State.DONE, 2)
+    assert (second.state, second.reason, second.at_fault) == (State.FAILED, "the worker died (3 attempts)", False)
+
+
+def test_a_machine_that_loses_everything_ends_the_search(tmp_path):
+    engine = search(make_workspace(tmp_path, task={"start": ["q"]}), formula=lambda job: LOST)
+    assert (engine.history.finished, engine.broken) == (3, True)
+
+
+def test_a_search_in_which_everything_diverges_ends(tmp_path):
+    engine = search(make_workspace(tmp_path), formula=lambda job: DIVERGED)
+    assert engine.stop_reason() == "the proposers have nothing new to try"
+    assert engine.history.leader() is None
+
+
+def test_a_lucky_seed_neither_reaches_the_target_nor_keeps_the_lead(tmp_path):
+    def lucky_llama(job):
+        is_llama = "time_loop" not in repr(job.setting)
+        return Outcome(State.DONE, (1.0 if job.seed == 0 else 5.0) if is_llama else 1.9)
+
+    make_workspace(tmp_path, task={"start": ["llama", "rnn"]}, search={"strategy": "none"}, target=2.0)
+    engine = search(tmp_path, formula=lucky_llama)
+    leader = engine.history.leader()
+    assert (leader.name, engine.history.scores(leader.id), engine.facts["promotions"]) == ("rnn", [1.9] * 3, 1)
+    assert engine.stop_reason() == "the target of 2.0 is reached"
+
+
+def test_a_candidate_that_diverges_on_a_later_seed_loses_the_lead(tmp_path):
+    outcomes = iter([Outcome(State.DONE, 1.0), Outcome(State.DONE, 2.0), Outcome(State.DONE, 2.0), DIVERGED])
+    history = search(make_workspace(tmp_path), 4, lambda job: next(outcomes)).history
+    assert history.trials[4].candidate == history.trials[1].candidate == history.ranked()[-1].id
+
+
+@pytest.mark.parametrize(
+    ("changes", "key"),
+    [
+        ({"task": {"vocab_size": 301}}, "task.vocab_size: was 300, and is now 301"),
+        ({"task": {"prefix": 8}}, "task.prefix"),
+        ({"task": {"score_tokens": 8}}, "task.score_tokens"),
+        ({"budget": {"tokens": None, "trial": 5}}, "budget.tokens: was 2000, and is now unset"),
+        ({"task": {"data": "other.jsonl"}}, "task.data: the text has changed"),
+    ],
+)
+def test_a_resume_that_would_not_compare_like_with_like_is_refused(tmp_path, changes, key):
+    search(make_workspace(tmp_path), trials=1)
+    write_jsonl(tmp_path / "other.jsonl", prose(120, seed=1))
+    with pytest.raises(InputError, match=rf"loop\.yaml:\d+: {key}.*new `name`"):
+        search(make_workspace(tmp_path, **changes), trials=2)
+    assert search(make_workspace(tmp_path), trials=2).history.finished == 2
+
+
+def test_limits_goal_space_and_file_names_may_change(tmp_path):
+    search(make_workspace(tmp_path), trials=8)
+    write_jsonl(tmp_path / "renamed.jsonl", prose(120))
+    make_workspace(tmp_path, task={"data": "renamed.jsonl"}, goal="Anew.", space={"train.batch": [3, 5]})
+    history = search(tmp_path, trials=16).history
+    tuned = [history.candidates[t.candidate] for t in history.trials.values() if t.id > 8 and t.proposer == "optuna"]
+    assert {candidate.params["train.batch"] for candidate in tuned} <= {3, 5}
+    assert history.finished == 16
+    assert tuned
+
+
+def test_a_search_keeps_its_own_copy_of_the_builtin_corpus(tmp_path, monkeypatch):
+    library = tmp_path / "library"
+    library.mkdir()
+    (library / "a.py").write_text("\n\n".join(prose(120)))
+    monkeypatch.setattr("sysconfig.get_path", lambda name: library)
+    first = search(make_workspace(tmp_path, task={"data": "builtin"}), trials=1)
+    (library / "a.py").write_text("\n\n".join(prose(120, seed=1)))  # Python was upgraded
+    assert search(tmp_path, trials=2).task.corpus.id == first.task.corpus.id
+
+
+def test_a_finished_trial_cannot_be_recorded_again(tmp_path):
+    trial = search(make_workspace(tmp_path), trials=1).history.trials[1]
+    with open_ledger(tmp_path / "runs/test/ledger.db") as ledger, pytest.raises(AssertionError):
+        ledger.update(replace(trial, score=0.0), [], {})
+    assert history_of(tmp_path).trials[1] == trial
+
+
+def test_a_newer_or_damaged_ledger_is_refused_and_left_alone(tmp_path):
+    search(make_workspace(tmp_path), trials=1)
+    path = tmp_path / "runs/test/ledger.db"
+    sqlite3.connect(path).execute("PRAGMA user_version = 2").connection.close()
+    with pytest.raises(NightloopError, match="newer nightloop"):
+        search(tmp_path)
+    path.write_bytes(b"scribble" * 999)
+    with pytest.raises(NightloopError, match="Cannot use the ledger"):
+        search(tmp_path)
+    assert path.read_bytes() == b"scribble" * 999
+
+
+def test_a_gpu_serves_one_job_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with lease_gpus(["a", "b", "c"], most=1) as first, lease_gpus(["a", "b", "c"], most=None) as second:
+        assert (first, second) == ([0], [1, 2])
+        with pytest.raises(NightloopError, match="Every GPU is taken"), lease_gpus(["c"], most=None):
+            pass
+    with lease_gpus(["c"], most=None) as third:
+        assert third == [0]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "cores", "gigabytes", "count"),
+    [({}, 8, 64, 8), ({"cpus": 3}, 8, 64, 2), ({}, 8, 4, 2), ({"cpus": 4}, 2, 1, 1), ({"count": 5}, 2, 8, 5)],
+)
+def test_workers_fit_the_machine(monkeypatch, wanted, cores, gigabytes, count):
+    monkeypatch.setattr("nightloop.orchestrator.machine.usable_cores", lambda: cores)
+    monkeypatch.setattr("nightloop.orchestrator.machine.usable_memory", lambda: gigabytes * 10**9)
+    with take_seats(Workers(gpus=0, **wanted)) as seats:
+        assert len(seats) == count
+        assert sum(seat.memory for seat in seats) <= 0.8 * gigabytes * 10**9

@@ -1,0 +1,113 @@
+"""The mirror against real MLflow on SQLite."""
+
+import json
+import shutil
+from itertools import count
+
+import pytest
+
+from nightloop.runs.ledger import open_ledger
+from nightloop.runs.mirror import BackgroundMirror, Mirror, describe_fault
+from nightloop.runs.records import State
+from nightloop.runs.tracking import load_mlflow
+from nightloop.runs.workspace import Workspace
+from nightloop.training.job import Outcome
+from tests.fake_search import landscape, search
+from tests.support import history_of, make_workspace, mlflow_runs
+
+
+def mirror(folder):
+    workspace = Workspace(folder)
+    with open_ledger(workspace.ledger) as ledger:
+        Mirror(workspace, ledger).catch_up()
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    calls = count(1)
+    folder = make_workspace(tmp_path_factory.mktemp("original") / "a 100% naïve? #path")
+    search(folder, 3, lambda job: Outcome(State.FAILED, reason="diverged") if next(calls) == 3 else landscape(job))
+    mirror(folder)
+    return folder
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "copy")
+
+
+def assert_mirrored(folder):
+    history, (client, runs) = history_of(folder), mlflow_runs(folder)
+    assert [int(run.data.tags["trial"]) for run in runs] == list(history.trials)
+    for run, trial in zip(runs, history.trials.values(), strict=True):
+        assert run.info.status == ("FINISHED" if trial.state is State.DONE else "FAILED")
+        assert run.data.metrics.get("score") == trial.score
+        curve = client.get_metric_history(run.info.run_id, "loss")
+        assert [(point.step, point.value) for point in curve] == [(50, 5.0), (100, 4.0)]
+        with open(client.download_artifacts(run.info.run_id, "setting.json")) as file:  # noqa: PTH123
+            assert json.load(file) == history.candidates[trial.candidate].setting
+
+
+def test_everything_about_a_trial_is_there(original):
+    assert_mirrored(original)
+    first, second, failed = mlflow_runs(original)[1]
+    assert second.data.tags["parent"] == first.data.tags["candidate"]
+    assert (second.data.tags["proposer"], second.data.tags["hardware.device"]) == ("mcmc", "abacus")
+    assert (second.data.params["train.optimizer"], second.data.params["seed"]) == ("muon", "0")
+    assert second.data.metrics["tokens_per_second"] == 100
+    assert failed.data.tags["reason"] == "diverged"
+    assert [path.name for path in original.parent.iterdir()] == [original.name]
+
+
+@pytest.mark.parametrize("call", ["create_run", "log_batch", "log_text", "set_terminated"])
+def test_dying_after_any_call_doubles_nothing(folder, monkeypatch, call):
+    search(folder, 5)
+    real = getattr(load_mlflow(), call)
+
+    def then_die(*arguments, **options):
+        real(*arguments, **options)
+        raise SystemExit
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(load_mlflow(), call, then_die)
+        mirror(folder)
+    mirror(folder)
+    assert_mirrored(folder)
+
+
+def test_a_store_whose_creation_was_cut_short_is_made_again(folder):
+    (folder / "runs/mlflow.db").write_bytes(b"half")
+    (folder / "runs/mlflow.db.unfinished").touch()
+    mirror(folder)
+    assert_mirrored(folder)
+
+
+def test_a_copied_workspace_keeps_to_its_own_folder(original, folder):
+    before = sorted((original / "runs/test/artifacts").iterdir())
+    search(folder, 4)
+    mirror(folder)
+    assert sorted((original / "runs/test/artifacts").iterdir()) == before
+    assert all(run.info.artifact_uri.startswith(folder.as_uri()) for run in mlflow_runs(folder)[1])
+
+
+def test_deletions_in_the_ui(folder):
+    client, runs = mlflow_runs(folder)
+    client.delete_run(runs[0].info.run_id)
+    mirror(folder)
+    assert len(mlflow_runs(folder)[1]) == 2
+    client.delete_experiment(runs[0].info.experiment_id)
+    search(folder, 4)
+    mirror(folder)
+    assert mlflow_runs(folder)[1][-1].data.tags["trial"] == "4"
+
+
+def test_a_damaged_store_is_reported_and_left_alone(folder):
+    (folder / "runs/mlflow.db").write_bytes(b"scribble" * 999)
+    background = BackgroundMirror(Workspace(folder))
+    background.close(patience=60)
+    assert "not a database" in background.fault
+    assert (folder / "runs/mlflow.db").read_bytes() == b"scribble" * 999
+
+
+def test_a_fault_never_shows_a_password():
+    assert describe_fault(OSError("to http://me:secret@host/api failed\nmore")) == "OSError: to http://host/api failed"

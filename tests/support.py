@@ -1,0 +1,142 @@
+"""Helpers shared by the tests: small corpora and workspaces, and the real command in a real process."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+from nightloop.runs.ledger import open_ledger
+from nightloop.runs.tracking import load_mlflow, tracking_uri
+from nightloop.runs.workspace import Workspace
+from nightloop.training.data.documents import Source
+from nightloop.training.data.prepare import prepare
+
+SHARED_TEXT = Path(__file__).resolve().parents[2] / "shared" / "data" / "text"
+NIGHTLOOP = [shutil.which("nightloop", path=Path(sys.executable).parent)]
+ATTENTION, MLP = {"type": "attention", "n_heads": 2}, {"type": "mlp", "hidden_dim": 32}
+
+
+def stack(*body, depth=2, loop=None, head=None, **root):
+    """A small setting with one layer_loop."""
+    layer_loop = {"iteration": depth, "body": list(body or (ATTENTION, MLP)), **(loop or {})}
+    return {"d_model": 16, **root, "forward": [{"layer_loop": layer_loop}, {"lm_head": head or {}}]}
+
+
+def shared_text(name):
+    if not (SHARED_TEXT / name).exists():
+        pytest.skip(f"the real text {name} is not beside this checkout")
+    return SHARED_TEXT / name
+
+
+def program(name):
+    path = shutil.which(name)
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return path
+
+
+def prose(documents, seed=0, sentences=12):
+    """Distinct documents of made-up but learnable English."""
+    rng = random.Random(seed)
+    parts = [
+        ["The cat", "A sailor", "My neighbour", "Every child", "The old king", "Some moth"],
+        ["painted", "forgot", "carried", "counted", "followed", "measured", "sold"],
+        ["the lantern", "a river", "seven stones", "their garden", "an apple", "the last train"],
+        ["at dawn.", "in silence.", "twice.", "for a penny.", "without looking."],
+    ]
+    return ["\n".join(" ".join(map(rng.choice, parts)) for _ in range(sentences)) for _ in range(documents)]
+
+
+def write_jsonl(path, texts):
+    path.write_text("".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts), "utf-8")
+    return path
+
+
+def corpus_of(*paths, vocab_size=300, cache=None):
+    cache = cache or paths[0].parent / "cache"
+    return prepare([Source(path) for path in paths], vocab_size, "text", cache, report=lambda text: None)
+
+
+def make_workspace(folder, **changes):
+    """A search that takes a blink per trial. A change that is a mapping is merged into its section."""
+    folder.mkdir(exist_ok=True)
+    write_jsonl(folder / "text.jsonl", prose(120))
+    (folder / "tiny.json").write_text(json.dumps(stack(depth=1, d_model=32)))
+    task = {"kind": "lm", "data": "text.jsonl", "vocab_size": 300, "prefix": 16, "output": 16, "score_tokens": 256}
+    config = {
+        "name": "test",
+        "task": task | {"start": ["tiny.json"]},
+        "budget": {"tokens": 2000},
+        "workers": {"count": 1, "gpus": 0},
+    }
+    for key, value in changes.items():
+        config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
+    (folder / "loop.yaml").write_text(yaml.safe_dump(config, allow_unicode=True), "utf-8")
+    return folder
+
+
+def nightloop(folder, *arguments, status=0):
+    done = subprocess.run([*NIGHTLOOP, "-C", folder, *arguments], capture_output=True, text=True, timeout=240)
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def report(folder, *arguments):
+    return json.loads(nightloop(folder, *arguments, "--json").stdout)
+
+
+def history_of(folder):
+    with open_ledger(folder / "runs" / "test" / "ledger.db") as ledger:
+        return ledger.history()
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+def family(process):
+    """Every live process in the session that `background` made, orphans included."""
+    members = []
+    for other in psutil.process_iter():
+        with suppress(psutil.NoSuchProcess, ProcessLookupError):
+            if os.getsid(other.pid) == process.pid and other.status() != psutil.STATUS_ZOMBIE:
+                members.append(other)
+    return members
+
+
+@contextmanager
+def background(folder, *arguments, prefix=(), env=None):
+    with subprocess.Popen(
+        [*prefix, *NIGHTLOOP, "-C", folder, *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=env,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            for member in family(process):
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+
+
+def mlflow_runs(folder, uri=None):
+    client = load_mlflow()(uri or tracking_uri(Workspace(folder)))
+    runs = client.search_runs([client.get_experiment_by_name("test").experiment_id])
+    return client, sorted(runs, key=lambda run: int(run.data.tags["trial"]))

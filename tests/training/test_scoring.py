@@ -1,0 +1,70 @@
+import math
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from tokenizers import Tokenizer
+
+from nightloop.training.data import baselines
+from nightloop.training.data.corpus import Protocol
+from nightloop.training.hardware import Hardware
+from nightloop.training.scoring import output_nats, running_score
+from tests.support import corpus_of, write_jsonl
+
+CPU = Hardware(torch.device("cpu"), torch.float32)
+
+
+def score(model, corpus, protocol, hardware=CPU, batch=3):
+    return list(running_score(model, corpus, protocol, hardware, batch))[-1]
+
+
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
+def test_a_uniform_model_scores_its_code_length_when_characters_span_tokens(tmp_path, precision):
+    rng = np.random.default_rng(0)
+    texts = ["".join(rng.choice(list("灯塔守夜人🙂é ab"), 400)) for _ in range(60)]
+    corpus = corpus_of(write_jsonl(tmp_path / "a.jsonl", texts), vocab_size=264)
+    tokenizer, tokens = Tokenizer.from_file(str(corpus.folder / "tokenizer.json")), corpus.tokens("validation")
+    assert "\ufffd" in [tokenizer.decode([token]) for token in tokens[-50:].tolist()]
+
+    # One window whose prefix is the first document, so that the scored text is known exactly.
+    first = list(tokens).index(263) + 1
+    raw_bytes = corpus.count("validation", "bytes") - len(tokenizer.decode(tokens[: first - 1].tolist()).encode())
+    protocol = Protocol(first, len(tokens) - first, score_tokens=1)
+
+    def uniform(ids, last):
+        return torch.full((len(ids), last, 264), 7.0, dtype=precision)
+
+    actual = score(uniform, corpus, protocol, Hardware(torch.device("cpu"), precision))
+    assert actual == pytest.approx(math.log2(264) * protocol.output / raw_bytes, rel=1e-12)
+
+
+def test_the_q_protocol_reads_511_tokens_and_supervises_the_last_256():
+    def counting(ids, last):
+        assert (ids.tolist(), last) == ([list(range(511))], 256)
+        return 100.0 * torch.nn.functional.one_hot(ids[:, -last:] + 1, 512)
+
+    nats = output_nats(counting, torch.arange(512)[None], Protocol(256, 256, 256), CPU)
+    assert nats.tolist() == [[0.0] * 256]
+
+
+@pytest.mark.parametrize("score_tokens", [1, 100, 10**9])
+def test_no_token_is_scored_twice(corpus, monkeypatch, score_tokens):
+    monkeypatch.setattr(corpus, "tokens", lambda split: np.arange(1000))
+    targets = corpus.scored_windows("validation", Protocol(30, 10, score_tokens))[:, 30:]
+    assert len(np.unique(targets)) == targets.size == {1: 10, 100: 100, 10**9: 970}[score_tokens]
+
+
+def test_count_baselines_against_plain_counting_scored_as_a_model(corpus, monkeypatch):
+    monkeypatch.setattr(baselines, "CHUNK_TOKENS", 1000)
+    train, size, protocol = corpus.tokens("train").tolist(), corpus.vocab_size, Protocol(8, 8, 512)
+    singles, pairs = Counter(train), Counter(pairwise(train))
+    unigram = torch.tensor([singles[token] + 1.0 for token in range(size)]) / (len(train) + size)
+    bigram = torch.tensor([[float(pairs[a, b]) for b in range(size)] for a in range(size)]) + 32 * unigram
+    assert baselines.count_baselines(corpus, protocol) == pytest.approx(
+        {
+            "unigram": score(lambda ids, last: unigram.log().expand(len(ids), last, size), corpus, protocol),
+            "bigram": score(lambda ids, last: bigram.log()[ids[:, -last:]], corpus, protocol),
+        }
+    )

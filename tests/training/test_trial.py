@@ -1,0 +1,129 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from nightloop.models.anchors import ANCHORS
+from nightloop.models.canonical import canonical
+from nightloop.models.compiler import build
+from nightloop.models.parse import load, parse
+from nightloop.runs.recipe import Recipe
+from nightloop.runs.records import State
+from nightloop.training import hardware, trainer, trial
+from nightloop.training.data.baselines import count_baselines
+from nightloop.training.data.corpus import Protocol
+from nightloop.training.hardware import Hardware
+from nightloop.training.job import Job, TrialBudget
+from nightloop.training.optimizer import Muon, make_optimizers
+from tests.support import ATTENTION, MLP, stack
+
+CPU = Hardware(torch.device("cpu"), torch.float32)
+PROTOCOL = Protocol(16, 16, 512)
+
+
+@pytest.fixture
+def job(corpus):
+    return Job(stack(vocab_size=300), {}, 0, corpus.folder, PROTOCOL, TrialBudget(tokens=3000), memory=10**9)
+
+
+def run(job, on=CPU):
+    *progress, outcome = trial.run_trial(job, on)
+    return [event.point for event in progress if event.point], outcome
+
+
+@pytest.mark.parametrize("name", ANCHORS)
+def test_every_anchor_beats_the_unigram_baseline_in_this_machines_precision(job, corpus, name):
+    setting = canonical(load(ANCHORS[name].path, vocab_size=300))
+    _, outcome = run(replace(job, setting=setting, budget=TrialBudget(tokens=2000)), Hardware.take(threads=1))
+    assert outcome.reason is None
+    assert outcome.score < count_baselines(corpus, PROTOCOL)["unigram"]
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_a_token_budget_is_kept_and_repeats_exactly(job, optimizer):
+    job = replace(job, params={"train.optimizer": optimizer})
+    curve, outcome = run(job)
+    assert 3000 - 2 * 31 < curve[-1].tokens <= 3000
+    assert curve[-1].loss < curve[0].loss
+    assert run(job)[1] == outcome
+    assert run(replace(job, seed=1))[1].score != outcome.score
+
+
+@pytest.mark.parametrize("budget", [TrialBudget(seconds=100), TrialBudget(tokens=100 * 62)])
+def test_the_schedule_is_laid_over_the_budget(corpus, monkeypatch, budget):
+    model, recipe, rates = build(parse(stack(vocab_size=300))), Recipe(batch=2, warmup=0.1, cooldown=0.5), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    optimizer.register_step_post_hook(lambda *_: rates.append(optimizer.param_groups[0]["lr"] / 1e-3))
+    monkeypatch.setattr(trainer, "time", SimpleNamespace(monotonic=lambda: len(rates)))  # a second a step
+    *_, last = trainer.train(model, [optimizer], corpus.tokens("train"), PROTOCOL, recipe, budget, 0, CPU)
+    assert (last.tokens, last.seconds) == (6200, 100)
+    assert rates[1:] == pytest.approx([min((step + 0.5) / 10, 1, (99.5 - step) / 50) for step in range(1, 100)])
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+@pytest.mark.parametrize("rate", [1e3, 1e30])
+def test_divergence_is_a_failure_without_a_score(job, optimizer, rate):
+    _, outcome = run(replace(job, params={"train.optimizer": optimizer, "train.lr": rate, "train.embedding_lr": rate}))
+    assert (outcome.state, outcome.score) == (State.FAILED, None)
+    assert outcome.reason.startswith("diverged")
+
+
+def test_too_large_a_model_is_refused_before_it_is_built(job, monkeypatch):
+    monkeypatch.setattr(trial, "build", lambda setting: pytest.fail("it was built"))
+    _, outcome = run(replace(job, setting=stack(depth=256, d_model=65536, vocab_size=300)))
+    assert outcome.state is State.REJECTED
+    assert outcome.reason.startswith("too large: training needs about")
+    assert run(replace(job, params={"train.batch": 65536}))[1].state is State.REJECTED
+
+
+def test_a_failed_allocation_is_out_of_memory(job, monkeypatch):
+    monkeypatch.setattr(trial, "build", lambda setting: torch.empty(2**50))
+    _, outcome = run(job)
+    assert outcome.state is State.FAILED
+    assert outcome.reason.startswith("out of memory")
+
+
+def test_muon_matches_torchs():
+    torch.manual_seed(0)
+    ours = [torch.randn(shape) for shape in [(16, 48), (48, 16), (16, 16), (16, 16)]]
+    theirs, before = [matrix.clone() for matrix in ours], [matrix.clone() for matrix in ours]
+    settings = {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.1}
+    optimizers = [
+        Muon(ours, **settings, precision=torch.float32),
+        torch.optim.Muon(theirs, **settings, adjust_lr_fn="match_rms_adamw"),
+    ]
+    for _ in range(5):
+        for one, other in zip(ours, theirs, strict=True):
+            one.grad = torch.randn_like(one)
+            other.grad = one.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    for one, other, start in zip(ours, theirs, before, strict=True):
+        assert (one - other).norm() < 0.05 * (other - start).norm()  # torch's iterates in bf16
+
+
+def test_each_parameter_has_one_optimizer_and_tables_are_not_orthogonalised():
+    model = build(parse(stack(ATTENTION, MLP, loop={"share_weights": True}, head={"tie_embedding": False})))
+    muon, adamw = ([p for g in o.param_groups for p in g["params"]] for o in make_optimizers(model, Recipe(), None))
+    assert sorted(map(id, muon + adamw)) == sorted(map(id, model.parameters()))
+    assert sorted(tuple(matrix.shape) for matrix in muon) == [(16, 16)] * 4 + [(16, 32), (32, 16)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "precision"),
+    [
+        ("avx2 avx512f", torch.float32),
+        ("avx512_bf16", torch.bfloat16),
+        ("amx_bf16", torch.bfloat16),
+        ("", torch.float32),
+    ],
+)
+def test_bf16_only_where_the_processor_has_it(monkeypatch, flags, precision):
+    monkeypatch.setattr(hardware, "_cpu_facts", lambda: {"flags": flags})
+    assert Hardware.take(threads=1).precision == precision
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
+def test_a_gpu_learns_what_the_cpu_does(job):
+    assert run(job, Hardware.take(threads=1, gpu=0))[1].score == pytest.approx(run(job)[1].score, rel=0.05)
