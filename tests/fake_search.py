@@ -12,10 +12,10 @@ from nightloop.runs.workspace import Workspace
 from nightloop.training.job import Outcome
 
 
-def landscape(job):
-    """Best at a rate of 0.008 and with a gated MLP, with a little noise from the seed."""
+def landscape(job, best_rate=0.008):
+    """Best at one rate and with a gated MLP, with a little noise from the seed."""
     noise = random.Random(repr((job.setting, sorted(job.params.items()), job.seed))).gauss(0, 0.005)
-    rate = 0.1 * math.log(job.params["train.lr"] / 0.008) ** 2
+    rate = 0.1 * math.log(job.params["train.lr"] / best_rate) ** 2
     return Outcome(State.DONE, score=2 + rate - 0.2 * ("'gated': True" in repr(job.setting)) + noise)
 
 

@@ -23,6 +23,7 @@ from nightloop.training.data.prepare import prepare
 SHARED_TEXT = Path(__file__).resolve().parents[2] / "shared" / "data" / "text"
 NIGHTLOOP = [shutil.which("nightloop", path=Path(sys.executable).parent)]
 ATTENTION, MLP = {"type": "attention", "n_heads": 2}, {"type": "mlp", "hidden_dim": 32}
+MOE = {"type": "moe", "n_experts": 4, "top_k": [2, 0], "hidden_dim": 8}
 
 
 def stack(*body, depth=2, loop=None, head=None, **root):

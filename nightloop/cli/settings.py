@@ -1,62 +1,191 @@
 """The setting language."""
 
+import json
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from nightloop.cli.output import AsJson, compact, print_facts, print_json, print_table
+from nightloop.cli.output import AsJson, compact, print_facts, print_json, print_table, say
 from nightloop.errors import InputError
+from nightloop.models import export as exporter
 from nightloop.models.anchors import ANCHORS, setting_files
-from nightloop.models.canonical import canonical, nodes
-from nightloop.models.parse import load, parse
+from nightloop.models.canonical import canonical
+from nightloop.models.describe import layer_table, summary
+from nightloop.models.distance import Edit, coordinate_edits, semantic_edits
+from nightloop.models.files import load, read_document
+from nightloop.models.parse import parse
+from nightloop.models.schema import json_schema
 from nightloop.models.setting import Setting
-from nightloop.models.size import size
 from nightloop.runs.leaderboard import snapshot
 from nightloop.runs.workspace import Workspace, find_root
-
-Q_CONTEXT = 511
+from nightloop.search.locks import bound_paths
 
 commands, setting_commands = typer.Typer(), typer.Typer(no_args_is_help=True)
 commands.add_typer(setting_commands, name="setting", help="Work with settings, the JSON that describes a model.")
-SettingName = Annotated[str, typer.Argument(metavar="SETTING", help="An anchor, a candidate's id, or a path.")]
+Name = Annotated[str, typer.Argument(metavar="SETTING", help="An anchor, a candidate, `champion`, or a path.")]
 
 
-def resolve(name: str, folder: Path) -> Setting:
+def _resolve(name: str, folder: Path) -> tuple[Any, Setting]:
+    """The JSON as it is written, and what it means."""
     try:
         paths = setting_files(name, folder)
     except InputError as unknown:
         root = find_root(folder)
         history = snapshot(Workspace(root)).history if root else None
         if history and history.matching(name):
-            return parse(history.find(name).setting)
+            return history.find(name).setting, parse(history.find(name).setting)
         raise unknown from None
     if len(paths) > 1:
         raise InputError(f"{name} is a group of {len(paths)} anchors. Name one; `nightloop anchors` lists them.")
-    return load(paths[0])
-
-
-def summary(setting: Setting) -> dict[str, int | str]:
-    parameters = size(setting, Q_CONTEXT).parameters
-    return {"id": setting.id, "nodes": nodes(canonical(setting)), "parameters": parameters}
+    return read_document(paths[0]), load(paths[0])
 
 
 @commands.command()
 def anchors(as_json: AsJson = False) -> None:
     """The built-in settings that a search can start from."""
-    rows = [{"name": name, "group": anchor.group, **summary(load(anchor.path))} for name, anchor in ANCHORS.items()]
+    rows: list[dict[str, Any]] = [
+        {"name": name, "group": ANCHORS[name].group} | summary(*_resolve(name, Path())) for name in ANCHORS
+    ]
     if as_json:
-        print_json(rows)
-    else:
-        cells = [[row["name"], row["group"], compact(int(row["parameters"])), row["nodes"]] for row in rows]
-        print_table(["name", "group", ">size", ">N"], cells)
+        return print_json(rows)
+    cells = [
+        [row["name"], row["group"], compact(row["parameters"]), compact(row["flops"]), row["nodes"]] for row in rows
+    ]
+    return print_table(["name", "group", ">size", ">FLOPs/token", ">N"], cells)
 
 
 @setting_commands.command()
-def check(context: typer.Context, name: SettingName, as_json: AsJson = False) -> None:
+def check(context: typer.Context, name: Name, as_json: AsJson = False) -> None:
     """Validate a setting, and give its id, description length and size."""
-    facts = summary(resolve(name, context.obj))
+    facts = summary(*_resolve(name, context.obj))
+    return print_json(facts) if as_json else _print_summary(name, facts)
+
+
+@setting_commands.command()
+def show(context: typer.Context, name: Name, as_json: AsJson = False) -> None:
+    """Every sublayer that runs, the model's size, and the lock groups with their fields."""
+    document, setting = _resolve(name, context.obj)
+    facts, rows, groups = summary(document, setting), layer_table(setting), bound_paths(setting)
     if as_json:
-        print_json(facts)
+        return print_json(facts | {"setting": canonical(setting), "layers": rows, "lock_groups": groups})
+    _print_summary(name, facts)
+    say("\n" + exporter.format_json(canonical(setting)) + "\n")
+    cells = [
+        [
+            row["loop"],
+            row["layer"],
+            row["type"],
+            row["norm"],
+            f"{row['parameters']:,}",
+            compact(row["flops"]),
+            "; ".join([_pairs(row["fields"]), *row["shares"]]),
+        ]
+        for row in rows
+    ]
+    print_table([">loop", ">layer", "type", "norm", ">own parameters", ">FLOPs", "fields"], cells)
+    say("\nLock groups, in the JSON above", style="bold")
+    for group, paths in groups.items():
+        say(f"{group}: {', '.join(paths['members'])}" + f"; weak: {', '.join(paths['weak'])}" * bool(paths["weak"]))
+    return None
+
+
+@setting_commands.command()
+def distance(
+    context: typer.Context,
+    names: Annotated[list[str] | None, typer.Argument(metavar="A B", help="Two settings.")] = None,
+    every: Annotated[bool, typer.Option("--all", help="The semantic distances between all anchors.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """How many fields differ between two settings: as models, and as written."""
+    if len(names or []) != (0 if every else 2):
+        raise InputError("Name two settings, as in `setting distance llama mistral`, or give --all alone.")
+    if not names:
+        return _print_matrix(as_json)
+    (written_a, a), (written_b, b) = (_resolve(name, context.obj) for name in names)
+    semantic, coordinate = semantic_edits(a, b), coordinate_edits(written_a, written_b)
+    if as_json:
+        report = {"distance": len(semantic), "edits": list(map(asdict, semantic))}
+        return print_json(
+            report | {"coordinate_distance": len(coordinate), "coordinate_edits": list(map(asdict, coordinate))}
+        )
+    _print_edits("Semantic", semantic)
+    say()
+    return _print_edits("Coordinate", coordinate)
+
+
+@setting_commands.command()
+def export(
+    context: typer.Context,
+    name: Annotated[str, typer.Argument(metavar="SETTING", help="As for check; with --all, a folder.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A .py or .json file. Default: print the Python.")
+    ] = None,
+    every: Annotated[bool, typer.Option("--all", help="Write every anchor into the folder, as both.")] = False,
+    force: Annotated[bool, typer.Option(help="Overwrite files that hold something else.")] = False,
+) -> None:
+    """Write a setting as one Python file that needs only torch, or get the JSON back from such a file."""
+    if every and out:
+        raise InputError("--all takes a folder and no --out: `setting export --all DIR`.")
+    if every:
+        targets = {Path(name, anchor + suffix): anchor for anchor in ANCHORS for suffix in (".py", ".json")}
+    elif out:
+        targets = {out: name}
     else:
-        print_facts({"Valid": name, "Id": facts["id"], "N": facts["nodes"], "Parameters": f"{facts['parameters']:,}"})
+        return print(exporter.export(_resolve(name, context.obj)[1]), end="")
+    texts = {context.obj / path: _spelled(_resolve(source, context.obj)[1], path) for path, source in targets.items()}
+    for path, text in texts.items():
+        if path.exists() and not force and path.read_bytes() != text.encode():
+            raise InputError(f"{path} exists, and holds something else. Name another file, or add --force.")
+    for path, text in texts.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text.encode())
+    return say(f"Wrote {len(texts)} files in {name}." if every else f"Wrote {out}.")
+
+
+@setting_commands.command()
+def schema() -> None:
+    """Print a JSON Schema of settings, for an editor to complete and check them."""
+    print_json(json_schema())
+
+
+def _spelled(setting: Setting, path: Path) -> str:
+    if path.suffix.lower() not in (".py", ".json"):
+        raise InputError(f"--out {path}: the name must end in .py or .json.")
+    return exporter.export(setting) if path.suffix.lower() == ".py" else exporter.format_json(canonical(setting)) + "\n"
+
+
+def _print_summary(name: str, facts: dict[str, Any]) -> None:
+    print_facts(
+        {
+            "Setting": f"{name}, id {facts['id']}",
+            "Parameters": f"{facts['parameters']:,}",
+            "FLOPs": f"{facts['flops']:,} per token, forward, in a Q window",
+            "N": f"{facts['nodes']} as written, {facts['canonical_nodes']} at its shortest",
+        }
+    )
+
+
+def _pairs(values: dict[str, Any]) -> str:
+    return " ".join(name if value is True else f"{name}={_text(value)}" for name, value in values.items() if value)
+
+
+def _text(value: object) -> str:
+    return "-" if value is None else value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def _print_edits(kind: str, edits: list[Edit]) -> None:
+    say(f"{kind} distance: {len(edits)}", style="bold")
+    for edit in edits:
+        say(f"  {edit.place}{': ' * bool(edit.place)}{edit.field} {_text(edit.before)} -> {_text(edit.after)}")
+
+
+def _print_matrix(as_json: bool) -> None:
+    settings = [load(anchor.path) for anchor in ANCHORS.values()]
+    matrix = [[len(semantic_edits(a, b)) for b in settings] for a in settings]
+    if as_json:
+        return print_json({"names": list(ANCHORS), "distances": matrix})
+    for number, (name, row) in enumerate(zip(["", *ANCHORS], [range(1, len(ANCHORS) + 1), *matrix], strict=True)):
+        say(f"{number or '':>2} {name:<20}{''.join(f'{cell:>4}' for cell in row)}")
+    return None

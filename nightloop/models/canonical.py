@@ -5,7 +5,7 @@ from typing import Any
 
 from nightloop.models.fields import Values, without_defaults
 from nightloop.models.setting import Item, LayerLoop, Loop, Setting, TimeLoop
-from nightloop.models.specs.frame import LM_HEAD, MAX_ITEMS, NORM, ROOT, WEIGHT_SHARES
+from nightloop.models.specs.frame import CACHE_SHARES, LM_HEAD, MAX_ITEMS, NORM, ROOT, WEIGHT_SHARES
 
 Json = dict[str, Any]
 
@@ -54,9 +54,9 @@ def _spell_loop(loop: Loop, root: Values, inherited: str) -> Iterator[Json]:
             written: Json = {"iteration": loop.depth} | _norm(norm, inherited)
             if share_weights:
                 written["share_weights"] = True
-            elif loop.share:
-                written["share"] = {name: list(map(list, loop.share[name])) for name in sorted(loop.share)}
-            yield {"layer_loop": written | {"body": [entry for table in tables for entry in table]}}
+            if listed := sorted(name for name in loop.share if name in CACHE_SHARES or not share_weights):
+                written["share"] = {name: list(map(list, loop.share[name])) for name in listed}
+            yield {"layer_loop": written | loop.wiring(root) | {"body": [entry for table in tables for entry in table]}}
 
 
 def _spell_slot(loop: LayerLoop, slot: str, root: Values, norm: str, share_weights: bool) -> list[Json]:

@@ -2,7 +2,7 @@
 
 import reprlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -23,6 +23,15 @@ def at(path: str, key: str) -> str:
 
 
 @dataclass(frozen=True)
+class NoDefault:
+    """What a derived default gives when another field, `key`, leaves it without a value."""
+
+    key: str
+    rule: str
+    mend: str
+
+
+@dataclass(frozen=True)
 class Field(ABC):
     doc: str
     _: KW_ONLY
@@ -30,6 +39,12 @@ class Field(ABC):
     """A value, or a function of the root's values and of the fields declared before this one."""
     domain: tuple[Any, ...] = ()
     """The values that the walk tries. None stands for leaving the field out."""
+    only_if: tuple[str, Callable[[Values], bool]] | None = None
+    """When the field has any effect, in words and as a test. At other times it must keep its default."""
+
+    @abstractmethod
+    def schema(self) -> dict[str, Any]:
+        """The values that it takes, as JSON Schema."""
 
     @abstractmethod
     def read(self, value: object, path: str) -> Any:
@@ -44,6 +59,9 @@ class Integer(Field):
     low: int = 1
     high: int = MAX_WIDTH
 
+    def schema(self) -> dict[str, Any]:
+        return {"type": "integer", "minimum": self.low, "maximum": self.high}
+
     def read(self, value: object, path: str) -> int:
         if isinstance(value, float) and value.is_integer():
             value = int(value)
@@ -54,9 +72,35 @@ class Integer(Field):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Integers(Field):
+    low: int
+    high: int
+    count: tuple[int, int]
+    as_set: bool = False
+    """Whether order and repeats mean nothing."""
+
+    def schema(self) -> dict[str, Any]:
+        return {"type": "array", "items": self._entry.schema(), "minItems": self.count[0], "maxItems": self.count[1]}
+
+    def read(self, value: object, path: str) -> list[int]:
+        if not isinstance(value, list) or not self.count[0] <= len(value) <= self.count[1]:
+            count = " to ".join(map(str, sorted(set(self.count))))
+            raise SettingError(path, f"{reprlib.repr(value)} is not allowed", f"List {count} numbers: {self.doc}.")
+        entries = [self._entry.read(entry, f"{path}[{index}]") for index, entry in enumerate(value)]
+        return sorted(set(entries)) if self.as_set else entries
+
+    @property
+    def _entry(self) -> Integer:
+        return Integer(self.doc, low=self.low, high=self.high)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Number(Field):
     low: float
     high: float
+
+    def schema(self) -> dict[str, Any]:
+        return {"type": "number", "minimum": self.low, "maximum": self.high}
 
     def read(self, value: object, path: str) -> float:
         if isinstance(value, bool) or not isinstance(value, int | float) or not self.low <= value <= self.high:
@@ -70,6 +114,9 @@ class Flag(Field):
     default: Any = False
     domain: tuple[Any, ...] = (False, True)
 
+    def schema(self) -> dict[str, Any]:
+        return {"type": "boolean"}
+
     def read(self, value: object, path: str) -> bool:
         if not isinstance(value, bool):
             raise SettingError(path, f"{reprlib.repr(value)} is not allowed", "Write true or false, unquoted.")
@@ -79,6 +126,9 @@ class Flag(Field):
 @dataclass(frozen=True, kw_only=True)
 class Choice(Field):
     """One of the names in `domain`."""
+
+    def schema(self) -> dict[str, Any]:
+        return {"enum": list(self.domain)}
 
     def read(self, value: object, path: str) -> str:
         if not isinstance(value, str) or value.lower() not in self.domain:
@@ -119,7 +169,11 @@ def read_fields(written: Values, fields: Fields, path: str, scope: Values) -> di
         elif field.default is REQUIRED:
             raise SettingError(at(path, name), "missing, and never inherited", f"Add it: {field.doc}.")
         else:
-            values[name] = field.default_in({**scope, **values})
+            values[name] = default = field.default_in({**scope, **values})
+            if isinstance(default, NoDefault):
+                raise SettingError(at(path, default.key), default.rule, default.mend)
+        if field.only_if and values[name] != field.default and not field.only_if[1]({**scope, **values}):
+            raise SettingError(at(path, name), f"has no effect unless {field.only_if[0]}", "Remove it.")
     return values
 
 

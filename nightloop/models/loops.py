@@ -1,24 +1,31 @@
 """Reading a layer_loop's selection table and a time_loop's cells."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from nightloop.models.fields import Choice, SettingError, Values, at, read_fields, read_list, read_object
+from nightloop.models.normalise import in_order_of_execution
 from nightloop.models.selectors import select
-from nightloop.models.setting import Item, LayerLoop, Loop, TimeLoop
-from nightloop.models.sharing import groups_by_item, read_share
+from nightloop.models.setting import Item, LayerLoop, TimeLoop
+from nightloop.models.sharing import read_share
 from nightloop.models.specs import MECHANISMS
 from nightloop.models.specs.frame import LAYER_LOOP, MAX_ITEMS, NORM
+from nightloop.models.wiring import read_execution, read_injection, read_residual, read_untied
+
+LAYER_LOOP_KEYS = [*LAYER_LOOP, "norm", "residual", "share", "execution", "repeat_untie", "over-encoding", "body"]
 
 
 def read_layer_loop(document: object, path: str, root: Values, norm: str) -> LayerLoop:
-    written = read_object(document, path, [*LAYER_LOOP, "norm", "share", "body"])
+    written = read_object(document, path, LAYER_LOOP_KEYS)
     values = read_fields(written, LAYER_LOOP, path, root)
     norm = NORM.read(written.get("norm", norm), at(path, "norm"))
     slots = _read_table(written.get("body"), at(path, "body"), values["iteration"], root, norm)
-    share = read_share(written.get("share", {}), at(path, "share"), slots, values["share_weights"])
-    if values["share_weights"]:
-        share |= groups_by_item(slots)
-    return LayerLoop(slots, share)
+    execution = read_execution(written, path, values["iteration"])
+    share = read_share(written.get("share", {}), at(path, "share"), slots, execution, values["share_weights"])
+    residual = read_residual(written.get("residual", "standard"), at(path, "residual"), slots)
+    loop = LayerLoop(slots, share, execution, untied=(), residual=residual, injection=None)
+    loop = replace(loop, injection=read_injection(written, path, loop, root))
+    return in_order_of_execution(replace(loop, untied=read_untied(written, path, loop, root)))
 
 
 def _read_table(body: object, path: str, depth: int, root: Values, norm: str) -> dict[str, tuple[Item, ...]]:
@@ -41,13 +48,15 @@ def _read_table(body: object, path: str, depth: int, root: Values, norm: str) ->
             if other := replaced.get((slot, layer)):
                 raise SettingError(layers_path, f"layer {layer} is taken by {other.path}", "Name it once.")
             replaced[slot, layer] = item
-    for needed, example in {"A": "attention", "M": "mlp"}.items():
-        if needed not in defaults:
-            raise SettingError(path, f"has no {needed} item", f"Add one, such as {example}.")
-    return {
+    if "A" not in defaults:
+        raise SettingError(path, "has no A item", "Add one, such as attention.")
+    slots = {
         slot: tuple(replaced.get((slot, layer), default) for layer in range(1, depth + 1))
         for slot, default in defaults.items()
     }
+    if "M" not in slots and any(item.spec.needs_m for item in slots["A"]):
+        raise SettingError(path, "has no M item, which only a loop of mamba may omit", "Add one, such as mlp.")
+    return slots
 
 
 def read_time_loop(document: object, path: str, root: Values) -> TimeLoop:
@@ -67,35 +76,3 @@ def _read_item(entry: object, path: str, slots: Sequence[str], root: Values, nor
     if "norm" in written:
         norm = NORM.read(written["norm"], at(path, "norm"))
     return Item(name, values, norm, path), written
-
-
-def joined(loops: list[Loop]) -> tuple[Loop, ...]:
-    """Neighbouring loops of one kind as one loop, because that is the same model."""
-    result: list[Loop] = []
-    for loop in loops:
-        match result[-1:], loop:
-            case [TimeLoop() as first], TimeLoop():
-                result[-1] = TimeLoop(first.items + loop.items)
-            case [LayerLoop() as first], LayerLoop():
-                result[-1] = _concatenated(first, loop)
-            case _:
-                result.append(loop)
-    for loop in result:
-        if _longest_body(loop) > MAX_ITEMS:
-            rule = f"a slot has over {MAX_ITEMS} items (neighbouring loops count as one)"
-            raise SettingError("forward", rule, "Use fewer different items.")
-    return tuple(result)
-
-
-def _concatenated(first: LayerLoop, second: LayerLoop) -> LayerLoop:
-    share = dict(first.share)
-    for resource, groups in second.share.items():
-        shifted = tuple(tuple(layer + first.depth for layer in group) for group in groups)
-        share[resource] = share.get(resource, ()) + shifted
-    return LayerLoop({slot: items + second.slots[slot] for slot, items in first.slots.items()}, share)
-
-
-def _longest_body(loop: Loop) -> int:
-    if isinstance(loop, TimeLoop):
-        return len(loop.items)
-    return max(len({item.path for item in items}) for items in loop.slots.values())

@@ -1,12 +1,13 @@
-"""The constructor calls that make a setting's model, as data. Planning needs no torch."""
+"""The constructor calls that make a setting's model, as data. The compiler makes them; the exporter prints them."""
 
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nightloop.models.fields import Values
-from nightloop.models.setting import Item, LayerLoop, Loop, Setting
-from nightloop.models.specs.frame import WEIGHT_SHARES
+from nightloop.models.layout import Position, matrices, positions
+from nightloop.models.setting import Loop, Setting, TimeLoop
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,31 +16,35 @@ class Call:
 
     target: str
     keywords: Mapping[str, Any] = field(default_factory=dict)
-    """Plain values, Calls and lists of Calls."""
+    """Plain values, Calls and lists of either."""
+    name: str = ""
+    """A variable to hold the result in an export."""
+    path: str = ""
+    """Where in the JSON it comes from."""
+    function: str = ""
+    """If set, an export wraps the call in a function named after this, which serves every equal call."""
 
 
 def plan(setting: Setting) -> Call:
     root, head = setting.root, setting.head
     table = {"vocab_size": root["vocab_size"], "d_model": root["d_model"]}
-    embedding = Call(
-        "model.Embedding",
-        table
-        | {
-            "max_len": root["max_len"] if root["positions"] == "learned" else 0,
-            "norm": _norm(root["embed_norm"], root),
-        },
-    )
-    lm_head = Call(
-        "model.Head",
-        table
-        | {
-            "norm": _norm(head["norm"], root),
-            "transform_act": root["act"] if head["transform"] else None,
-            "bias": head["bias"],
-            "tied_to": embedding if head["tie_embedding"] else None,
-        },
-    )
-    loops = [_loop(loop, root) for loop in setting.loops]
+    bigram = {"d_model": root["d_model"], "buckets": root["bigram_buckets"], "width": root["bigram_dim"]}
+    parts = {
+        "max_len": root["max_len"] if root["positions"] == "learned" else 0,
+        "bigram": Call("hashing.BigramHash", bigram) if root["bigram_buckets"] else None,
+        "norm": _norm(root["embed_norm"], root),
+        "smear": Call("smear.SmearGate", {"d_model": root["d_model"]}) if root["smear"] else None,
+    }
+    embedding = Call("model.Embedding", table | parts, "embedding", "the root")
+    parts = {
+        "norm": _norm(head["norm"], root),
+        "transform_act": root["act"] if head["transform"] else None,
+        "bias": head["bias"],
+        "tied_to": embedding if head["tie_embedding"] else None,
+    }
+    lm_head = Call("model.Head", table | parts, "head", f"forward[{len(setting.loops)}].lm_head")
+    names: Counter[str] = Counter()
+    loops = [_loop(loop, index, root, names) for index, loop in enumerate(setting.loops)]
     return Call("model.LanguageModel", {"embedding": embedding, "loops": loops, "head": lm_head})
 
 
@@ -49,18 +54,57 @@ def _norm(kind: str, root: Values) -> Call | None:
     return Call("norms.LayerNorm" if "layer" in kind else "norms.RmsNorm", {"width": root["d_model"]})
 
 
-def _sublayer(item: Item, root: Values) -> Call:
-    branch = Call(item.spec.module, {name: root[name] for name in item.spec.reads} | dict(item.values))
-    keywords = {"branch": branch, "norm": _norm(item.norm, root), "post_norm": item.norm.startswith("post")}
-    return Call("loops.Sublayer", keywords)
+def _loop(loop: Loop, index: int, root: Values, names: Counter[str]) -> Call:
+    calls: dict[Position, Call] = {}
+    for position in positions(loop, root):
+        calls[position] = _twin(position, calls, root) or replace(
+            _tied(_sublayer(position, root), position, calls, root), name=_fresh_name(position, names)
+        )
+    keywords: dict[str, Any] = {"sublayers": list(calls.values())}
+    if isinstance(loop, TimeLoop):
+        return Call("loops.Chain", keywords | {"residual": False}, f"loop{index}", f"forward[{index}].time_loop")
+    spec = loop.residual_spec
+    keywords |= {name: root[name] for name in spec.reads} | {name: loop.residual[name] for name in spec.fields}
+    if loop.residual["type"] == "parallel":
+        keywords["beside_previous"] = [position.item.spec.slot == "M" for position in calls]
+    return Call(spec.module, keywords, f"loop{index}", f"forward[{index}].layer_loop")
 
 
-def _loop(loop: Loop, root: Values) -> Call:
-    if not isinstance(loop, LayerLoop):
-        return Call("loops.TimeLoop", {"sublayers": [_sublayer(item, root) for item in loop.items]})
-    sublayers: dict[tuple[str, int], Call] = {}
-    for layer in range(1, loop.depth + 1):
-        for slot, items in loop.slots.items():
-            producer = loop.producer(WEIGHT_SHARES[slot], layer)
-            sublayers[slot, layer] = sublayers.get((slot, producer)) or _sublayer(items[layer - 1], root)
-    return Call("loops.LayerLoop", {"sublayers": list(sublayers.values())})
+def _fresh_name(position: Position, names: Counter[str]) -> str:
+    stem = position.item.spec.slot.lower()
+    names[stem] += 1
+    return f"{stem}{names[stem]}"
+
+
+def _twin(position: Position, calls: Mapping[Position, Call], root: Values) -> Call | None:
+    """An earlier sublayer that is this one in every respect, so that it can simply run again."""
+    owner = next(iter(position.owners.values()), None)
+    same_role = owner and (owner.borrows, owner.lends) == (position.borrows, position.lends)
+    return (
+        calls[owner] if owner and same_role and position.owners == dict.fromkeys(position.shapes(root), owner) else None
+    )
+
+
+def _sublayer(position: Position, root: Values) -> Call:
+    item = position.item
+    keywords = {name: root[name] for name in item.spec.reads} | dict(item.values)
+    if position.borrows or position.lends:
+        keywords["sharing"] = Call("parts.Sharing", {"borrows": position.borrows, "lends": position.lends})
+    parts = {"branch": Call(item.spec.module, keywords), "norm": _norm(item.norm, root)}
+    return Call(
+        "loops.Sublayer",
+        parts | ({"post_norm": True} if item.norm.startswith("post") else {}),
+        path=item.path,
+        function=item.type.replace("-", "_"),
+    )
+
+
+def _tied(call: Call, position: Position, calls: Mapping[Position, Call], root: Values) -> Call:
+    for owner in dict.fromkeys(position.owners.values()):
+        names = [name for name in position.owners if position.owners[name] is owner]
+        call = Call("tying.tie", {"sublayer": call, "source": calls[owner], "names": names}, path=call.path)
+    if position.repeats and (untied := [name for name in matrices(position, root) if name not in position.owners]):
+        call = Call(
+            "tying.start_from", {"sublayer": call, "source": calls[position.repeats], "names": untied}, path=call.path
+        )
+    return call

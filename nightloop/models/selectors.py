@@ -10,16 +10,16 @@ _NUMBER = r"\s*([1-9][0-9]{0,5})\s*"
 _ARRAY = re.compile(rf"\s*array\s*\({_NUMBER},{_NUMBER}(?:,{_NUMBER})?\)\s*", re.IGNORECASE)
 
 
-def select(written: object, depth: int, path: str) -> list[int]:
+def select(written: object, depth: int, path: str, unit: str = "layer") -> list[int]:
     """The layers that `written` names, counted from 1, in the order given."""
     layers: list[int] = []
-    for selector in read_list(written if isinstance(written, list) else [written], path, MAX_LAYERS):
+    for selector in read_list(written if isinstance(written, list) else [written], path, 2 * MAX_LAYERS):
         for layer in _expand(selector, depth, path):
             if layer > depth:
                 mend = "Remove it, or raise iteration."
-                raise SettingError(path, f"layer {layer} is past the last layer, {depth}", mend)
+                raise SettingError(path, f"{unit} {layer} is past the last {unit}, {depth}", mend)
             if layer in layers:
-                raise SettingError(path, f"layer {layer} is named twice", "Name it once.")
+                raise SettingError(path, f"{unit} {layer} is named twice", "Name it once.")
             layers.append(layer)
     return layers
 

@@ -11,6 +11,7 @@ from nightloop.models.fields import Values, without_defaults
 from nightloop.models.specs import MECHANISMS
 from nightloop.models.specs.base import Mechanism
 from nightloop.models.specs.frame import LM_HEAD, ROOT
+from nightloop.models.specs.residuals import RESIDUALS, Residual
 
 Groups = tuple[tuple[int, ...], ...]
 
@@ -22,7 +23,7 @@ class Item:
     type: str
     values: Values
     norm: str
-    """`none` only in a time_loop."""
+    """`none` only in a time_loop or an injection."""
     path: str = field(compare=False)
 
     @property
@@ -35,11 +36,25 @@ class Item:
 
 
 @dataclass(frozen=True)
+class Injection:
+    item: Item
+    before: tuple[int, ...]
+    """Executed sublayers, counted from 1."""
+
+
+@dataclass(frozen=True)
 class LayerLoop:
+    """Layers are numbered in the order in which they first run."""
+
     slots: Mapping[str, tuple[Item, ...]]
-    """For A and M, the item of every layer."""
+    """For A, and for M if there is one, the item of every layer."""
     share: Mapping[str, Groups]
     """For each shared resource, its sorted groups of layers. `share_weights` is expanded into these."""
+    execution: tuple[int, ...]
+    untied: tuple[str, ...]
+    residual: Values
+    """Its `type` and its fields."""
+    injection: Injection | None
 
     @property
     def depth(self) -> int:
@@ -49,12 +64,33 @@ class LayerLoop:
     def items(self) -> list[Item]:
         return [item for layer in zip(*self.slots.values(), strict=True) for item in layer]
 
+    @property
+    def residual_spec(self) -> Residual:
+        return RESIDUALS[self.residual["type"]]
+
     def producer(self, resource: str, layer: int) -> int:
         """The layer whose `resource` this layer uses: itself, unless it is a consumer."""
         return next((group[0] for group in self.share.get(resource, ()) if layer in group), layer)
 
+    def wiring(self, root: Values) -> dict[str, Any]:
+        """Its residual, order and injection as they are written, less those at their defaults."""
+        written: dict[str, Any] = {}
+        kind = self.residual["type"]
+        if stated := without_defaults(self.residual, self.residual_spec.fields, root):
+            written["residual"] = {"type": kind} | stated
+        elif kind != "standard":
+            written["residual"] = kind
+        if len(self.execution) > self.depth:
+            written["execution"] = list(self.execution)
+        if self.untied:
+            written["repeat_untie"] = list(self.untied)
+        if self.injection:
+            stated = without_defaults(self.injection.item.values, self.injection.item.spec.fields, root)
+            written["over-encoding"] = stated | {"layers": list(self.injection.before)}
+        return written
+
     def expanded(self, root: Values) -> dict[str, Any]:
-        return {"layer_loop": _expanded(self.items, root), "share": self.share}
+        return {"layer_loop": _expanded(self.items, root), "share": self.share} | self.wiring(root)
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from math import prod
 
-from nightloop.models.setting import Item, Loop, Setting, TimeLoop
-from nightloop.models.specs.base import Shapes, linear, norm
-from nightloop.models.specs.frame import WEIGHT_SHARES
+from nightloop.models.fields import Values
+from nightloop.models.layout import Position, positions
+from nightloop.models.setting import LayerLoop, Setting
+from nightloop.models.specs.base import Shapes, linear, matrix_flops, norm
 
 
 @dataclass(frozen=True)
@@ -16,48 +17,50 @@ class Size:
     activations: int
     """Numbers per token that training keeps for the backward pass, roughly."""
 
+    def __add__(self, other: "Size") -> "Size":
+        return Size(self.parameters + other.parameters, self.flops + other.flops, self.activations + other.activations)
+
 
 def size(setting: Setting, length: int) -> Size:
-    root = setting.root
-    width, vocabulary = root["d_model"], root["vocab_size"]
-    parameters = _count(_frame_shapes(setting))
-    flops = 2 * width * (vocabulary + width * setting.head["transform"])
-    activations = 3 * vocabulary + 4 * width
+    total = _frame_size(setting)
     for loop in setting.loops:
-        for item in _owners(loop):
-            parameters += _count(item.spec.shapes({**root, **item.values}) | norm("norm", item.norm, width))
-        for item in loop.items:
-            values = {**root, **item.values}
-            flops += item.spec.flops(values, length)
-            activations += item.spec.activations(values, length) + 4 * width
-    return Size(parameters, flops, activations)
+        total = sum(
+            (position_size(position, setting.root, length) for position in positions(loop, setting.root)), total
+        )
+        if isinstance(loop, LayerLoop):
+            spec, joined = (
+                loop.residual_spec,
+                ({**setting.root, **loop.residual}, len(loop.execution) * len(loop.slots)),
+            )
+            total += Size(spec.parameters(*joined), spec.flops(*joined), spec.activations(*joined))
+    return total
+
+
+def position_size(position: Position, root: Values, length: int) -> Size:
+    """Shared parameters count where they are first used."""
+    own = {name: shape for name, shape in position.shapes(root).items() if name not in position.owners}
+    spec, values = position.item.spec, position.values(root)
+    return Size(_count(own), spec.flops(values, length), spec.activations(values, length) + 4 * root["d_model"])
 
 
 def _count(shapes: Shapes) -> int:
     return sum(map(prod, shapes.values()))
 
 
-def _owners(loop: Loop) -> list[Item]:
-    """The items that have parameters of their own."""
-    if isinstance(loop, TimeLoop):
-        return loop.items
-    return [
-        item
-        for slot, items in loop.slots.items()
-        for layer, item in enumerate(items, 1)
-        if loop.producer(WEIGHT_SHARES[slot], layer) == layer
-    ]
-
-
-def _frame_shapes(setting: Setting) -> Shapes:
+def _frame_size(setting: Setting) -> Size:
     root, head = setting.root, setting.head
     width, vocabulary = root["d_model"], root["vocab_size"]
-    shapes: Shapes = {"tokens": (vocabulary, width)}
-    if root["positions"] == "learned":
-        shapes["positions"] = (root["max_len"], width)
+    maps = linear("logits", width, vocabulary, head["bias"])
+    rest = norm("embed_norm", root["embed_norm"], width) | norm("head_norm", head["norm"], width)
     if head["transform"]:
-        shapes |= linear("transform", width, width, head["bias"])
-    shapes |= linear("logits", width, vocabulary, head["bias"])
-    if head["tie_embedding"]:
-        del shapes["logits.weight"]
-    return shapes | norm("embed_norm", root["embed_norm"], width) | norm("head_norm", head["norm"], width)
+        maps |= linear("transform", width, width, head["bias"])
+    if not head["tie_embedding"]:
+        rest["tokens"] = (vocabulary, width)
+    if root["positions"] == "learned":
+        rest["positions"] = (root["max_len"], width)
+    if root["bigram_buckets"]:
+        rest |= {"bigram": (root["bigram_buckets"], root["bigram_dim"]), "bigram_scale": ()}
+        maps |= linear("bigram_out", root["bigram_dim"], width) if root["bigram_dim"] != width else {}
+    if root["smear"]:
+        rest["smear"] = (width,)
+    return Size(_count(maps | rest), matrix_flops(maps), 3 * vocabulary + 4 * width)

@@ -9,7 +9,7 @@ import torch
 from nightloop.errors import NightloopError
 from nightloop.models.anchors import ANCHORS
 from nightloop.models.canonical import canonical
-from nightloop.models.parse import load
+from nightloop.models.files import load
 from nightloop.orchestrator.machine import Seat, take_seats, usable_cores, usable_memory
 from nightloop.orchestrator.task import prepare_task, protocol_of
 from nightloop.runs.config import Config

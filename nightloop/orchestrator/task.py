@@ -7,7 +7,7 @@ from typing import Any
 
 from nightloop.errors import InputError
 from nightloop.models.anchors import setting_files
-from nightloop.models.parse import load
+from nightloop.models.files import load
 from nightloop.models.setting import Setting
 from nightloop.runs.config import Task
 from nightloop.runs.ledger import Ledger

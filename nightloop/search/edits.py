@@ -34,6 +34,10 @@ class Site:
     def name(self) -> str:
         return f"{self.owner}.{self.key}"
 
+    @property
+    def path(self) -> str:
+        return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in (*self.place, self.key))[1:]
+
     def describe(self, value: Any) -> str:
         where = f" in layers {','.join(map(str, self.layers))}" if self.layers else ""
         old, new = ("default" if v is None else json.dumps(v).strip('"') for v in (self.value, value))

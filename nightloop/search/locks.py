@@ -1,7 +1,9 @@
 """Lock groups: fields that the walk moves only together, and seldom."""
 
+from nightloop.models.setting import Setting
 from nightloop.models.specs import MECHANISMS
 from nightloop.models.specs.base import Lock
+from nightloop.search.edits import sites
 
 GROUPS: dict[str, Lock] = {
     "scale": Lock(members=("root.d_model", "layer_loop.iteration"), weak=("layer_loop.share_weights",))
@@ -20,3 +22,14 @@ def site_weight(site_name: str, group: str | None, weak_weight: float) -> float:
     if group is None:
         return float(site_name not in _LOCKED)
     return 1.0 if site_name in GROUPS[group].members else weak_weight * (site_name in GROUPS[group].weak)
+
+
+def bound_paths(setting: Setting) -> dict[str, dict[str, list[str]]]:
+    """The groups that bind to something in this setting, with the JSON paths of their members and weak fields."""
+    bound: dict[str, dict[str, list[str]]] = {}
+    for group, lock in GROUPS.items():
+        for site in sites(setting):
+            if site.name in lock.members + lock.weak:
+                paths = bound.setdefault(group, {"members": [], "weak": []})
+                paths["members" if site.name in lock.members else "weak"].append(site.path)
+    return bound

@@ -1,5 +1,6 @@
 """Which device and precision a trial uses, and how its hardware is described."""
 
+import ctypes
 import platform
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ class Hardware:
         """Set this process up to train. bf16 is used only where it is native: emulated, it is far slower."""
         torch.set_num_threads(threads)
         torch.set_flush_denormal(True)  # vanishing gradients would otherwise slow a CPU many times over
+        _keep_freed_memory()
         if gpu is None:
             flags = _cpu_facts().get("flags", "").split()
             native = torch.backends.mkldnn.is_available() and ("avx512_bf16" in flags or "amx_bf16" in flags)
@@ -47,6 +49,14 @@ class Hardware:
 def gpu_ids() -> list[str]:
     """One machine-wide id for each GPU that torch can see, CUDA or ROCm, in torch's order."""
     return [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each step's tensors back to the system, and the next step then faults every page in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
 
 
 def _cpu_facts() -> dict[str, str]:

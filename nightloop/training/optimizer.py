@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from nightloop.models.modules.parts import StackedLinear
 from nightloop.runs.recipe import Recipe
 
 
@@ -62,7 +63,7 @@ def make_optimizers(model: nn.Module, recipe: Recipe, precision: torch.dtype) ->
     hidden = {
         id(module.weight): module.weight
         for module in model.modules()
-        if isinstance(module, nn.Linear) and module is not model.get_submodule("head.logits")
+        if isinstance(module, nn.Linear | StackedLinear) and module is not model.get_submodule("head.logits")
     }
     others = [parameter for parameter in model.parameters() if id(parameter) not in hidden]
     matrices = list(hidden.values())

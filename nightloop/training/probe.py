@@ -4,7 +4,7 @@ import numpy as np
 
 from nightloop.models.anchors import ANCHORS
 from nightloop.models.compiler import build
-from nightloop.models.parse import load
+from nightloop.models.files import load
 from nightloop.runs.recipe import Recipe
 from nightloop.training.data.corpus import Protocol
 from nightloop.training.hardware import Hardware

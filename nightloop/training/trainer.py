@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import nn
 
+from nightloop.models.modules.model import LanguageModel
 from nightloop.runs.recipe import Recipe
 from nightloop.runs.records import Point
 from nightloop.training.data.corpus import Protocol, Tokens, windows_at
@@ -26,7 +28,7 @@ def rate_factor(progress: float, recipe: Recipe) -> float:
 
 
 def train(
-    model: nn.Module,
+    model: LanguageModel,
     optimizers: Sequence[torch.optim.Optimizer],
     stream: Tokens,
     protocol: Protocol,
@@ -53,12 +55,14 @@ def train(
             group["lr"] = peak * factor
         starts = rng.integers(len(stream) - protocol.window + 1, size=recipe.batch)
         windows = torch.from_numpy(windows_at(stream, starts, protocol.window)).to(hardware.device)
-        loss = output_nats(model, windows, protocol, hardware).mean()
-        loss.backward()
+        auxiliary: list[torch.Tensor] = []
+        loss = output_nats(partial(model, auxiliary=auxiliary), windows, protocol, hardware).mean()
+        sum(auxiliary, loss).backward()
         nn.utils.clip_grad_norm_(parameters, GRADIENT_NORM, foreach=True)
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
+        model.after_step()
         losses.append(loss.detach())
         steps, seconds = steps + 1, time.monotonic() - began
 

@@ -61,7 +61,8 @@ def _train_and_score(
         if point or time.monotonic() - spoke > HEARTBEAT_SECONDS:
             spoke = time.monotonic()
             yield Progress("training", point)
-        if point and not point.loss < worst_loss:
+        settled = point and job.budget.used(point.tokens, point.seconds) > 0.25  # an early spike may yet pass
+        if point and not point.loss < (worst_loss if settled else math.inf):
             return Outcome(State.FAILED, reason=f"diverged: loss {point.loss:.3g} after {point.tokens:,} tokens")
 
     model.eval()

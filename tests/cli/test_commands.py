@@ -78,7 +78,7 @@ def test_setting_check_takes_an_anchor_a_path_or_a_candidate(searched, cli):
     def check(name):
         return json.loads(cli(searched, "setting", "check", name, "--json"))
 
-    assert check("llama") == {"id": "660d9ada1c6f", "nodes": 11, "parameters": 984_192}
+    assert check("llama").items() > {"id": "660d9ada1c6f", "nodes": 11, "parameters": 984_192}.items()
     first = next(iter(history_of(searched).candidates.values()))
     assert check(first.id)["id"] == first.setting_id
     assert check("tiny.json")["parameters"] == first.parameters + (1024 - 300) * 32

@@ -1,5 +1,7 @@
 """Random legal settings, small enough to run, and models whose weights hide nothing."""
 
+from contextlib import suppress
+
 import torch
 from hypothesis import assume
 from hypothesis import strategies as st
@@ -7,7 +9,9 @@ from hypothesis import strategies as st
 from nightloop.models.compiler import build
 from nightloop.models.fields import SettingError
 from nightloop.models.parse import parse
+from nightloop.models.sharing import SLOT_OF
 from nightloop.models.specs.frame import LM_HEAD, NORM, ROOT
+from tests.support import ATTENTION, MLP
 
 
 def redrawn(setting, seed=0, std=0.1):
@@ -16,7 +20,10 @@ def redrawn(setting, seed=0, std=0.1):
     model = build(setting).double().eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.normal_(mean=float("norm.weight" in name), std=std)
+            parameter.normal_(mean=float(name.endswith(("norm.weight", "gains", "keep"))), std=std)
+        for name, buffer in model.named_buffers():
+            if name.endswith("choice_bias"):
+                buffer.normal_(std=std)
     return model
 
 
@@ -32,32 +39,81 @@ def item(kind, required=None, **optional):
 
 
 FLAG = [False, True]
-A_ITEMS = item(
-    "attention",
-    {"n_heads": [2, 4]},
-    n_kv_heads=[1, 2],
-    head_dim=[4, 8],
-    window=[1, 3, 8],
-    rope_dim=[0, 2, 4],
-    qk_norm=FLAG,
-    bias=FLAG,
+V4 = {"n_heads": [2, 4], "window": [3, 5], "rope_dim": [2, 4], "q_rank": [8], "out_rank": [4]}
+A_ITEMS = st.one_of(
+    item(
+        "attention",
+        {"n_heads": [2, 4]},
+        n_kv_heads=[1, 2],
+        head_dim=[4, 8],
+        window=[1, 3, 8],
+        rope_dim=[0, 2, 4],
+        qk_norm=FLAG,
+        bias=FLAG,
+        xsa=FLAG,
+        output_gate=FLAG,
+    ),
+    item("mla", {"n_heads": [1, 2], "kv_rank": [6], "rope_dim": [4]}, value_dim=[3], q_rank=[5], rotate=FLAG),
+    item("kda", {"n_heads": [1, 2]}, head_dim=[4], conv=[1, 2]),
+    item("mamba", {"state_dim": [1, 4]}, expand=[1], conv=[1, 2], step_rank=[2]),
+    item("sliding_attention", V4, out_groups=[1]),
+    item("hca", V4 | {"rate": [2, 4]}),
+    item("csa", V4 | {"rate": [2, 4], "top_k": [1, 2], "index_dim": [4]}, index_heads=[1, 2]),
 )
-M_ITEMS = item("mlp", {"hidden_dim": [8, 24]}, gated=FLAG, bias=FLAG)
+M_ITEMS = item("mlp", {"hidden_dim": [8, 24]}, gated=FLAG, bias=FLAG) | item(
+    "moe",
+    {"n_experts": [4], "top_k": [[1, 0], [2, 0], [3, 1], [4, 2]], "hidden_dim": [8]},
+    gated=FLAG,
+    router=["sigmoid", "sqrt_softplus"],
+    scale=[1.5],
+    hashed=FLAG,
+    balance=["bias"],
+)
+RESIDUALS = [
+    "parallel",
+    "dual_stream",
+    {"type": "mhc", "streams": 2, "sinkhorn_iters": 3},
+    "attnres",
+    {"type": "attnres", "block_size": 3},
+]
 
 
 @st.composite
 def layer_loops(draw):
+    """Grown one feature at a time. A feature that would make the loop illegal is left out."""
     depth = draw(st.integers(1, 4))
-    layers = st.lists(st.integers(1, depth), min_size=1, unique=True)
-    loop = {"iteration": depth, "body": []} | draw(some(norm=NORM.domain, share_weights=FLAG))
-    for items, resource in ((A_ITEMS, "attn_weights"), (M_ITEMS, "mlp_weights")):
-        loop["body"].append(draw(items))
-        replaced = draw(st.just([]) | layers)
-        if replaced:
-            loop["body"].append(draw(items) | {"layers": replaced})
-        alike = [layer for layer in range(1, depth + 1) if layer not in replaced][::2]
-        if len(alike) > 1 and not loop.get("share_weights") and draw(st.booleans()):
-            loop.setdefault("share", {})[resource] = [alike]
+    loop = {"iteration": depth, "body": [ATTENTION, MLP]}
+
+    def add(**changes):
+        with suppress(SettingError):
+            parse({"d_model": 16, "forward": [{"layer_loop": loop | changes}, {"lm_head": {}}]})
+            loop.update(changes)
+
+    def layers(least, most=depth):
+        return draw(st.lists(st.integers(1, most), min_size=min(least, most), unique=True).map(sorted))
+
+    def now_and_then():
+        return draw(st.integers(0, 2)) == 2
+
+    add(residual=draw(st.sampled_from(["standard", "standard", *RESIDUALS])))
+    add(body=[draw(A_ITEMS), MLP])
+    add(body=[loop["body"][0], draw(M_ITEMS)])
+    if now_and_then():
+        add(body=loop["body"][:1])
+    if now_and_then():
+        add(body=[*loop["body"], draw(M_ITEMS) | {"layers": layers(1)}])
+    if now_and_then():
+        add(body=[loop["body"][0], draw(A_ITEMS) | {"layers": layers(1)}, *loop["body"][1:]])
+    add(**draw(some(norm=NORM.domain, share_weights=FLAG)))
+    if now_and_then():
+        add(execution=draw(st.permutations([*range(1, depth + 1), *layers(1)])))
+        add(repeat_untie=[draw(st.sampled_from(["mlp.down", "moe.up", f"{loop['body'][0]['type']}.out"]))])
+    for resource in SLOT_OF:
+        if draw(st.booleans()):
+            add(share=loop.get("share", {}) | {resource: [layers(2)]})
+    if now_and_then():
+        fields = draw(some({"buckets": [7]}, ngram=[[2], [4, 2]], heads=[1], gate=["none"]))
+        add(**{"over-encoding": fields | {"layers": layers(1, most=2 * depth)}})
     return {"layer_loop": loop}
 
 
@@ -66,9 +122,12 @@ TIME_LOOPS = st.lists(item("elman", bias=FLAG), min_size=1, max_size=2).map(lamb
 
 @st.composite
 def documents(draw):
-    domains = {name: ROOT[name].domain for name in ("act", "positions", "embed_norm")}
+    domains = {name: ROOT[name].domain for name in ("act", "positions", "embed_norm", "smear")}
     root = {"vocab_size": 37, "d_model": 16} | draw(some(norm=NORM.domain, **domains))
-    loops = draw(st.lists(st.one_of(layer_loops(), layer_loops(), TIME_LOOPS), min_size=1, max_size=3))
+    root |= draw(st.just({}) | some({"bigram_buckets": [11]}, bigram_dim=[4, 16]))
+    loops = draw(st.lists(layer_loops(), min_size=1, max_size=2))
+    for _ in range(draw(st.sampled_from([0, 0, 0, 1, 2]))):
+        loops.insert(draw(st.integers(0, len(loops))), draw(TIME_LOOPS))
     head = draw(some(**{name: field.domain for name, field in LM_HEAD.items()}))
     document = root | {"forward": [*loops, {"lm_head": head}]}
     try:

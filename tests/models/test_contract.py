@@ -5,9 +5,12 @@ import torch
 from hypothesis import given, settings
 
 from nightloop.models.anchors import ANCHORS
-from nightloop.models.parse import load, parse
+from nightloop.models.files import load
+from nightloop.models.parse import parse
 from nightloop.models.size import size
+from nightloop.models.specs import MECHANISMS
 from tests.models.drawn import documents, redrawn
+from tests.support import ATTENTION, MLP, stack
 
 
 def same(actual, expected):
@@ -17,12 +20,14 @@ def same(actual, expected):
 def check_contract(setting, length, cuts):
     model, vocab_size = redrawn(setting), setting.root["vocab_size"]
     ids = torch.randint(vocab_size, (2, length))
-    logits = model(ids)
+    auxiliary = []
+    logits = model(ids, auxiliary=auxiliary)
     assert logits.shape == (2, length, vocab_size)
     assert sum(parameter.numel() for parameter in model.parameters()) == size(setting, length).parameters
 
-    (logits * torch.randn_like(logits)).sum().backward()
-    assert [name for name, parameter in model.named_parameters() if parameter.grad is None] == []
+    sum(auxiliary, (logits * torch.randn_like(logits)).sum()).backward()
+    gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
+    assert [name for name, gradient in gradients.items() if gradient is None or not gradient.isfinite().all()] == []
 
     with torch.no_grad():
         same(model(ids[1:]), logits[1:])  # no dependence on batch neighbours
@@ -40,14 +45,69 @@ def check_contract(setting, length, cuts):
             piece_logits, state = model.decode(piece, state)
             pieces.append(piece_logits)
         same(torch.cat(pieces, dim=1), logits)
+    return gradients
 
 
 @pytest.mark.parametrize("name", ANCHORS)
 def test_anchor(name):
-    check_contract(load(ANCHORS[name].path), length=140, cuts=[1, 31, 32, 33, 128, 129])
+    gradients = check_contract(load(ANCHORS[name].path), length=140, cuts=[1, 31, 32, 33, 128, 129])
+    # A key's bias shifts all of a query's scores alike, unless RoPE turns it.
+    assert [name for name, gradient in gradients.items() if gradient.abs().max() < 1e-12 and "k.bias" not in name] == []
 
 
-@settings(max_examples=60)
+@pytest.mark.parametrize("name", MECHANISMS)
+def test_the_anchors_use_every_mechanism(name):
+    assert any(f'"{name}"' in anchor.path.read_text() for anchor in ANCHORS.values())
+
+
+CSA = {"type": "csa", "n_heads": 2, "window": 3, "top_k": 2}
+
+
+@pytest.mark.parametrize(
+    ("body", "loop"),
+    [
+        (
+            [ATTENTION | {"xsa": True, "n_kv_heads": 1, "window": 5}],
+            {"share": {"kv": [[1, 2]], "attn_weights": [[2, 3, 4]]}},
+        ),
+        ([{"type": "mla", "n_heads": 2}], {"share": {"kv": [[1, 3]]}, "share_weights": True}),
+        ([CSA, {"type": "hca", "n_heads": 2, "window": 3, "rate": 4, "layers": 4}], {"share": {"kv": [[1, 4]]}}),
+        (
+            [CSA],
+            {
+                "share": {"index_k": [[1, 2]], "topk": [[2, 3]], "compressed_kv": [[2, 4]]},
+                "execution": [1, 2, 1, 3, 4, 2],
+            },
+        ),
+        ([ATTENTION], {"residual": "dual_stream"}),
+        ([ATTENTION], {"residual": "parallel", "over-encoding": {"layers": [1, 7], "buckets": 5}}),
+    ],
+)
+def test_what_no_anchor_has(body, loop):
+    gradients = check_contract(parse(stack(*body, MLP, depth=4, loop=loop)), length=37, cuts=[1, 3, 4, 5, 16, 17])
+    assert [name for name, gradient in gradients.items() if gradient.abs().max() < 1e-12] == []
+
+
+@pytest.mark.parametrize("window", [0, 200])
+def test_long_sequences_take_the_fused_kernel_and_agree(window):
+    check_contract(parse(stack(ATTENTION | {"n_kv_heads": 1, "window": window}, MLP)), length=1100, cuts=[1000, 1050])
+
+
+@pytest.mark.parametrize("name", ANCHORS)
+def test_mixed_precision_trains_and_decodes(name):
+    model, ids = redrawn(load(ANCHORS[name].path), std=0.03).float(), torch.randint(1024, (1, 40))
+    auxiliary = []
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = model(ids, auxiliary=auxiliary)
+        decoded, _ = model.decode(ids[:, 25:], model.decode(ids[:, :25])[1])
+    sum(auxiliary, logits.float().square().mean()).backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+    for rounded, exact in [(logits, model(ids)), (decoded, model(ids)[:, 25:])]:
+        errors = (rounded - exact).norm(dim=-1) / exact.norm(dim=-1)
+        assert errors.median() < 0.05  # not the largest: rounding flips a few tokens' experts
+
+
+@settings(max_examples=120)
 @given(documents())
 def test_random_setting(document):
     check_contract(parse(document), length=21, cuts=[1, 3, 4, 8, 9, 17])

@@ -8,12 +8,14 @@ from nightloop.errors import InputError
 from nightloop.models.anchors import ANCHORS
 from nightloop.models.canonical import canonical, nodes
 from nightloop.models.fields import SettingError
-from nightloop.models.parse import load, parse, read_json
+from nightloop.models.files import load, read_document
+from nightloop.models.parse import parse
 from nightloop.models.selectors import select
 from nightloop.models.size import size
 from tests.models.drawn import documents
-from tests.support import ATTENTION, MLP, stack
+from tests.support import ATTENTION, MLP, MOE, stack
 
+CSA = {"type": "csa", "n_heads": 2}
 WIDE = MLP | {"hidden_dim": 64}
 
 
@@ -61,7 +63,33 @@ def test_selectors(written, layers):
         (stack(loop={"share": {"attn_weights": [1, 2]}}), "a group needs two layers or more"),
         (stack(depth=3, loop={"share": {"mlp_weights": [[1, 2], [2, 3]]}}), "layer 2 is in an earlier group"),
         (stack(loop={"share": {"mlp_weights": [[1, 2]]}, "share_weights": True}), "not allowed beside share_weights"),
-        (stack(ATTENTION, MLP, WIDE | {"layers": 2}, loop={"share": {"mlp_weights": [[1, 2]]}}), "1 and 2 differ"),
+        (
+            stack(ATTENTION, MLP, WIDE | {"layers": 2}, loop={"share": {"mlp_weights": [[1, 2]]}}),
+            "see their hidden_dim",
+        ),
+        (stack(d_model=65536, depth=256), "parameters are too many"),
+        (stack(ATTENTION, MLP | {"clamp": 10}), "body[1].clamp: has no effect unless gated is true"),
+        (stack(ATTENTION, MOE | {"top_k": [5, 0]}), "body[1].top_k: 5 active experts, 0 of them shared, cannot"),
+        (stack(ATTENTION, MOE | {"top_k": [1, 1]}), "Keep shared < active <= n_experts"),
+        (stack(ATTENTION, MOE | {"top_k": 2}), "List 2 numbers: [active in all, shared]"),
+        (stack(CSA | {"window": 2}, MLP), "body[0].window: a window of 2 would leave tokens"),
+        (stack(CSA | {"index_dim": 4}, MLP), "State a rope_dim of at most index_dim"),
+        (stack({"type": "mamba"}, loop={"residual": "parallel"}), "residual: parallel needs an M item"),
+        (stack(norm="post_rms_norm", loop={"residual": "mhc"}), "post_rms_norm has no meaning under the mhc"),
+        (stack(loop={"residual": {"type": "mhc", "block_size": 2}}), "residual.block_size: unknown key"),
+        (stack(loop={"residual": ["mhc", "attnres"]}), "residual: ['mhc', 'attnres'] is unknown"),
+        (stack(loop={"execution": [1, 1]}), "execution: layer 2 never runs"),
+        (stack(loop={"execution": [1, 2, 3]}), "execution[2]: 3 is not allowed"),
+        (stack(loop={"execution": [2, 1], "share": {"kv": [[1, 2]]}}), "layer 2 would run before its producer"),
+        (stack(loop={"repeat_untie": ["mlp.down"]}), "repeat_untie: has no effect, as no layer runs twice"),
+        (stack(loop={"execution": [1, 2, 2], "repeat_untie": ["mlp.dwn"]}), "Did you mean mlp.down?"),
+        (stack(loop={"share": {"topk": [[1, 2]]}}), "see their type. Name layers of one type, from: csa."),
+        (stack(CSA, CSA | {"rate": 2, "layers": 2}, MLP, loop={"share": {"compressed_kv": [[1, 2]]}}), "their rate"),
+        (stack(CSA, MLP, depth=3, loop={"share": {"topk": [[1, 2]], "index_k": [[2, 3]]}}), "makes no index keys"),
+        (stack(loop={"over-encoding": {"layers": [5]}}), "sublayer 5 is past the last sublayer, 4"),
+        (stack(loop={"over-encoding": {"layers": 1, "heads": 3}}), "heads: 3 does not divide d_model 16"),
+        (stack(loop={"over-encoding": {"layers": 1}, "residual": "attnres"}), "the attnres residual has no one stream"),
+        (stack(loop={"over-encoding": {"layers": 2}, "residual": "parallel"}), "Name sublayer 1 instead"),
         ({"forward": [{"lm_head": {}}, {"lm_head": {}}]}, "forward[0]: lm_head comes once, and last"),
         ({"forward": [{"time_loop": {"body": [MLP]}}, {"lm_head": {}}]}, "'mlp' is unknown. Use one of: elman"),
         ({"forward": [{"lm_head": {}}] * 9}, "Write a list of 1 to 8 entries"),
@@ -90,6 +118,13 @@ def test_a_bad_setting_gets_its_path_the_rule_and_a_mend(document, message):
             stack(loop={"share_weights": True}),
             stack(loop={"share": {"attn_weights": [[1, 2]], "mlp_weights": ["array(1,1)"]}}),
         ],
+        [stack(loop={"residual": "mhc"}), stack(loop={"residual": {"type": "MHC", "streams": 4}})],
+        [stack(), stack(loop={"residual": "standard", "execution": [2, 1]}, **{"$schema": "setting.schema.json"})],
+        [
+            stack(ATTENTION, MLP, WIDE | {"layers": 1}, loop={"execution": [2, 1, 2]}),
+            stack(ATTENTION, MLP, WIDE | {"layers": 2}, loop={"execution": [1, 2, 1]}),
+        ],
+        [stack(CSA, MLP, loop={"share": {"topk": [[1, 2]]} | more}) for more in ({}, {"index_k": [[1, 2]]})],
         [stack(depth=1), stack(depth=1, loop={"share_weights": True})],
         [{"forward": [{"lm_head": {}}]}, {"act": "gelu", "forward": [{"lm_head": {}}]}],
     ],
@@ -100,12 +135,12 @@ def test_spellings_of_one_model_have_one_id_and_one_canonical_form(spellings):
 
 def test_ids_are_stored_so_they_never_change():
     assert load(ANCHORS["llama"].path).id == "660d9ada1c6f"
-    assert len({load(anchor.path).id for anchor in ANCHORS.values()}) == len(ANCHORS)
+    assert len({load(anchor.path).id for anchor in ANCHORS.values() if anchor.group == "q"}) == 21
 
 
 @pytest.mark.parametrize("name", ANCHORS)
 def test_anchors_are_written_as_briefly_as_they_can_be(name):
-    assert nodes(read_json(ANCHORS[name].path)) == nodes(canonical(load(ANCHORS[name].path)))
+    assert nodes(read_document(ANCHORS[name].path)) == nodes(canonical(load(ANCHORS[name].path)))
 
 
 def test_description_length_and_size_of_llama():

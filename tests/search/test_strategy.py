@@ -18,7 +18,8 @@ def tuned_rates(history):
 
 
 def test_auto_shares_one_history_between_all_proposers(tmp_path):
-    history = search(make_workspace(tmp_path, space=RATES), 80).history
+    space = {"train.lr": {"low": 1e-7, "high": 0.01, "log": True}}
+    history = search(make_workspace(tmp_path, space=space), 80, lambda job: landscape(job, best_rate=1e-4)).history
     turns = Counter(trial.proposer for trial in history.trials.values())
     assert min(turns["mcmc"], turns["optuna"]) >= 25
     assert 0 < turns["repeat"] <= 80 / 3

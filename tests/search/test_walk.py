@@ -7,7 +7,8 @@ import pytest
 
 from nightloop.models.anchors import ANCHORS
 from nightloop.models.canonical import canonical, nodes
-from nightloop.models.parse import load, parse
+from nightloop.models.files import load
+from nightloop.models.parse import parse
 from nightloop.runs.config import Search
 from nightloop.runs.records import State
 from nightloop.search.edits import domains_around, sites
@@ -121,7 +122,7 @@ def test_the_walk_never_stands_on_a_failure(tmp_path):
 
 
 def test_parallel_chains_start_from_different_anchors(tmp_path):
-    make_workspace(tmp_path, search={"strategy": "mcmc"}, task={"start": ["llama", "gpt2", "rnn"]})
-    history = search(tmp_path, 20, workers=3).history
+    make_workspace(tmp_path, search={"strategy": "mcmc"}, task={"start": ["llama", "gpt2", "mamba"]})
+    history = search(tmp_path, 20, workers=5).history
     walked = [candidate for candidate in history.candidates.values() if candidate.proposer == "mcmc"]
-    assert {history.lineage(candidate)[0].name for candidate in walked} == {"llama", "gpt2", "rnn"}
+    assert {history.lineage(candidate)[0].name for candidate in walked} == {"llama", "gpt2", "mamba"}

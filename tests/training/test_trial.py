@@ -7,7 +7,8 @@ import torch
 from nightloop.models.anchors import ANCHORS
 from nightloop.models.canonical import canonical
 from nightloop.models.compiler import build
-from nightloop.models.parse import load, parse
+from nightloop.models.files import load
+from nightloop.models.parse import parse
 from nightloop.runs.recipe import Recipe
 from nightloop.runs.records import State
 from nightloop.training import hardware, trainer, trial
@@ -71,7 +72,7 @@ def test_divergence_is_a_failure_without_a_score(job, optimizer, rate):
 
 def test_too_large_a_model_is_refused_before_it_is_built(job, monkeypatch):
     monkeypatch.setattr(trial, "build", lambda setting: pytest.fail("it was built"))
-    _, outcome = run(replace(job, setting=stack(depth=256, d_model=65536, vocab_size=300)))
+    _, outcome = run(replace(job, setting=stack(depth=64, d_model=65536, vocab_size=300)))
     assert outcome.state is State.REJECTED
     assert outcome.reason.startswith("too large: training needs about")
     assert run(replace(job, params={"train.batch": 65536}))[1].state is State.REJECTED

@@ -1,45 +1,45 @@
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nightloop.models.modules.norms import RmsNorm
-from nightloop.models.modules.parts import Context, State, linear
+from nightloop.models.modules.parts import UNSHARED, Context, Sharing, State, exact, linear
+from nightloop.models.modules.rope import rotate_halves
+
+QUERY_BLOCK = 128
 
 
-def rotate(x: Tensor, start: int, channels: int, theta: float) -> Tensor:
-    """RoPE on the first `channels` of x [B, H, T, c], pairing channel i with i + channels/2."""
-    if channels == 0:
-        return x
-    exact = torch.promote_types(x.dtype, torch.float32)  # bf16 cannot count past 256
-    positions = torch.arange(start, start + x.shape[-2], device=x.device, dtype=exact)
-    rates = theta ** -(torch.arange(0, channels, 2, device=x.device, dtype=exact) / channels)
-    angles = positions[:, None] * rates
-    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-    a, b, rest = x.split([channels // 2, channels // 2, x.shape[-1] - channels], dim=-1)
-    return torch.cat([a * cos - b * sin, a * sin + b * cos, rest], dim=-1)
+def visible_keys(queries: int, keys: int, window: int, device: torch.device) -> Tensor:
+    """[queries, keys], where the queries belong to the last of the keys. A window of 0 is no limit."""
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+    return visible.triu(keys - queries - window + 1) if window else visible
+
+
+def query_blocks(q: Tensor, keys: int, window: int) -> Iterator[tuple[Tensor, slice, Tensor]]:
+    """q [..., T, c] in blocks, each with the range of keys that it can see and the mask over that range."""
+    end = keys - q.shape[-2]
+    for block in q.split(QUERY_BLOCK, dim=-2):
+        first, end = max(0, end + 1 - window) if window else 0, end + block.shape[-2]
+        yield block, slice(first, end), visible_keys(block.shape[-2], end - first, window, q.device)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0) -> Tensor:
     """Causal attention in which the queries [B, H, T, c] belong to the last T of the keys [B, G, S, c]."""
-    queries, keys, grouped = q.shape[2], k.shape[2], q.shape[1] != k.shape[1]
-    in_blocks = q.is_cpu and keys <= 1024
-    if queries == keys and not 0 < window < keys and not in_blocks:
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=grouped)
-    # is_causal would align the first query with the first key, which is wrong behind a cache.
-    visible = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
-    if window:
-        visible = visible.triu(keys - queries - window + 1)
-    if not in_blocks:
-        return F.scaled_dot_product_attention(q, k, v, attn_mask=visible, enable_gqa=grouped)
-
-    # On a CPU, plain products that skip the keys which a block of queries cannot see beat the fused kernel.
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1).flatten(0, 1) for x in (k, v))
-    mask = torch.where(visible, 0.0, -torch.inf).to(v.dtype)
-    blocks, end = [], keys - queries
-    for rows, hidden in zip((q * q.shape[-1] ** -0.5).flatten(0, 1).split(128, dim=1), mask.split(128), strict=True):
-        seen = slice(max(0, end + 1 - window) if window else 0, end := end + rows.shape[1])
-        blocks.append(torch.baddbmm(hidden[:, seen], rows, k[:, seen].mT).softmax(-1) @ v[:, seen])
-    return torch.cat(blocks, dim=1).unflatten(0, q.shape[:2])
+    queries, keys, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
+    if q.is_cpu and keys <= 1024:
+        # Plain products that skip what a block cannot see beat the CPU's fused kernel, but keep their weights.
+        k, v = (x.repeat_interleave(group, dim=1).flatten(0, 1) for x in (k, v))
+        blocks = []
+        for block, seen, visible in query_blocks(q.flatten(0, 1) * q.shape[-1] ** -0.5, keys, window):
+            bias = torch.where(visible, 0.0, -torch.inf).to(v.dtype)
+            blocks.append(torch.baddbmm(bias, block, k[:, seen].mT).softmax(-1) @ v[:, seen])
+        return torch.cat(blocks, dim=1).unflatten(0, q.shape[:2])
+    # is_causal aligns the first query with the first key, which is wrong behind a cache.
+    plain = queries == keys and not 0 < window < keys
+    mask = None if plain else visible_keys(queries, keys, window, q.device)
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=plain, enable_gqa=group > 1)
 
 
 class Attention(nn.Module):
@@ -57,23 +57,40 @@ class Attention(nn.Module):
         rope_theta: float,
         qk_norm: bool,
         bias: bool,
+        xsa: bool,
+        output_gate: bool,
+        sharing: Sharing = UNSHARED,
     ) -> None:
         super().__init__()
-        self.head_dim, self.window, self.rope_dim, self.rope_theta = head_dim, window, rope_dim, rope_theta
+        self.head_dim, self.window, self.rope = head_dim, window, (rope_dim, rope_theta)
+        self.xsa, self.sharing = xsa, sharing
         self.q = linear(d_model, n_heads * head_dim, bias)
-        self.k = linear(d_model, n_kv_heads * head_dim, bias)
-        self.v = linear(d_model, n_kv_heads * head_dim, bias)
-        self.out = linear(n_heads * head_dim, d_model, bias, gain=0)
         self.q_norm = RmsNorm(head_dim) if qk_norm else nn.Identity()
-        self.k_norm = RmsNorm(head_dim) if qk_norm else nn.Identity()
+        if "kv" not in sharing.borrows:
+            self.k = linear(d_model, n_kv_heads * head_dim, bias)
+            self.k_norm = RmsNorm(head_dim) if qk_norm else nn.Identity()
+            self.v = linear(d_model, n_kv_heads * head_dim, bias)
+        self.gate = linear(min(12, d_model), n_heads, gain=0) if output_gate else None
+        self.out = linear(n_heads * head_dim, d_model, bias, gain=0)
 
     def forward(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
-        q, k, v = (p(x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for p in (self.q, self.k, self.v))
-        q = rotate(self.q_norm(q), context.start, self.rope_dim, self.rope_theta)
-        k = rotate(self.k_norm(k), context.start, self.rope_dim, self.rope_theta)
-        if state is not None:
-            k, v = torch.cat([state[0], k], dim=2), torch.cat([state[1], v], dim=2)
+        q = rotate_halves(self.q_norm(self._heads(self.q(x))), context.start, *self.rope)
+        if "kv" in self.sharing.borrows:
+            k, v = self.sharing.borrowed("kv", context)
+        else:
+            k, v = rotate_halves(self.k_norm(self._heads(self.k(x))), context.start, *self.rope), self._heads(self.v(x))
+            if state is not None:
+                k, v = torch.cat([state[0], k], dim=2), torch.cat([state[1], v], dim=2)
+            self.sharing.offer("kv", (k, v), context)
+            state = k[:, :, -self.window :], v[:, :, -self.window :]
         heads = attend(q, k, v, self.window)  # [B, H, T, c]
-        if self.window:
-            k, v = k[:, :, -self.window :], v[:, :, -self.window :]
-        return self.out(heads.transpose(1, 2).flatten(2)), (k, v)
+        if self.xsa:
+            own = F.normalize(exact(v[:, :, -x.shape[1] :]), dim=-1).repeat_interleave(q.shape[1] // v.shape[1], dim=1)
+            heads = heads - (heads * own).sum(-1, keepdim=True) * own
+        heads = heads.transpose(1, 2)
+        if self.gate is not None:
+            heads = heads * 2 * self.gate(x[..., : self.gate.in_features]).sigmoid()[..., None]
+        return self.out(heads.flatten(2)), state
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)

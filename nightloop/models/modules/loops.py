@@ -1,14 +1,18 @@
 """How sublayers are chained. A loop's state has one entry per position, even where weights are shared."""
 
+from collections.abc import Callable
+
 from torch import Tensor, nn
 
 from nightloop.models.modules.parts import Context, State
+
+Run = Callable[..., Tensor]
 
 
 class Sublayer(nn.Module):
     """A mechanism with its norm: `residual + F(N(x))`, or `N(residual + F(x))`."""
 
-    def __init__(self, *, branch: nn.Module, norm: nn.Module | None, post_norm: bool) -> None:
+    def __init__(self, *, branch: nn.Module, norm: nn.Module | None, post_norm: bool = False) -> None:
         super().__init__()
         self.branch, self.norm, self.post_norm = branch, norm or nn.Identity(), post_norm
 
@@ -21,29 +25,34 @@ class Sublayer(nn.Module):
         return self.norm(y) if self.post_norm else y, state
 
 
-class LayerLoop(nn.Module):
-    """The standard residual stream."""
+class Loop(nn.Module):
+    """Runs its sublayers. A subclass's `join` says what each reads, and what becomes of its output."""
 
-    def __init__(self, *, sublayers: list[Sublayer]) -> None:
+    def __init__(self, sublayers: list[Sublayer]) -> None:
         super().__init__()
         self.sublayers = nn.ModuleList(sublayers)
 
     def forward(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
         states = list(state or [None] * len(self.sublayers))
-        for index, sublayer in enumerate(self.sublayers):
-            x, states[index] = sublayer(x, states[index], context, residual=x)
-        return x, states
+
+        def run(index: int, x: Tensor, residual: Tensor | None = None) -> Tensor:
+            y, states[index] = self.sublayers[index](x, states[index], context, residual)
+            return y
+
+        return self.join(x, run), states
+
+    def join(self, x: Tensor, run: Run) -> Tensor:
+        raise NotImplementedError
 
 
-class TimeLoop(nn.Module):
-    """Stacked cells. None reads a later cell, so each can run over all of time before the next."""
+class Chain(Loop):
+    """One sublayer after another. A time_loop's cells have no residual, and each can run over all of time in turn."""
 
-    def __init__(self, *, sublayers: list[Sublayer]) -> None:
-        super().__init__()
-        self.sublayers = nn.ModuleList(sublayers)
+    def __init__(self, *, sublayers: list[Sublayer], residual: bool = True) -> None:
+        super().__init__(sublayers)
+        self.residual = residual
 
-    def forward(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
-        states = list(state or [None] * len(self.sublayers))
-        for index, sublayer in enumerate(self.sublayers):
-            x, states[index] = sublayer(x, states[index], context)
-        return x, states
+    def join(self, x: Tensor, run: Run) -> Tensor:
+        for index in range(len(self.sublayers)):
+            x = run(index, x, x if self.residual else None)
+        return x

@@ -3,30 +3,40 @@
 import torch
 from torch import Tensor, nn
 
-from nightloop.models.modules.parts import Context, State, activation, linear
-
-
-def table(rows: int, width: int, std: float = 0.05) -> nn.Embedding:
-    embedding = nn.Embedding(rows, width)
-    nn.init.normal_(embedding.weight, std=std)
-    return embedding
+from nightloop.models.modules.parts import Context, State, activation, exact, linear, table
 
 
 class Embedding(nn.Module):
-    def __init__(self, *, vocab_size: int, d_model: int, max_len: int, norm: nn.Module | None) -> None:
+    def __init__(
+        self,
+        *,
+        vocab_size: int,
+        d_model: int,
+        max_len: int,
+        bigram: nn.Module | None,
+        norm: nn.Module | None,
+        smear: nn.Module | None,
+    ) -> None:
         super().__init__()
-        self.tokens = table(vocab_size, d_model)
-        self.positions = table(max_len, d_model, std=0.01) if max_len else None
-        self.norm = norm or nn.Identity()
+        std = min(0.1, 12.8 / d_model)  # a fresh tied head gives the input token a logit of std * d_model
+        self.tokens = table(vocab_size, d_model, std)
+        self.positions = table(max_len, d_model, std / 5) if max_len else None
+        self.bigram, self.norm, self.smear = bigram, norm or nn.Identity(), smear
 
-    def forward(self, context: Context) -> Tensor:
-        x = self.tokens(context.ids)
-        if self.positions is not None:
+    def forward(self, ids: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
+        bigram_state, smear_state = state or (None, None)
+        x = self.tokens(ids)
+        if self.positions:
             end, max_len = context.start + x.shape[1], self.positions.num_embeddings
             if end > max_len:
                 raise ValueError(f"{end} tokens do not fit {max_len} learned positions")
             x = x + self.positions(torch.arange(context.start, end, device=x.device))
-        return self.norm(x)
+        if self.bigram:
+            x, bigram_state = self.bigram(x, bigram_state, context)
+        x = self.norm(x)
+        if self.smear:
+            x, smear_state = self.smear(x, smear_state, context)
+        return x, (bigram_state, smear_state)
 
 
 class Head(nn.Module):
@@ -58,20 +68,29 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.embedding, self.loops, self.head = embedding, nn.ModuleList(loops), head
 
-    def forward(self, ids: Tensor, last: int = 0) -> Tensor:
-        """Logits [B, T, V] for ids [B, T], or those of the `last` positions alone."""
-        x, _ = self._stream(ids, None)
+    def forward(self, ids: Tensor, last: int = 0, auxiliary: list[Tensor] | None = None) -> Tensor:
+        """Logits [B, T, V] for ids [B, T], or those of the `last` positions alone.
+
+        To train, pass a list as `auxiliary` and add what lands in it to the loss; call `after_step` after each step.
+        """
+        x, _ = self._stream(ids, None, auxiliary)
         return self.head(x[:, -last:])
 
     def decode(self, ids: Tensor, state: State = None) -> tuple[Tensor, State]:
         """Logits for the ids that follow `state`, and the state after them."""
-        x, state = self._stream(ids, state)
+        x, state = self._stream(ids, state, None)
         return self.head(x), state
 
-    def _stream(self, ids: Tensor, state: State) -> tuple[Tensor, State]:
-        start, *states = state or [0] + [None] * len(self.loops)
-        context = Context(ids, start)
-        x = self.embedding(context)
-        for index, loop in enumerate(self.loops):
-            x, states[index] = loop(x, states[index], context)
+    def after_step(self) -> None:
+        for module in self.loops.modules():
+            if callable(update := getattr(module, "after_step", None)):
+                update()
+
+    def _stream(self, ids: Tensor, state: State, auxiliary: list[Tensor] | None) -> tuple[Tensor, State]:
+        stages = [self.embedding, *self.loops]
+        start, *states = state or [0] + [None] * len(stages)
+        x, context = ids, Context(ids, start, auxiliary)
+        for index, stage in enumerate(stages):
+            x, states[index] = stage(x, states[index], context)
+            x = exact(x)  # a residual stream is kept out of bf16
         return x, [start + ids.shape[1], *states]

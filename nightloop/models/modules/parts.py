@@ -1,8 +1,10 @@
 """What every mechanism is made from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 State = Any
@@ -15,9 +17,31 @@ class Context:
     ids: Tensor
     start: int
     """The position of the first of `ids` in its sequence."""
+    auxiliary: list[Tensor] | None
+    """In training, where mechanisms put losses of their own. These never enter a score."""
+    caches: dict[tuple[str, int], Any] = field(default_factory=dict)
 
 
-def linear(inputs: int, outputs: int, bias: bool = False, gain: float = 0.5) -> nn.Linear:
+@dataclass(frozen=True)
+class Sharing:
+    """The caches that a sublayer takes from other layers or leaves for them, each with its producing layer."""
+
+    borrows: dict[str, int]
+    lends: dict[str, int]
+
+    def borrowed(self, resource: str, context: Context) -> Any:
+        return context.caches[resource, self.borrows[resource]]
+
+    def offer(self, resource: str, cache: Any, context: Context) -> None:
+        if resource in self.lends:
+            context.caches[resource, self.lends[resource]] = cache
+
+
+UNSHARED = Sharing(borrows={}, lends={})
+GAIN = 0.7
+
+
+def linear(inputs: int, outputs: int, bias: bool = False, gain: float = GAIN) -> nn.Linear:
     """A linear map that scales unit inputs by `gain`.
 
     A branch's last map has gain 0: the fresh model is then its embedding alone, which learns much sooner.
@@ -29,5 +53,32 @@ def linear(inputs: int, outputs: int, bias: bool = False, gain: float = 0.5) -> 
     return layer
 
 
+class StackedLinear(nn.Module):
+    """`count` linear maps in one tensor [count, outputs, inputs]."""
+
+    def __init__(self, count: int, inputs: int, outputs: int, gain: float = GAIN) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(count, outputs, inputs) * gain / inputs**0.5)
+
+
+def table(rows: int, width: int, std: float) -> nn.Embedding:
+    embedding = nn.Embedding(rows, width)
+    nn.init.normal_(embedding.weight, std=std)
+    return embedding
+
+
 def activation(name: str) -> nn.Module:
     return {"silu": nn.SiLU(), "gelu": nn.GELU(), "gelu_new": nn.GELU("tanh"), "tanh": nn.Tanh()}[name]
+
+
+def exact(x: Tensor) -> Tensor:
+    """At least fp32."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def without_autocast(x: Tensor) -> torch.autocast:
+    return torch.autocast(x.device.type, enabled=False)
+
+
+def unit_rms(x: Tensor) -> Tensor:
+    return F.rms_norm(exact(x), x.shape[-1:], eps=1e-5)

@@ -2,7 +2,24 @@
 
 from nightloop.models.specs.attention import Attention
 from nightloop.models.specs.base import Mechanism
+from nightloop.models.specs.compressed import Csa, Hca, SlidingAttention
 from nightloop.models.specs.elman import Elman
-from nightloop.models.specs.mlp import Mlp
+from nightloop.models.specs.kda import Kda
+from nightloop.models.specs.mamba import Mamba
+from nightloop.models.specs.mla import Mla
+from nightloop.models.specs.mlp import Mlp, Moe
+from nightloop.models.specs.over_encoding import OverEncoding
 
-MECHANISMS: dict[str, Mechanism] = {"attention": Attention(), "mlp": Mlp(), "elman": Elman()}
+MECHANISMS: dict[str, Mechanism] = {
+    "attention": Attention(),
+    "sliding_attention": SlidingAttention(),
+    "mla": Mla(),
+    "kda": Kda(),
+    "mamba": Mamba(),
+    "csa": Csa(),
+    "hca": Hca(),
+    "mlp": Mlp(),
+    "moe": Moe(),
+    "elman": Elman(),
+    "over-encoding": OverEncoding(),
+}

@@ -5,6 +5,8 @@ from nightloop.models.specs.base import Mechanism, Shapes, linear
 
 
 class Elman(Mechanism):
+    """h = act(W_x x + b + W_h h), from h = 0."""
+
     slot = "cell"
     module = "elman.Elman"
     reads = ("d_model", "act")

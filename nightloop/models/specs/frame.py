@@ -5,6 +5,7 @@ from nightloop.models.fields import Choice, Fields, Flag, Integer
 MAX_OPERATIONS = 8
 MAX_LAYERS = 256
 MAX_ITEMS = 64
+MAX_PARAMETERS = 2 * 10**12
 PLAIN_NORMS = ("rms_norm", "layer_norm", "none")
 
 ROOT: Fields = {
@@ -12,8 +13,23 @@ ROOT: Fields = {
     "d_model": Integer("the width of the stream", default=256, domain=(64, 96, 128, 192, 256)),
     "act": Choice("the activation", default="silu", domain=("silu", "gelu", "gelu_new", "tanh")),
     "positions": Choice("how attention tells positions apart", default="rope", domain=("rope", "learned")),
-    "max_len": Integer("how many positions are learned", default=512, high=2**20),
+    "max_len": Integer(
+        "how many positions are learned",
+        default=512,
+        high=2**20,
+        only_if=("positions is learned", lambda v: v["positions"] == "learned"),
+    ),
+    "bigram_buckets": Integer(
+        "the rows of BigramHash's table; 0 is none", default=0, low=0, high=2**26, domain=(0, 1024, 4096)
+    ),
+    "bigram_dim": Integer(
+        "that table's width",
+        default=64,
+        domain=(32, 64, 128),
+        only_if=("bigram_buckets is above 0", lambda v: v["bigram_buckets"] > 0),
+    ),
     "embed_norm": Choice("a norm on the embedding", default="none", domain=PLAIN_NORMS),
+    "smear": Flag("SmearGate: blend each embedding with the one before"),
 }
 
 NORM = Choice(
@@ -28,6 +44,7 @@ LAYER_LOOP: Fields = {
 }
 
 WEIGHT_SHARES = {"A": "attn_weights", "M": "mlp_weights"}
+CACHE_SHARES = ("kv", "compressed_kv", "index_k", "topk")
 
 LM_HEAD: Fields = {
     "tie_embedding": Flag("project with the embedding's own table", default=True),

@@ -1,0 +1,103 @@
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from nightloop.models.modules.mlp import Mlp, mlp_hidden
+from nightloop.models.modules.parts import Context, StackedLinear, State, activation, exact, linear, without_autocast
+
+BALANCE_LOSS_WEIGHT = 0.01
+BALANCE_BIAS_STEP = 0.001
+
+
+def hashed_experts(vocab_size: int, experts: int, count: int) -> Tensor:
+    """`count` distinct experts for each token id, evenly spread, and the same in every model."""
+    generator = torch.Generator().manual_seed(0)
+    first = torch.randperm(vocab_size, generator=generator)
+    return (first[:, None] + torch.randperm(experts, generator=generator)[:count]) % experts
+
+
+class Moe(nn.Module):
+    """Each token goes to its own best experts, whatever the other tokens do."""
+
+    choice_bias: Tensor
+    load: Tensor
+    assigned: Tensor | None
+
+    def __init__(
+        self,
+        *,
+        d_model: int,
+        act: str,
+        vocab_size: int,
+        n_experts: int,
+        top_k: list[int],
+        hidden_dim: int,
+        gated: bool,
+        clamp: float,
+        router: str,
+        scale: float,
+        hashed: bool,
+        balance: str,
+    ) -> None:
+        super().__init__()
+        active, shared = top_k
+        self.routed, self.count = n_experts - shared, active - shared
+        self.act, self.clamp, self.score, self.scale = activation(act), clamp, router, scale
+        self.balance = "none" if hashed else balance
+        self.router = linear(d_model, self.routed)
+        self.up = StackedLinear(self.routed, d_model, hidden_dim)
+        self.gate = StackedLinear(self.routed, d_model, hidden_dim) if gated else None
+        self.down = StackedLinear(self.routed, hidden_dim, d_model, gain=0)
+        self.shared = (
+            Mlp(d_model=d_model, act=act, hidden_dim=shared * hidden_dim, gated=gated, bias=False, clamp=clamp)
+            if shared
+            else None
+        )
+        self.register_buffer("choice_bias", torch.zeros(self.routed))
+        self.register_buffer("load", torch.zeros(self.routed), persistent=False)
+        self.register_buffer("assigned", hashed_experts(vocab_size, self.routed, self.count) if hashed else None)
+
+    def forward(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
+        tokens = x.flatten(0, 1)
+        scores = self._scores(tokens)
+        if self.assigned is None:
+            chosen = (scores + self.choice_bias).topk(self.count).indices
+        else:
+            chosen = self.assigned[context.ids.flatten()]
+        weights = scores.gather(1, chosen)
+        weights = self.scale * weights / (weights.sum(1, keepdim=True) + 1e-20)
+        load = chosen.flatten().bincount(minlength=self.routed)
+        if context.auxiliary is not None and self.balance == "bias":
+            self.load += load
+        if context.auxiliary is not None and self.balance == "loss":
+            mean_scores = (scores / scores.sum(1, keepdim=True)).mean(0)
+            context.auxiliary.append(BALANCE_LOSS_WEIGHT * self.routed * (load * mean_scores).sum() / len(tokens))
+
+        by_expert = chosen.flatten().argsort(stable=True)
+        outputs = self._experts(tokens.index_select(0, by_expert // self.count).split(load.tolist()))
+        outputs = outputs.index_select(0, by_expert.argsort()).unflatten(0, (-1, self.count))
+        y = (outputs * weights[..., None]).sum(1).view_as(x)
+        return y + self.shared(x, None, context)[0] if self.shared else y, None
+
+    def after_step(self) -> None:
+        """The bias moves only between optimiser steps: inside a forward pass it would leak the future."""
+        self.choice_bias += BALANCE_BIAS_STEP * (self.load.mean() - self.load).sign()
+        self.load.zero_()
+
+    def _scores(self, tokens: Tensor) -> Tensor:
+        with without_autocast(tokens):
+            logits = self.router(exact(tokens))
+        if self.score == "sqrt_softplus":
+            return F.softplus(logits).clamp(min=1e-20).sqrt()  # the root's slope at 0 is infinite
+        return logits.softmax(1) if self.score == "softmax" else logits.sigmoid()
+
+    def _experts(self, inputs: tuple[Tensor, ...]) -> Tensor:
+        gates = self.gate.weight.unbind() if self.gate else [None] * self.routed
+        outputs = []
+        for x, up, gate, down in zip(inputs, self.up.weight.unbind(), gates, self.down.weight.unbind(), strict=True):
+            if len(x):
+                # The CPU's bf16 library compiles a kernel for every new shape, so keep the shapes few.
+                padded = F.pad(x, (0, 0, 0, -len(x) % 64))
+                hidden = mlp_hidden(self.act, padded @ up.T, None if gate is None else padded @ gate.T, self.clamp)
+                outputs.append((hidden @ down.T)[: len(x)])
+        return torch.cat(outputs)

@@ -1,0 +1,100 @@
+"""The ways in which a layer_loop's sublayers are joined."""
+
+from typing import ClassVar
+
+from nightloop.models.fields import Fields, Integer, Values
+
+
+class Residual:
+    """Each sublayer adds to one stream. Methods take the root's values with its own, and the sublayers' count."""
+
+    module: ClassVar[str] = "loops.Chain"
+    reads: ClassVar[tuple[str, ...]] = ()
+    fields: ClassVar[Fields] = {}
+    pairs_a_with_m: ClassVar[bool] = False
+    one_stream: ClassVar[bool] = True
+    """Only then can a loop take injections, or be cut in two without changing the model."""
+
+    def parameters(self, v: Values, count: int) -> int:
+        return 0
+
+    def flops(self, v: Values, count: int) -> int:
+        return 0
+
+    def activations(self, v: Values, count: int) -> int:
+        return 0
+
+
+class Parallel(Residual):
+    """A layer's A and M read the same input."""
+
+    module = "residuals.Parallel"
+    pairs_a_with_m = True
+
+
+class DualStream(Residual):
+    """Two streams: A reads the first, M the second, and each writes to both."""
+
+    module = "residuals.DualStream"
+    pairs_a_with_m = True
+    one_stream = False
+
+    def parameters(self, v: Values, count: int) -> int:
+        return 3 * count
+
+    def activations(self, v: Values, count: int) -> int:
+        return 3 * count * v["d_model"]
+
+
+class Mhc(Residual):
+    """Manifold-constrained hyper-connections: several streams, mixed per token by a doubly stochastic matrix."""
+
+    module = "residuals.HyperConnections"
+    reads = ("d_model",)
+    one_stream = False
+    fields: ClassVar[Fields] = {
+        "streams": Integer("the number of streams", default=4, low=2, high=32),
+        "sinkhorn_iters": Integer("the rounds of Sinkhorn's normalisation", default=20, high=200),
+    }
+
+    def parameters(self, v: Values, count: int) -> int:
+        n = v["streams"]
+        return (count * (2 * n + n * n) + n) * (n * v["d_model"] + 1) + 3 * count + 1
+
+    def flops(self, v: Values, count: int) -> int:
+        n = v["streams"]
+        return 2 * self.parameters(v, count) + count * (
+            2 * v["d_model"] * (n * n + 2 * n) + 4 * n * n * v["sinkhorn_iters"]
+        )
+
+    def activations(self, v: Values, count: int) -> int:
+        return count * v["streams"] * (3 * v["d_model"] + 2 * v["streams"] * v["sinkhorn_iters"])
+
+
+class AttnRes(Residual):
+    """Attention over depth: each sublayer reads a softmax mix of the outputs before it."""
+
+    module = "residuals.AttentionResiduals"
+    reads = ("d_model",)
+    one_stream = False
+    fields: ClassVar[Fields] = {
+        "block_size": Integer("sublayers summed into one source; 1 is Full", default=1, high=512)
+    }
+
+    def parameters(self, v: Values, count: int) -> int:
+        return 2 * count * v["d_model"]
+
+    def flops(self, v: Values, count: int) -> int:
+        return 4 * v["d_model"] * sum(1 + -(-done // v["block_size"]) for done in range(1, count + 1))
+
+    def activations(self, v: Values, count: int) -> int:
+        return count * (3 * v["d_model"] + count)
+
+
+RESIDUALS: dict[str, Residual] = {
+    "standard": Residual(),
+    "parallel": Parallel(),
+    "dual_stream": DualStream(),
+    "mhc": Mhc(),
+    "attnres": AttnRes(),
+}
