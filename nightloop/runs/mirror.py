@@ -61,7 +61,7 @@ class Mirror:
         self._client.set_experiment_tag(
             self._experiment, f"mlflow.sharedViewState.{key}", json.dumps(view | {"selectedColumns": columns})
         )
-        return f"/#/experiments/{self._experiment}/runs?viewStateShareKey={key}"
+        return f"/#/experiments/{self._experiment}/runs?viewStateShareKey={key}&workflowType=machine_learning"
 
     def _runs(self) -> Iterator["Run"]:
         from mlflow.entities import ViewType

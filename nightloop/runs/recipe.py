@@ -16,10 +16,10 @@ class Recipe(Section):
     """The defaults were measured on `llama` at 30 s a trial: see docs/training.md."""
 
     optimizer: Word[Literal["muon", "adamw"]] = "muon"
-    lr: Annotated[Real, Field(gt=0, le=1e30)] = 0.002
+    lr: Annotated[Real, Field(gt=0, le=1e30)] = 0.01
     embedding_lr: Annotated[Real, Field(gt=0, le=1e30)] = 0.02
     batch: Annotated[Whole, Field(ge=1, le=2**16)] = 2
-    momentum: Annotated[Real, Field(ge=0, lt=1)] = 0.9
+    momentum: Annotated[Real, Field(ge=0, lt=1)] = 0.7
     weight_decay: Annotated[Real, Field(ge=0, le=1e6)] = 0.0
     warmup: Annotated[Real, Field(ge=0, le=1)] = 0.02
     cooldown: Annotated[Real, Field(ge=0, le=1)] = 0.6

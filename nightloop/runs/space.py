@@ -38,10 +38,10 @@ class Choices:
 Space = Mapping[str, Range | Choices]
 
 DEFAULT_SPACE: Space = {
-    "train.lr": Range(5e-4, 1e-2, log=True),
-    "train.embedding_lr": Range(5e-3, 8e-2, log=True),
+    "train.lr": Range(2e-3, 2.5e-2, log=True),
+    "train.embedding_lr": Range(4e-3, 6e-2, log=True),
     "train.batch": Choices((1, 2, 4, 8)),
-    "train.momentum": Range(0.7, 0.97),
+    "train.momentum": Range(0.5, 0.95),
 }
 
 

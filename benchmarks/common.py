@@ -1,0 +1,63 @@
+"""The Q protocol on the built-in corpus, one trial per core."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from nightloop.models.anchors import ANCHORS
+from nightloop.models.files import read_document
+from nightloop.orchestrator.machine import usable_cores
+from nightloop.orchestrator.task import ReadyTask, prepare_task
+from nightloop.runs.leaderboard import interval
+from nightloop.runs.workspace import Workspace, write_template
+from nightloop.training.data.baselines import count_baselines
+from nightloop.training.hardware import Hardware
+from nightloop.training.job import Job, TrialBudget
+from nightloop.training.probe import warm_up
+from nightloop.training.trial import run_trial
+
+Result = tuple[float, float]
+"""Bits per byte, and tokens per second."""
+
+
+@contextmanager
+def q_task() -> Iterator[ReadyTask]:
+    with tempfile.TemporaryDirectory() as folder:
+        task = prepare_task(Workspace(write_template(Path(folder), "q").parent), report=lambda text: None)
+        baselines = ", ".join(f"{name} {x:.3f}" for name, x in count_baselines(task.corpus, task.protocol).items())
+        print(f"{Hardware.take(threads=1).describe()}, {usable_cores()} at a time. Baselines: {baselines}.\n")
+        yield task
+
+
+def anchor_trial(task: ReadyTask, name: str, seconds: float, seed: int) -> Result:
+    """A trial as a search runs it, with the default recipe."""
+    setting: Any = read_document(ANCHORS[name].path)
+    job = Job(setting, {}, seed, task.corpus.folder, task.protocol, TrialBudget(seconds), memory=2**33)
+    *progress, outcome = run_trial(job, Hardware.take(threads=1))
+    if outcome.score is None:
+        raise SystemExit(f"{name}, seed {seed}: {outcome.reason}")
+    last = [event.point for event in progress if event.point][-1]
+    return outcome.score, last.tokens / last.seconds
+
+
+def run_interleaved(trials: Sequence[Callable[[int], Result]], seeds: int) -> list[list[Result]]:
+    """Each trial on each seed. Seeds are the outer loop, so that a slow minute is spread over the contestants."""
+    with ProcessPoolExecutor(usable_cores(), get_context("spawn"), _start_worker) as pool:
+        futures = [pool.submit(trial, seed) for seed in range(seeds) for trial in trials]
+        return [[future.result() for future in futures[index :: len(trials)]] for index in range(len(trials))]
+
+
+def _start_worker() -> None:
+    warm_up(Hardware.take(threads=1))
+
+
+def cells(results: list[Result]) -> str:
+    """The mean score with its 95% interval, and the speed, as Markdown cells."""
+    scores, speeds = map(list, zip(*results, strict=True))
+    reach = f" ± {bounds[1] - fmean(scores):.3f}" if (bounds := interval(scores)) else ""
+    return f"{fmean(scores):.3f}{reach} | {fmean(speeds):,.0f}"
