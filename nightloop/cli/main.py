@@ -1,3 +1,4 @@
+import io
 import signal
 import sys
 from pathlib import Path
@@ -5,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from nightloop.cli import data, doctor, reports, search, settings
+from nightloop.cli import data, doctor, reports, search, settings, ui
 from nightloop.cli.output import complain
 from nightloop.errors import InputError, NightloopError
 
@@ -23,12 +24,14 @@ def options(
     context.obj = folder
 
 
-for group in (search, reports, settings, data, doctor):
+for group in (search, reports, ui, settings, data, doctor):
     app.add_typer(group.commands)
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that both unwind, and stop what we started
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a name that the terminal cannot show must not end a search
     try:
         app(prog_name="nightloop")
     except NightloopError as error:

@@ -43,7 +43,9 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    console.print(table(headers, rows))
+    with console.capture() as drawn:
+        console.print(table(headers, rows))
+    print("\n".join(line.rstrip() for line in drawn.get().splitlines()))
 
 
 def print_facts(facts: dict[str, object]) -> None:

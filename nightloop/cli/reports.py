@@ -2,16 +2,12 @@
 
 import difflib
 import json
-import re
-import webbrowser
-from contextlib import suppress
 from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 
 from nightloop.cli.output import AsJson, compact, print_facts, print_json, print_table, say
-from nightloop.errors import NightloopError
 from nightloop.runs import leaderboard as ranking
 from nightloop.runs.history import History
 from nightloop.runs.leaderboard import Row, Snapshot, snapshot
@@ -29,7 +25,7 @@ def status(context: typer.Context, as_json: AsJson = False) -> None:
     config, search = workspace.config, snapshot(workspace)
     champion = next(iter(ranking.leaderboard(search.history, top=1)), None)
     counts, elapsed = ({state.value: search.history.counts[state] for state in State}, search.facts.get("elapsed", 0))
-    stopped = None if search.running or not search.history.trials else search.facts["stopped"] or "it was killed"
+    stopped = None if search.running or not search.history.trials else search.facts.get("stopped") or "it was killed"
     if as_json:
         report = {"name": config.name, "goal": config.goal, "enabled": False, "running": search.running, "rounds": 0}
         report |= {"promotions": search.facts.get("promotions", 0), "trials": counts, "elapsed": elapsed}
@@ -134,33 +130,6 @@ def show(
         say(f"\nChanges from {lineage[-2].name}", style="bold")
     for line in diff:
         say(line, style={"+": "green", "-": "red", "@": "dim"}.get(line[0]))
-    return None
-
-
-@commands.command()
-def ui(
-    context: typer.Context,
-    port: Annotated[int | None, typer.Option(min=1, max=65535, help="Default: 5000, or any free one.")] = None,
-    browser: Annotated[bool, typer.Option(help="Open the page in a browser.")] = True,
-) -> None:
-    """Open MLflow's UI on the search's runs, best first."""
-    from nightloop.orchestrator.dashboard import ranked_page, serve
-
-    workspace = open_workspace(context.obj)
-    page, uri = ranked_page(workspace), workspace.config.tracking_uri or ""
-
-    def announce(address: str) -> None:
-        say(address + page)
-        if browser:
-            webbrowser.open(address + page)
-
-    if uri.startswith("http"):
-        return announce(re.sub(r"//[^/]*@", "//", uri).rstrip("/"))
-    with suppress(KeyboardInterrupt), serve(workspace, port) as (address, server):
-        say("MLflow is serving this machine only. Ctrl-C stops it.")
-        announce(address)
-        if server.wait():
-            raise NightloopError(f"MLflow's UI stopped. Its log is {workspace.search / 'ui.log'}.")
     return None
 
 

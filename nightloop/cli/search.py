@@ -1,5 +1,7 @@
 """Starting a search and carrying it on."""
 
+import shutil
+import sys
 from typing import Annotated
 
 import typer
@@ -49,14 +51,18 @@ def run(
         last = [trial for trial in search.history.trials.values() if trial.state.finished][-1]
         cause = "No trial got a score" if search.history.counts[State.DONE] == 0 else "Trials keep being lost"
         raise NightloopError(f"{cause}. The last one: {last.reason}. See `nightloop trials`.")
+    _suggest_next_steps(search.history.finished if workspace.config.budget.trials else None)
+
+
+def _suggest_next_steps(trials_at_limit: int | None) -> None:
+    program = "nightloop" if shutil.which("nightloop") else sys.argv[0]  # `make run` leaves it off the PATH
+    more_trials = "" if trials_at_limit is None else f" --trials {trials_at_limit + 1000}"
     say("\nWhat to try next:", style="bold")
-    more = search.history.finished + 50
-    carry_on = f"--trials {more}" if workspace.config.budget.trials else ""
     print_facts(
         {
-            "  nightloop show champion": "its setting, and the edits that led to it",
-            "  nightloop ui": "every trial and loss curve in MLflow",
-            f"  nightloop run --for 8h {carry_on}".rstrip(): "carry on overnight",
-            "  edit loop.yaml": "point task.data at your own text, under a new name",
+            f"  {program} show champion": "its setting, and the edits behind it",
+            f"  {program} ui": "every trial's loss curve, in MLflow",
+            f"  {program} run --for 8h{more_trials}": "carry on overnight",
+            "  edit loop.yaml": "your own text in task.data, and a new name",
         }
     )

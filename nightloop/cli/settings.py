@@ -14,7 +14,7 @@ from nightloop.models.anchors import ANCHORS, setting_files
 from nightloop.models.canonical import canonical
 from nightloop.models.describe import layer_table, summary
 from nightloop.models.distance import Edit, coordinate_edits, semantic_edits
-from nightloop.models.files import load, read_document
+from nightloop.models.files import load, read_document, save
 from nightloop.models.parse import parse
 from nightloop.models.schema import json_schema
 from nightloop.models.setting import Setting
@@ -119,41 +119,28 @@ def distance(
 def export(
     context: typer.Context,
     name: Annotated[str, typer.Argument(metavar="SETTING", help="As for check; with --all, a folder.")],
-    out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A .py or .json file. Default: print the Python.")
-    ] = None,
-    every: Annotated[bool, typer.Option("--all", help="Write every anchor into the folder, as both.")] = False,
-    force: Annotated[bool, typer.Option(help="Overwrite files that hold something else.")] = False,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="A .py or .json file. Default: print.")] = None,
+    every: Annotated[bool, typer.Option("--all", help="Write every anchor into the folder.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite even a file that was edited.")] = False,
 ) -> None:
     """Write a setting as one Python file that needs only torch, or get the JSON back from such a file."""
     if every and out:
         raise InputError("--all takes a folder and no --out: `setting export --all DIR`.")
     if every:
-        targets = {Path(name, anchor + suffix): anchor for anchor in ANCHORS for suffix in (".py", ".json")}
+        for anchor in ANCHORS.values():
+            save(load(anchor.path), context.obj / name / f"{anchor.name}.py", force)
+        say(f"Wrote {len(ANCHORS)} files in {name}.")
     elif out:
-        targets = {out: name}
+        save(_resolve(name, context.obj)[1], context.obj / out, force)
+        say(f"Wrote {out}.")
     else:
-        return print(exporter.export(_resolve(name, context.obj)[1]), end="")
-    texts = {context.obj / path: _spelled(_resolve(source, context.obj)[1], path) for path, source in targets.items()}
-    for path, text in texts.items():
-        if path.exists() and not force and path.read_bytes() != text.encode():
-            raise InputError(f"{path} exists, and holds something else. Name another file, or add --force.")
-    for path, text in texts.items():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(text.encode())
-    return say(f"Wrote {len(texts)} files in {name}." if every else f"Wrote {out}.")
+        print(exporter.export(_resolve(name, context.obj)[1]), end="")
 
 
 @setting_commands.command()
 def schema() -> None:
     """Print a JSON Schema of settings, for an editor to complete and check them."""
     print_json(json_schema())
-
-
-def _spelled(setting: Setting, path: Path) -> str:
-    if path.suffix.lower() not in (".py", ".json"):
-        raise InputError(f"--out {path}: the name must end in .py or .json.")
-    return exporter.export(setting) if path.suffix.lower() == ".py" else exporter.format_json(canonical(setting)) + "\n"
 
 
 def _print_summary(name: str, facts: dict[str, Any]) -> None:

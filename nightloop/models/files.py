@@ -1,11 +1,12 @@
-"""Reading settings from disk."""
+"""Settings on disk, as JSON or as exported Python."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 from nightloop.errors import InputError
-from nightloop.models.export import embedded_setting
+from nightloop.models.canonical import canonical
+from nightloop.models.export import embedded_setting, export, format_json
 from nightloop.models.fields import SettingError
 from nightloop.models.parse import parse
 from nightloop.models.setting import Setting
@@ -20,6 +21,27 @@ def load(path: Path, *, vocab_size: int | None = None, context: int = 0) -> Sett
         return parse(document, vocab_size=vocab_size, context=context)
     except SettingError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def save(setting: Setting, path: Path, force: bool = False) -> None:
+    """Without `force`, only a file that we wrote and nobody edited is overwritten."""
+    if path.suffix.lower() not in (".py", ".json"):
+        raise InputError(f"{path}: the name must end in .py or .json.")
+    if not force and path.exists() and path.stat().st_size and not _as_we_wrote_it(path):
+        raise InputError(f"{path} exists, and holds something else. Name another file, or add --force.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(_spelled(setting, path))
+
+
+def _spelled(setting: Setting, path: Path) -> bytes:
+    return (export(setting) if path.suffix.lower() == ".py" else f"{format_json(canonical(setting))}\n").encode()
+
+
+def _as_we_wrote_it(path: Path) -> bool:
+    try:
+        return path.read_bytes() == _spelled(load(path), path)
+    except InputError:
+        return False
 
 
 def read_document(path: Path) -> object:

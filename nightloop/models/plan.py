@@ -57,9 +57,13 @@ def _norm(kind: str, root: Values) -> Call | None:
 def _loop(loop: Loop, index: int, root: Values, names: Counter[str]) -> Call:
     calls: dict[Position, Call] = {}
     for position in positions(loop, root):
-        calls[position] = _twin(position, calls, root) or replace(
-            _tied(_sublayer(position, root), position, calls, root), name=_fresh_name(position, names)
-        )
+        if twin := _twin(position, root):
+            calls[position] = calls[twin]
+        else:
+            stem = position.item.spec.slot.lower()
+            names[stem] += 1
+            call = _tied(_sublayer(position, root), position, calls, root)
+            calls[position] = replace(call, name=f"{stem}{names[stem]}")
     keywords: dict[str, Any] = {"sublayers": list(calls.values())}
     if isinstance(loop, TimeLoop):
         return Call("loops.Chain", keywords | {"residual": False}, f"loop{index}", f"forward[{index}].time_loop")
@@ -70,19 +74,11 @@ def _loop(loop: Loop, index: int, root: Values, names: Counter[str]) -> Call:
     return Call(spec.module, keywords, f"loop{index}", f"forward[{index}].layer_loop")
 
 
-def _fresh_name(position: Position, names: Counter[str]) -> str:
-    stem = position.item.spec.slot.lower()
-    names[stem] += 1
-    return f"{stem}{names[stem]}"
-
-
-def _twin(position: Position, calls: Mapping[Position, Call], root: Values) -> Call | None:
+def _twin(position: Position, root: Values) -> Position | None:
     """An earlier sublayer that is this one in every respect, so that it can simply run again."""
-    owner = next(iter(position.owners.values()), None)
-    same_role = owner and (owner.borrows, owner.lends) == (position.borrows, position.lends)
-    return (
-        calls[owner] if owner and same_role and position.owners == dict.fromkeys(position.shapes(root), owner) else None
-    )
+    owners = {position.owners.get(name) for name in position.shapes(root)}
+    owner = owners.pop() if len(owners) == 1 else None
+    return owner if owner and (owner.borrows, owner.lends) == (position.borrows, position.lends) else None
 
 
 def _sublayer(position: Position, root: Values) -> Call:
@@ -90,13 +86,10 @@ def _sublayer(position: Position, root: Values) -> Call:
     keywords = {name: root[name] for name in item.spec.reads} | dict(item.values)
     if position.borrows or position.lends:
         keywords["sharing"] = Call("parts.Sharing", {"borrows": position.borrows, "lends": position.lends})
-    parts = {"branch": Call(item.spec.module, keywords), "norm": _norm(item.norm, root)}
-    return Call(
-        "loops.Sublayer",
-        parts | ({"post_norm": True} if item.norm.startswith("post") else {}),
-        path=item.path,
-        function=item.type.replace("-", "_"),
-    )
+    parts: dict[str, Any] = {"branch": Call(item.spec.module, keywords), "norm": _norm(item.norm, root)}
+    if item.norm.startswith("post"):
+        parts["post_norm"] = True
+    return Call("loops.Sublayer", parts, path=item.path, function=item.type.replace("-", "_"))
 
 
 def _tied(call: Call, position: Position, calls: Mapping[Position, Call], root: Values) -> Call:

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import httpx
-import psutil
 from filelock import Timeout
 
 from nightloop.errors import InputError, NightloopError
+from nightloop.orchestrator.reaper import reaping
 from nightloop.runs.ledger import open_ledger
 from nightloop.runs.mirror import Mirror, describe_fault, mirror_lock
 from nightloop.runs.tracking import NO_OUTSIDE_CONTACT, tracking_uri
@@ -45,20 +45,18 @@ def serve(workspace: Workspace, port: int | None) -> Iterator[tuple[str, "subpro
     address, log_path = f"http://127.0.0.1:{port}", workspace.search / "ui.log"
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port)]
     command += ["--workers", "1", "--allowed-hosts", f"127.0.0.1:{port},localhost:{port}", "--no-serve-artifacts"]
-    environment = os.environ | NO_OUTSIDE_CONTACT
-    environment["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
-    environment["MLFLOW_BACKEND_STORE_URI"] = tracking_uri(workspace)  # not an argument: it may hold a password
-    with log_path.open("wb") as log:
-        server = subprocess.Popen(command, cwd=workspace.search, env=environment, stdout=log, stderr=log)
-    try:
+    settings = NO_OUTSIDE_CONTACT | {
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        "MLFLOW_BACKEND_STORE_URI": tracking_uri(workspace),  # not an argument: it may hold a password
+    }
+    with reaping(), log_path.open("wb") as log:
+        server = subprocess.Popen(command, cwd=workspace.search, env=os.environ | settings, stdout=log, stderr=log)
         deadline = time.monotonic() + START_SECONDS
         while not answers(address):
             if server.poll() is not None or time.monotonic() > deadline:
                 raise NightloopError(f"MLflow's UI did not start. Its log is {log_path}.")
             time.sleep(0.2)
         yield address, server
-    finally:
-        _end_tree(server.pid)
 
 
 def _free_port(wanted: int | None) -> int:
@@ -72,12 +70,3 @@ def answers(address: str) -> bool:
     with suppress(httpx.TransportError):
         return httpx.get(f"{address}/health", timeout=5, trust_env=False).is_success
     return False
-
-
-def _end_tree(pid: int) -> None:
-    with suppress(psutil.NoSuchProcess):
-        parent = psutil.Process(pid)
-        for process in [parent, *parent.children(recursive=True)]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()  # it only reads, or writes in transactions
-        parent.wait(10)

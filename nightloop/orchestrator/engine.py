@@ -56,10 +56,11 @@ class Engine:
             return f"the target of {self.config.target} is reached"
         if self.history.finished >= self.limits.trials:
             return f"the limit of {self.limits.trials} trials is reached"
-        if self._lost_in_a_row >= LOST_IN_A_ROW:
+        if self.broken:
             return f"the machine lost {LOST_IN_A_ROW} trials in a row"
         idle = self.history.counts[State.RUNNING] == 0
-        if self.elapsed >= self.limits.seconds or (idle and not self._time_for_a_trial()):
+        # A wall-clock trial in flight was begun because it fits. A token budget's length is unknown, so it is cut.
+        if not self._time_for_a_trial() and (idle or self.task.budget.tokens):
             return f"no further trial fits the limit of {format_duration(self.limits.seconds)}"
         if idle and self._proposers_dry and not self._queue:
             return "the proposers have nothing new to try"
@@ -89,7 +90,7 @@ class Engine:
         self._ledger.note(self._remember(elapsed=self.elapsed, stopped=reason))
 
     def _time_for_a_trial(self) -> bool:
-        return self.elapsed + (self.task.budget.seconds or 0) < self.limits.seconds
+        return self.elapsed + (self.task.budget.seconds or 0) <= self.limits.seconds
 
     def _may_launch(self) -> bool:
         room = self.history.finished + self.history.counts[State.RUNNING] < self.limits.trials

@@ -55,8 +55,9 @@ def run_search(workspace: Workspace, display: Display, trials: int | None, more_
             engine.close(str(error).removesuffix("."))
             raise
         engine.close(reason)
-        display.phase("Bringing MLflow up to date")
-        mirror.close(patience=3 if reason == INTERRUPTED else 30)
+        if engine.history.finished:
+            display.phase("Bringing MLflow up to date")
+            mirror.close(patience=3 if reason == INTERRUPTED else 30)
     nothing_scored = engine.history.finished > 0 and engine.history.leader() is None
     return Ending(reason, engine.broken or (nothing_scored and reason != INTERRUPTED), mirror.fault)
 

@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -112,22 +112,20 @@ def _trial(row: dict[str, Any]) -> Trial:
 @contextmanager
 def open_ledger(path: Path, *, create: bool = False) -> Iterator[Ledger]:
     """Without `create`, a search that has not started reads as an empty ledger, and no file appears."""
-    connection = None
     try:
-        connection = sqlite3.connect(path if create or path.exists() else ":memory:", timeout=30)
-        connection.row_factory = sqlite3.Row
-        [version] = connection.execute("PRAGMA user_version").fetchone()
-        if version > FORMAT:
-            raise NightloopError(f"{path} was written by a newer nightloop (format {version}). Upgrade to open it.")
-        connection.execute("PRAGMA synchronous = FULL")  # a commit must survive a power cut
-        connection.execute("PRAGMA foreign_keys = ON")
-        if version == 0:
-            connection.execute("PRAGMA journal_mode = WAL")  # readers never block the engine
-            connection.executescript(_SCHEMA)
-        yield Ledger(connection)
+        with closing(sqlite3.connect(path if create or path.exists() else ":memory:", timeout=30)) as connection:
+            [version] = connection.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT:
+                raise NightloopError(f"{path} was written by a newer nightloop (format {version}). Upgrade to open it.")
+            if version == 0 and not create:  # the engine is only now making it
+                connection = sqlite3.connect(":memory:")
+            connection.row_factory = sqlite3.Row
+            connection.execute("PRAGMA synchronous = FULL")  # a commit must survive a power cut
+            connection.execute("PRAGMA foreign_keys = ON")
+            if version == 0:
+                connection.execute("PRAGMA journal_mode = WAL")  # readers never block the engine
+                connection.executescript(_SCHEMA)
+            yield Ledger(connection)
     except sqlite3.DatabaseError as error:
         mend = "Its finished trials are untouched: check the disk, or restore the file from a copy."
         raise NightloopError(f"Cannot use the ledger {path}: {error}. {mend}") from error
-    finally:
-        if connection:
-            connection.close()

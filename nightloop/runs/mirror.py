@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from nightloop.runs.ledger import Ledger, open_ledger
 from nightloop.runs.records import Candidate, Point, State, Trial
-from nightloop.runs.tracking import artifact_location, connect, is_served, load_mlflow
+from nightloop.runs.tracking import artifact_location, configure_mlflow, connect, is_served, load_mlflow
 from nightloop.runs.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -130,6 +130,7 @@ class BackgroundMirror:
     """A Mirror on a thread of its own, so that a slow or absent MLflow never holds up the search."""
 
     def __init__(self, workspace: Workspace) -> None:
+        configure_mlflow()
         self._workspace = workspace
         self._work, self._closing = threading.Event(), False
         self._thread = threading.Thread(target=self._serve, name="mlflow-mirror", daemon=True)

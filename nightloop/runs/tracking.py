@@ -21,11 +21,22 @@ NO_OUTSIDE_CONTACT = {
     "MLFLOW_DISABLE_AGENT_HINT": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
 }
-_FAIL_FAST = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}  # the mirror retries
+_DEFAULTS = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # the mirror retries, after asking what has arrived
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+
+
+def configure_mlflow() -> None:
+    """Changing the environment is not thread-safe, so a caller with threads does this before it starts them."""
+    for name, value in (_DEFAULTS | dict(os.environ) | NO_OUTSIDE_CONTACT).items():
+        if os.environ.get(name) != value:
+            os.environ[name] = value
 
 
 def load_mlflow() -> "type[MlflowClient]":
-    os.environ.update(_FAIL_FAST | dict(os.environ) | NO_OUTSIDE_CONTACT, MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT="true")
+    configure_mlflow()
     from mlflow import MlflowClient
 
     logging.getLogger("mlflow").setLevel(logging.ERROR)

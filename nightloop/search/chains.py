@@ -83,7 +83,7 @@ def _advance(chain: Chain, situation: Situation) -> tuple[Chain, Candidate] | No
             [move] = rng.choices(moves, [move.probability for move in moves])
             proposed = kernel.apply(setting, move)
             # A move with no way back would be rejected whatever its score, so it costs no trial.
-            if proposed and proposed != setting and (ratio := kernel.hastings_ratio(setting, proposed, group)):
+            if proposed and proposed != setting and (ratio := kernel.hastings_ratio(setting, proposed, move, group)):
                 there = candidate_id(proposed.id, here.params)
                 score = _first_score(situation, there)
                 if score is None:

@@ -42,12 +42,17 @@ class Kernel:
     def apply(self, setting: Setting, move: Move) -> Setting | None:
         return edited(setting, move.site, move.value, self.context)
 
-    def hastings_ratio(self, current: Setting, proposed: Setting, group: str | None) -> float:
-        """q(proposed -> current) / q(current -> proposed), each summed over all the moves that get there."""
-        return self._chance(proposed, current, group) / self._chance(current, proposed, group)
+    def hastings_ratio(self, current: Setting, proposed: Setting, move: Move, group: str | None) -> float:
+        """q(proposed -> current) / q(current -> proposed), each summed over the edits of that field that get there.
 
-    def _chance(self, source: Setting, target: Setting, group: str | None) -> float:
-        return sum(move.probability for move in self.moves(source, group) if self.apply(source, move) == target)
+        Detailed balance then holds field by field, and so for the whole kernel.
+        """
+
+        def chance(source: Setting, target: Setting) -> float:
+            alike = (other for other in self.moves(source, group) if other.site.name == move.site.name)
+            return sum(other.probability for other in alike if self.apply(source, other) == target)
+
+        return chance(proposed, current) / chance(current, proposed)
 
     def energy(self, setting: Setting, score: float) -> float:
         return score / self.search.temperature + self.search.node_cost * nodes(canonical(setting))

@@ -27,7 +27,7 @@ def propose(situation: Situation) -> Proposal | None:
             turns[trial.proposer] += 1
     # Repeats are paced, unless the leader seems to have reached the target: then they decide the search.
     paced = repeats + 1 <= REPEAT_SHARE * (sum(turns.values()) + repeats + 1)
-    first = [_repeat] if paced or _leader_scores_at(history, situation.config.target) else []
+    first = [_repeat] if paced or target_reached(history, situation.config.target, seeds=1) else []
     order = [*first, *(PROPOSERS[name] for name in sorted(turns, key=turns.__getitem__))]
     return next(filter(None, (proposer(situation) for proposer in order)), None)
 
@@ -47,15 +47,11 @@ def _repeat(situation: Situation) -> Proposal | None:
     return Proposal(leader, "repeat")
 
 
-def _leader_scores_at(history: History, target: float | None) -> list[float]:
-    """The leader's scores if their mean reaches the target, else none."""
-    leader = history.leader()
-    scores = history.scores(leader.id) if leader and target is not None else []
-    return scores if scores and target is not None and fmean(scores) <= target else []
-
-
-def target_reached(history: History, target: float | None) -> bool:
-    return len(_leader_scores_at(history, target)) >= TRUSTED_SEEDS
+def target_reached(history: History, target: float | None, seeds: int = TRUSTED_SEEDS) -> bool:
+    if target is None or (leader := history.leader()) is None:
+        return False
+    scores = history.scores(leader.id)
+    return len(scores) >= seeds and fmean(scores) <= target
 
 
 def next_seed(history: History, candidate: str, search_seed: int) -> int:

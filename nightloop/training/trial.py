@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 
 import torch
 
@@ -31,46 +31,44 @@ def training_bytes(setting: Setting, batch: int, context: int) -> int:
 
 
 def run_trial(job: Job, hardware: Hardware) -> Iterator[Progress | Outcome]:
-    """Progress at least every few steps, then one Outcome. Only the machine's own faults are raised."""
+    """Progress while it lives, then one Outcome. What is not clearly the candidate's own fault is raised."""
+    spoke = time.monotonic()
+    try:
+        for event in _events(job, hardware):
+            if isinstance(event, Outcome) or event.point or time.monotonic() - spoke > HEARTBEAT_SECONDS:
+                spoke = time.monotonic()
+                yield event
+    except (MemoryError, RuntimeError) as error:
+        message = str(error).strip().partition("\n")[0][:300]
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in message:
+            raise
+        yield Outcome(State.FAILED, reason=f"out of memory: {message}")
+
+
+def _events(job: Job, hardware: Hardware) -> Iterator[Progress | Outcome]:
     setting, recipe, corpus = parse(job.setting), Recipe.from_params(job.params), Corpus(job.corpus)
-    needed, allowed = (training_bytes(setting, recipe.batch, job.protocol.window - 1), hardware.memory(job.memory))
-    if needed > allowed:
+    needed = training_bytes(setting, recipe.batch, job.protocol.window - 1)
+    if needed > (allowed := hardware.memory(job.memory)):
         reason = f"too large: training needs about {needed / 1e9:,.1f} GB, and a worker has {allowed / 1e9:,.1f} GB"
         yield Outcome(State.REJECTED, reason=reason)
         return
-    try:
-        outcome = yield from _train_and_score(setting, recipe, corpus, job, hardware)
-    except (MemoryError, RuntimeError, ValueError, ArithmeticError) as error:
-        message = str(error).strip().partition("\n")[0][:300]
-        exhausted = isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in message
-        outcome = Outcome(State.FAILED, reason=f"{'out of memory' if exhausted else type(error).__name__}: {message}")
-    yield outcome
 
-
-def _train_and_score(
-    setting: Setting, recipe: Recipe, corpus: Corpus, job: Job, hardware: Hardware
-) -> Generator[Progress, None, Outcome]:
     torch.manual_seed(job.seed)
     model = build(setting).to(hardware.device)
     optimizers = make_optimizers(model, recipe, hardware.precision)
     worst_loss = DIVERGED * math.log(corpus.vocab_size)
-    spoke = time.monotonic()
-
-    stream = corpus.tokens("train")
-    for point in train(model, optimizers, stream, job.protocol, recipe, job.budget, job.seed, hardware):
-        if point or time.monotonic() - spoke > HEARTBEAT_SECONDS:
-            spoke = time.monotonic()
-            yield Progress("training", point)
+    for point in train(model, optimizers, corpus.tokens("train"), job.protocol, recipe, job.budget, job.seed, hardware):
+        yield Progress("training", point)
         settled = point and job.budget.used(point.tokens, point.seconds) > 0.25  # an early spike may yet pass
         if point and not point.loss < (worst_loss if settled else math.inf):
-            return Outcome(State.FAILED, reason=f"diverged: loss {point.loss:.3g} after {point.tokens:,} tokens")
+            yield Outcome(State.FAILED, reason=f"diverged: loss {point.loss:.3g} after {point.tokens:,} tokens")
+            return
 
-    model.eval()
-    for score in running_score(model, corpus, job.protocol, hardware, recipe.batch):  # noqa: B007
-        if time.monotonic() - spoke > HEARTBEAT_SECONDS:
-            spoke = time.monotonic()
-            yield Progress("scoring")
+    score = math.nan
+    for score in running_score(model.eval(), corpus, job.protocol, hardware, recipe.batch):  # noqa: B007
+        yield Progress("scoring")
     targets = corpus.scored_windows("validation", job.protocol)[:, job.protocol.prefix :]
-    if not score < corpus.bits_per_byte(worst_loss * targets.size, targets):
-        return Outcome(State.FAILED, reason=f"diverged: {score:.3g} bits per byte on the validation windows")
-    return Outcome(State.DONE, score=score)
+    if score < corpus.bits_per_byte(worst_loss * targets.size, targets):
+        yield Outcome(State.DONE, score=score)
+    else:
+        yield Outcome(State.FAILED, reason=f"diverged: {score:.3g} bits per byte on the validation windows")

@@ -1,11 +1,14 @@
 """What every model must do, whatever it is made of."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hypothesis import given, settings
 
 from nightloop.models.anchors import ANCHORS
-from nightloop.models.files import load
+from nightloop.models.compiler import build
+from nightloop.models.files import load, read_document
 from nightloop.models.parse import parse
 from nightloop.models.size import size
 from nightloop.models.specs import MECHANISMS
@@ -111,6 +114,19 @@ def test_mixed_precision_trains_and_decodes(name):
 @given(documents())
 def test_random_setting(document):
     check_contract(parse(document), length=21, cuts=[1, 3, 4, 8, 9, 17])
+
+
+@pytest.mark.parametrize("name", ANCHORS)
+def test_every_tensor_is_made_on_the_models_device(name, monkeypatch):
+    """The meta device stands in for a GPU. It holds no values, so it cannot route tokens to experts."""
+    document = read_document(ANCHORS[name].path)
+    for item in document["forward"][0].get("layer_loop", {}).get("body", []):
+        if item["type"] == "moe":
+            layers = {"layers": item["layers"]} if "layers" in item else {}
+            item.clear()
+            item.update(MLP | layers)
+    monkeypatch.setattr(torch, "autocast", lambda *arguments, **options: nullcontext())
+    assert build(parse(document)).to("meta")(torch.zeros(1, 40, dtype=torch.long, device="meta")).is_meta
 
 
 def test_learned_positions_refuse_a_longer_input():

@@ -83,7 +83,8 @@ def test_comments_point_at_the_json_that_their_code_comes_from(name):
 
 
 def test_there_and_back_through_the_command(tmp_path, cli):
-    cli(tmp_path, "setting", "export", "deepseek-v4", "--out", "model.py")
+    for name in ("llama", "deepseek-v4"):
+        cli(tmp_path, "setting", "export", name, "--out", "model.py")
     source = (tmp_path / "model.py").read_text("utf-8")
     (tmp_path / "model.py").write_text(f"# My note.\n\n{source}", "utf-8-sig", newline="\r\n")
     cli(tmp_path, "setting", "export", "model.py", "--out", "x.json")

@@ -49,7 +49,10 @@ def transition_matrix(kernel, states, scores, corrected):
         for i, state in enumerate(states):
             for move in kernel.moves(state, group):
                 if (proposed := kernel.apply(state, move)) and proposed != state:
-                    j, ratio = states.index(proposed), kernel.hastings_ratio(state, proposed, group) if corrected else 1
+                    j, ratio = (
+                        states.index(proposed),
+                        kernel.hastings_ratio(state, proposed, move, group) if corrected else 1,
+                    )
                     step[i, j] += move.probability * acceptance(energies[i], energies[j], ratio)
         step += np.diag(1 - step.sum(axis=1))
         mixture += weight * np.linalg.matrix_power(step, SEARCH.locks.inner_steps if group else 1)
@@ -89,14 +92,17 @@ def test_locked_fields_move_only_inside_their_group():
 def test_every_anchor_has_neighbours_with_a_way_back(name):
     setting = load(ANCHORS[name].path)
     kernel = Kernel(Search(), 511, domains_around(setting))
-    neighbours = filter(None, (kernel.apply(setting, move) for move in kernel.moves(setting, None)))
-    assert any(other != setting and kernel.hastings_ratio(setting, other, None) > 0 for other in neighbours)
+    steps = ((move, kernel.apply(setting, move)) for move in kernel.moves(setting, None))
+    assert any(
+        other not in (None, setting) and kernel.hastings_ratio(setting, other, move, None) for move, other in steps
+    )
 
 
 def test_a_value_outside_its_domain_can_be_left():
     setting = parse(stack(ATTENTION, MLP | {"hidden_dim": 77}))
     kernel = Kernel(Search(), 31, domains_around(setting))
-    assert kernel.hastings_ratio(setting, parse(stack(ATTENTION, MLP | {"hidden_dim": 128})), None) == pytest.approx(1)
+    move = next(move for move in kernel.moves(setting, None) if move.site.key == "hidden_dim")
+    assert kernel.hastings_ratio(setting, kernel.apply(setting, move), move, None) == pytest.approx(1)
 
 
 def test_the_walk_climbs_and_trains_nothing_twice(tmp_path):

@@ -1,0 +1,67 @@
+"""The manual against the code."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+
+from nightloop.models.fields import REQUIRED
+from nightloop.models.parse import parse
+from nightloop.models.specs import MECHANISMS
+from nightloop.models.specs.frame import LM_HEAD, ROOT
+from nightloop.models.specs.residuals import RESIDUALS
+from nightloop.runs.config import Config, load_config
+from nightloop.runs.recipe import Recipe
+
+REPOSITORY = Path(__file__).parents[1]
+PAGES = {path: path.read_text("utf-8") for path in [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]}
+FIELDS = {"root": ROOT, "lm_head": LM_HEAD} | {name: spec.fields for name, spec in (MECHANISMS | RESIDUALS).items()}
+
+
+def page(name):
+    return PAGES[REPOSITORY / "docs" / name]
+
+
+def blocks(language):
+    return [block for text in PAGES.values() for block in re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)]
+
+
+def field_row(name, field):
+    default = "required" if field.default is REQUIRED else "derived" if callable(field.default) else None
+    options = ", ".join(f"`{option}`" for option in field.schema().get("enum", ()))
+    meaning = field.doc + f": {options}" * bool(options)
+    return f"| `{name}` | {default or f'`{json.dumps(field.default)}`'} | {meaning} |"
+
+
+@pytest.mark.parametrize("owner", FIELDS)
+def test_every_field_of_the_language_is_documented(owner):
+    assert [row for item in FIELDS[owner].items() if (row := field_row(*item)) not in page("language.md")] == []
+
+
+def keys(model, prefix=""):
+    for name, field in model.model_fields.items():
+        section = isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
+        yield from keys(field.annotation, f"{prefix}{name}.") if section else [prefix + name]
+
+
+def test_every_key_and_default_recipe_value_is_documented():
+    assert [key for key in keys(Config) if f"`{key}`" not in page("configuration.md")] == []
+    assert [
+        name for name, value in Recipe().params.items() if f"| `{name}` | {value} |" not in page("training.md")
+    ] == []
+
+
+def test_examples_are_valid(tmp_path):
+    assert [parse(json.loads(block)) for block in blocks("json")]
+    assert blocks("yaml")
+    for block in blocks("yaml"):
+        (tmp_path / "loop.yaml").write_text(block, "utf-8")
+        load_config(tmp_path / "loop.yaml")
+
+
+def test_links_lead_somewhere():
+    links = [(path, link) for path, text in PAGES.items() for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
+    assert links
+    assert [link for path, link in links if not (path.parent / link).exists()] == []
