@@ -20,6 +20,7 @@ from nightloop.training.scoring import running_score
 from nightloop.training.trainer import train
 
 HEARTBEAT_SECONDS = 0.5
+LARGEST_WEIGHT = 1000
 DIVERGED = 3
 """A loss of this many times a uniform guess's is divergence, even while it is finite."""
 
@@ -63,6 +64,11 @@ def _events(job: Job, hardware: Hardware) -> Iterator[Progress | Outcome]:
         if point and not point.loss < (worst_loss if settled else math.inf):
             yield Outcome(State.FAILED, reason=f"diverged: loss {point.loss:.3g} after {point.tokens:,} tokens")
             return
+
+    # Activations that overflow can be normalised to zero, and then every loss is a calm, uniform guess.
+    if not (largest := torch.nn.utils.get_total_norm(model.parameters(), math.inf).item()) < LARGEST_WEIGHT:
+        yield Outcome(State.FAILED, reason=f"diverged: a weight has grown to {largest:.3g}")
+        return
 
     score = math.nan
     for score in running_score(model.eval(), corpus, job.protocol, hardware, recipe.batch):  # noqa: B007

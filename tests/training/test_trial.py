@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -63,11 +64,29 @@ def test_the_schedule_is_laid_over_the_budget(corpus, monkeypatch, budget):
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
-@pytest.mark.parametrize("rate", [1e3, 1e30])
+@pytest.mark.parametrize("rate", [1e3, 1e5, 1e6, 1e7, 1e12, 1e30])
 def test_divergence_is_a_failure_without_a_score(job, optimizer, rate):
     _, outcome = run(replace(job, params={"train.optimizer": optimizer, "train.lr": rate, "train.embedding_lr": rate}))
     assert (outcome.state, outcome.score) == (State.FAILED, None)
     assert outcome.reason.startswith("diverged")
+
+
+def test_a_model_that_overflows_into_a_uniform_guess_has_diverged(job, monkeypatch):
+    def overflowing(setting):
+        model = build(setting)
+        torch.nn.init.normal_(model.embedding.tokens.weight, std=1e25)
+        return model
+
+    monkeypatch.setattr(trial, "build", overflowing)
+    curve, outcome = run(job)
+    assert curve[-1].loss == pytest.approx(math.log(300))
+    assert outcome.reason.startswith("diverged")
+
+
+@pytest.mark.parametrize("width", [16, 128, 1024])
+def test_a_single_step_is_too_little_to_learn_from_but_no_divergence(job, width):
+    job = replace(job, setting=stack(depth=1, d_model=width, vocab_size=300), budget=TrialBudget(tokens=1))
+    assert run(job)[1].state is State.DONE
 
 
 def test_too_large_a_model_is_refused_before_it_is_built(job, monkeypatch):
