@@ -10,7 +10,7 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from nightloop.models.parse import parse
 from nightloop.runs.history import History
-from nightloop.runs.recipe import Params, Value
+from nightloop.runs.recipe import PREFIX, Params, Value
 from nightloop.runs.records import Candidate, State, candidate_id
 from nightloop.runs.space import Choices, Range, Space, starting_params
 from nightloop.search.proposal import Proposal, Situation, best_of_each_setting, new_candidate
@@ -26,7 +26,7 @@ def tune(situation: Situation) -> Proposal | None:
         for params in _suggestions(situation):
             if candidate_id(parent.setting_id, params) not in history.candidates:
                 changed = [name for name in space if params[name] != parent.params.get(name)]
-                edit = ", ".join(f"{name} {parent.params.get(name)} -> {params[name]}" for name in changed)
+                edit = ", ".join(f"{name.removeprefix(PREFIX)} {params[name]}" for name in changed)
                 candidate = new_candidate(situation, parse(parent.setting), params, "optuna", parent, edit)
                 return Proposal(candidate, "optuna")
     return None
