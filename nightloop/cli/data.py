@@ -31,7 +31,8 @@ def prepare(context: typer.Context, as_json: AsJson = False) -> None:
     credits = [DATA_SETS[name].credit for name in map(str.lower, workspace.config.task.data) if name in DATA_SETS]
     return print_facts(
         {
-            "Read": f"{manifest['files']:,} files; {manifest['duplicates']:,} duplicate documents dropped",
+            "Files": f"{manifest['files']:,}",
+            "Duplicates": f"{manifest['duplicates']:,} dropped",
             "Credit": "; ".join(credits) or None,
             "Baselines": ", ".join(f"{name} {score:.4f}" for name, score in baselines.items()) + " bits per byte",
             "Stored in": task.corpus.folder,

@@ -54,7 +54,7 @@ def _print_result(engine: Engine, trial: Trial) -> None:
     result = trial.state.value if trial.score is None else f"{trial.score:.4f}{'*' * leads}"
     note = trial.reason or (f"seed {trial.seed}" if trial.proposer == "repeat" else candidate.edit)
     style = "red" if trial.score is None else "green" if leads else None
-    say(f"{trial.id:>5}  {candidate.name:<18} {trial.proposer:<7} {result:<8} {note}".rstrip(), style)
+    say(f"{trial.id:>5}  {candidate.name:<23} {trial.proposer:<7} {result:<8} {note}".rstrip(), style)
 
 
 def _worker_row(engine: Engine, worker: "Worker") -> list[object]:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -159,13 +160,20 @@ def _pairs(values: dict[str, Any]) -> str:
 
 
 def _text(value: object) -> str:
-    return "-" if value is None else value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
 def _print_edits(kind: str, edits: list[Edit]) -> None:
     say(f"{kind} distance: {len(edits)}", style="bold")
-    for edit in edits:
-        say(f"  {edit.place}{': ' * bool(edit.place)}{edit.field} {_text(edit.before)} -> {_text(edit.after)}")
+    for place, group in groupby(edits, key=lambda edit: edit.place):
+        changes = [_change(edit) for edit in group]
+        say(f"  {place}: {', '.join(changes)}" if place else "  " + "\n  ".join(changes))
+
+
+def _change(edit: Edit) -> str:
+    if edit.before is None or edit.after is None:
+        return f"+{edit.field}={_text(edit.after)}" if edit.before is None else f"-{edit.field}={_text(edit.before)}"
+    return f"{edit.field} {_text(edit.before)} -> {_text(edit.after)}"
 
 
 def _print_matrix(as_json: bool) -> None:

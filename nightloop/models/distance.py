@@ -1,6 +1,5 @@
 """How far apart two settings are: as models, and as text."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -73,7 +72,7 @@ def _layers(setting: Setting) -> list[Facts]:
             layers[-1] |= {f"{position.item.spec.slot}.{key}": value for key, value in facts.items()}
             injected = {}
         if number:
-            layers[first]["starts a loop"] = True
+            layers[first]["starts_loop"] = True
     return layers
 
 
@@ -83,11 +82,11 @@ def _sublayer_facts(position: Position, loop: Loop, back: dict[int, int]) -> Fac
     if not isinstance(loop, LayerLoop):
         return facts
     lenders = position.borrows | {"weights": loop.producer(WEIGHT_SHARES[item.spec.slot], position.layer)}
-    facts |= {f"{name} from": -back[layer] for name, layer in lenders.items() if layer != position.layer}
+    facts |= {f"{name}_from": f"{back[layer]} back" for name, layer in lenders.items() if layer != position.layer}
     if item.spec.slot == "A":
         facts |= {f"residual.{key}": value for key, value in loop.residual.items()}
         if position.repeats:
-            facts |= {"repeats": -back[position.layer], "untied": json.dumps(loop.untied)}
+            facts |= {"repeats": f"{back[position.layer]} back", "untied": loop.untied}
     return facts
 
 

@@ -66,7 +66,7 @@ class Integer(Field):
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         if type(value) is not int or not self.low <= value <= self.high:
-            mend = f"Write a whole number from {self.low} to {self.high}."
+            mend = f"Write a whole number from {self.low} to {self.high}, unquoted."
             raise SettingError(path, f"{reprlib.repr(value)} is not allowed", mend)
         return value
 
@@ -104,7 +104,7 @@ class Number(Field):
 
     def read(self, value: object, path: str) -> float:
         if isinstance(value, bool) or not isinstance(value, int | float) or not self.low <= value <= self.high:
-            mend = f"Write a number from {self.low:g} to {self.high:g}."
+            mend = f"Write a number from {self.low:g} to {self.high:g}, unquoted."
             raise SettingError(path, f"{reprlib.repr(value)} is not allowed", mend)
         return float(value)
 

@@ -45,7 +45,7 @@ def check_up(workspace: Workspace | None, whole_trial: bool) -> dict[str, Any]:
         "trial": {
             "seconds": config.budget.seconds or tokens / speed,
             "tokens": tokens,
-            "steps": tokens // (Recipe().batch * config.task.context),
+            "steps": max(1, tokens // (Recipe().batch * config.task.context)),
         },
     } | scores
 

@@ -1,6 +1,7 @@
 """loop.yaml, validated."""
 
 import re
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -111,7 +112,9 @@ class Config(Section):
     @field_validator("name")
     @classmethod
     def _names_a_folder(cls, name: str) -> str:
-        if not re.fullmatch(r"\w([\w .-]{0,62}\w)?", name) or name.lower().startswith("mlflow.db"):
+        name = unicodedata.normalize("NFC", name)  # or one name could stand for two folders
+        portable = re.fullmatch(r'(?![. ])[^<>:"/\\|?*]{1,64}(?<![. ])', name) and name.isprintable()
+        if not portable or name.lower().startswith("mlflow.db"):
             raise ValueError(f"{name[:80]!r} cannot name a folder. Use up to 64 letters, digits, - and _")
         return name
 

@@ -56,7 +56,9 @@ class YamlFile:
             cause = ", ".join(filter(None, [error.context, error.problem]))
             mend = next((mend for sign, mend in _SYNTAX_MENDS.items() if sign in cause), None)
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            if not mend:
+            if b"\xc2\xa0" in content:
+                mend = "The file has no-break spaces, as pasted text often does. Make them plain ones."
+            elif not mend:
                 opened = error.context_mark.line + 1 if error.context_mark else line
                 mend = f"Check the indentation, colons, brackets and quotes from line {opened} on."
             raise InputError(f"{self.path}:{line}: {cause}. {mend}") from None

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nightloop.errors import InputError
-from nightloop.runs.config import load_config
+from nightloop.runs.config import Config, load_config
 from nightloop.runs.space import DEFAULT_SPACE, Choices, Range, starting_params
 from nightloop.runs.units import format_duration, parse_duration
 
@@ -101,6 +101,8 @@ def test_yaml_1_1_surprises_are_gone(read):
         (f"{LM}---\n{LM}", "Remove the second --- line."),
         (f"{LM}name: a\nName: b", ":3: name: already set on line 2. Remove one of the two."),
         (f"{LM}name: ../elsewhere", ":2: name: '../elsewhere' cannot name a folder"),
+        (f"{LM}name: ..", ":2: name: '..' cannot name a folder"),
+        (f"name:\xa0a\n{LM}", "The file has no-break spaces"),
         (f"{LM}target: .nan", ":2: target: '.nan' is not allowed"),
         (f"{LM}target: 1e999", ":2: target: inf is not allowed. It should be a finite number."),
         (f"{LM}target: 1,5", ":2: target: '1,5' is not allowed. It should be a valid number."),
@@ -142,6 +144,11 @@ def test_any_typo_loads_or_is_explained(tmp_path_factory, place, dropped, typed)
         assert load_config(path)[0].task.kind == "lm"
     except InputError as error:
         assert re.match(r".*typo\.yaml:\d+: ", str(error))
+
+
+def test_a_name_may_be_in_any_script():
+    names = ["cafe\u0301", "खोज", "搜索 2"]
+    assert [Config(name=name, task={"kind": "lm"}).name for name in names] == ["caf\xe9", *names[1:]]
 
 
 def test_start_candidates_keep_to_the_space():

@@ -74,7 +74,7 @@ def test_divergence_is_a_failure_without_a_score(job, optimizer, rate):
 def test_a_model_that_overflows_into_a_uniform_guess_has_diverged(job, monkeypatch):
     def overflowing(setting):
         model = build(setting)
-        torch.nn.init.normal_(model.embedding.tokens.weight, std=1e25)
+        torch.nn.init.normal_(model.loops[0].sublayers[-1].branch.down.weight, std=1e19)
         return model
 
     monkeypatch.setattr(trial, "build", overflowing)

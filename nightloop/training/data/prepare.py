@@ -49,7 +49,7 @@ def _write_corpus(sources: Sequence[Source], vocab_size: int, text_field: str, d
             spool.extend(read_documents(source, text_field))
         if spool.size() == 0:
             where = sources[0].path if len(sources) == 1 else f"all {len(sources)} files"
-            raise InputError(f"empty: there is no text in {where}. Bring some 50 kB or more.")
+            raise InputError(f"empty: there is no text in {where}. Bring 40 kB or more.")
         splits = Splits(spool)
         report("Training the tokenizer")
         sample = _sample(spool, splits.documents("train"), max(8 * 2**20, 1024 * vocab_size))
