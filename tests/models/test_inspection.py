@@ -83,7 +83,7 @@ def test_the_distance_command(tmp_path, cli):
     assert_metric(json.loads(cli(tmp_path, "setting", "distance", "--all", "--json"))["distances"], int.__eq__)
     report = json.loads(cli(tmp_path, "setting", "distance", "llama", "mistral", "--json"))
     assert (report["distance"], report["coordinate_distance"]) == (8, 2)
-    assert "layer 4: A.window 0 -> 128" in cli(tmp_path, "setting", "distance", "llama", "mistral")
+    assert "layer 4: A.n_kv_heads 4 -> 2, A.window 0 -> 128" in cli(tmp_path, "setting", "distance", "llama", "mistral")
 
 
 def test_show_lists_what_runs_and_the_lock_groups(tmp_path, cli):

@@ -16,14 +16,14 @@ def count_baselines(corpus: Corpus, protocol: Protocol, split: str = "validation
     # Only the scored pairs are counted: a full table would have vocabulary² cells.
     pairs, pair_of = np.unique(previous * size + targets, return_inverse=True)
     pair_counts, counts = np.zeros(len(pairs), np.int64), np.zeros(size, np.int64)
-    train = corpus.tokens("train")
-    for start in range(0, len(train), CHUNK_TOKENS):
-        chunk = np.array(train[start : start + CHUNK_TOKENS + 1], np.int64)
+    for start in range(0, corpus.count("train"), CHUNK_TOKENS):
+        # Mapped anew each time, so that the pages already counted are let go.
+        chunk = np.array(corpus.tokens("train")[start : start + CHUNK_TOKENS + 1], np.int64)
         counts += np.bincount(chunk[:CHUNK_TOKENS], minlength=size)
         seen = np.sort(chunk[:-1] * size + chunk[1:])
         pair_counts += np.searchsorted(seen, pairs, "right") - np.searchsorted(seen, pairs, "left")
-    unigram = (counts[targets] + 1) / (len(train) + size)
-    counts[train[-1]] -= 1  # nothing follows it
+    unigram = (counts[targets] + 1) / (counts.sum() + size)
+    counts[chunk[-1]] -= 1  # nothing follows it
     bigram = (pair_counts[pair_of] + BACK_OFF * unigram) / (counts[previous] + BACK_OFF)
     return {
         "unigram": corpus.bits_per_byte(-np.log(unigram).sum(), targets),
