@@ -1,6 +1,8 @@
 import io
+import os
 import signal
 import sys
+import threading
 from pathlib import Path
 from typing import Annotated
 
@@ -32,11 +34,20 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that both unwind, and stop what we started
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a name that the terminal cannot show must not end a search
+    status = _exit_status()
+    if threading.active_count() > 1:
+        # A mirror that we stopped waiting for may be inside a C library, and would crash the interpreter's teardown.
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
+def _exit_status() -> int:
     try:
         app(prog_name="nightloop")
-    except NightloopError as error:
+    except SystemExit as end:
+        return int(end.code or 0)
+    except (NightloopError, OSError) as error:
         complain(f"Error: {error}")
-        sys.exit(error.exit_status)
-    except OSError as error:
-        complain(f"Error: {error}")
-        sys.exit(1)
+        return error.exit_status if isinstance(error, NightloopError) else 1
+    return 0

@@ -46,6 +46,7 @@ def run_search(workspace: Workspace, display: Display, trials: int | None, more_
         seconds = ledger.facts().get("elapsed", 0) + more_seconds if more_seconds else config.budget.total
         limits = Limits(trials or config.budget.trials or math.inf, seconds or math.inf)
         engine, mirror = Engine(config, starts, task, ledger, limits), BackgroundMirror(workspace)
+        finished_before = engine.history.finished
         ledger.note({"stopped": None})  # and so it stays if we are killed
         try:
             reason = engine.stop_reason() or _search(workspace, engine, mirror, display)
@@ -55,7 +56,7 @@ def run_search(workspace: Workspace, display: Display, trials: int | None, more_
             engine.close(str(error).removesuffix("."))
             raise
         engine.close(reason)
-        if engine.history.finished:
+        if engine.history.finished > (finished_before if reason == INTERRUPTED else 0):
             display.phase("Bringing MLflow up to date")
             mirror.close(patience=3 if reason == INTERRUPTED else 30)
     nothing_scored = engine.history.finished > 0 and engine.history.leader() is None
