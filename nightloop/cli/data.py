@@ -3,7 +3,7 @@
 import typer
 from rich.text import Text
 
-from nightloop.cli.output import AsJson, print_facts, print_json, print_table, progress_console, say
+from nightloop.cli.output import AsJson, format_scores, print_facts, print_json, print_table, progress_console, say
 from nightloop.runs.workspace import open_workspace
 from nightloop.training.data.datasets import DATA_SETS
 
@@ -18,7 +18,6 @@ def prepare(context: typer.Context, as_json: AsJson = False) -> None:
     from nightloop.training.data.baselines import count_baselines
 
     workspace = open_workspace(context.obj)
-    workspace.create_storage()
     with progress_console.status("Preparing") as spinner:
         task = prepare_task(workspace, lambda text: spinner.update(Text(text)))
         baselines = count_baselines(task.corpus, task.protocol)
@@ -34,7 +33,7 @@ def prepare(context: typer.Context, as_json: AsJson = False) -> None:
             "Files": f"{manifest['files']:,}",
             "Duplicates": f"{manifest['duplicates']:,} dropped",
             "Credit": "; ".join(credits) or None,
-            "Baselines": ", ".join(f"{name} {score:.4f}" for name, score in baselines.items()) + " bits per byte",
+            "Baselines": f"{format_scores(baselines)} bits per byte",
             "Stored in": task.corpus.folder,
         }
     )

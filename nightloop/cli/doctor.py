@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from nightloop.cli.output import AsJson, print_facts, print_json, progress_console
+from nightloop.cli.output import AsJson, format_scores, print_facts, print_json, progress_console
 from nightloop.runs.units import format_duration
 from nightloop.runs.workspace import find_root, open_workspace
 
@@ -26,7 +26,6 @@ def doctor(
     if as_json:
         return print_json(report)
     hardware, lesson = report["hardware"], report["trial"]
-    scores = report.get("scores", {})
     return print_facts(
         {
             "Software": ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
@@ -35,7 +34,7 @@ def doctor(
             "Precision": hardware["precision"],
             "Speed": f"llama trains at {report['tokens_per_second']:,.0f} tokens/s on one worker",
             "One trial": f"{format_duration(lesson['seconds'])}: {lesson['tokens']:,} tokens, {lesson['steps']} steps",
-            "Bits/byte": ", ".join(f"{name} {score:.4f}" for name, score in scores.items()) or None,
+            "Bits/byte": format_scores(report.get("scores", {})) or None,
             "Advice": f"under {FEW_STEPS} steps, the fastest model wins whatever its design: raise the trial's budget"
             if lesson["steps"] < FEW_STEPS
             else None,

@@ -12,7 +12,6 @@ from rich.text import Text
 
 from nightloop.cli.output import compact, console, say, table
 from nightloop.orchestrator.engine import Engine
-from nightloop.runs.leaderboard import row
 from nightloop.runs.records import Trial
 from nightloop.runs.units import format_duration
 
@@ -77,7 +76,7 @@ def _summary(engine: Engine) -> str:
         format_duration(int(engine.elapsed)) + (f" of {format_duration(seconds)}" if math.isfinite(seconds) else ""),
     ]
     if leader := engine.history.leader():
-        parts.append(f"leader {leader.name} {row(engine.history, leader, True).score:.4f}")
+        parts.append(f"leader {leader.name} {engine.history.mean(leader.id):.4f}")
     return " | ".join([*parts, f"bigram {engine.facts['baselines']['bigram']:.4f}"])
 
 

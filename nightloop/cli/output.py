@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated
 
 import typer
@@ -54,6 +54,10 @@ def print_facts(facts: dict[str, object]) -> None:
     for label, value in facts.items():
         if value is not None:
             say(f"{label:<{width}}  {value}")
+
+
+def format_scores(scores: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {score:.4f}" for name, score in scores.items())
 
 
 def compact(number: float) -> str:

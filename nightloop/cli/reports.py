@@ -7,10 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-from nightloop.cli.output import AsJson, compact, print_facts, print_json, print_table, say
+from nightloop.cli.output import AsJson, compact, format_scores, print_facts, print_json, print_table, say
 from nightloop.runs import leaderboard as ranking
 from nightloop.runs.history import History
 from nightloop.runs.leaderboard import Row, Snapshot, snapshot
+from nightloop.runs.recipe import PREFIX
 from nightloop.runs.records import Candidate, State, Trial
 from nightloop.runs.units import format_duration
 from nightloop.runs.workspace import open_workspace
@@ -39,7 +40,7 @@ def status(context: typer.Context, as_json: AsJson = False) -> None:
             "Goal": config.goal,
             "Champion": champion and f"{champion.name} ({champion.candidate}), {_score(champion)}",
             "Target": config.target,
-            "Baselines": _baselines(search) or None,
+            "Baselines": format_scores(search.facts.get("baselines", {})) or None,
             "Trials": ", ".join(f"{count} {state}" for state, count in counts.items() if count) or "none",
             "Time": format_duration(int(elapsed)) + total,
         }
@@ -78,9 +79,8 @@ def print_leaderboard(search: Snapshot, top: int) -> None:
         for rank, row in enumerate(rows, 1)
     ]
     print_table([">#", "candidate", "name", ">bits/byte", ">95%", ">seeds", ">size", ">tokens/s"], cells)
-    return say(
-        f"Count baselines: {_baselines(search)}. Showing {len(rows)} of {len(search.history.ranked())} candidates."
-    )
+    baselines = format_scores(search.facts["baselines"])
+    return say(f"Count baselines: {baselines}. Showing {len(rows)} of {len(search.history.ranked())} candidates.")
 
 
 @commands.command()
@@ -116,14 +116,14 @@ def show(
             "Candidate": f"{candidate.name} ({candidate.id}){', the champion' if row and row.champion else ''}",
             "Score": _score(row) if row else "none",
             "Size": f"{candidate.parameters:,} parameters",
-            "Recipe": ", ".join(f"{name.removeprefix('train.')} {value}" for name, value in candidate.params.items()),
+            "Recipe": ", ".join(f"{name.removeprefix(PREFIX)} {value}" for name, value in candidate.params.items()),
             "Setting": json.dumps(candidate.setting),
         }
     )
     say("\nTrials", style="bold")
     _print_trials(history, own)
     say("\nLineage", style="bold")
-    scores = [ranking.row(history, step, False).score if history.scores(step.id) else None for step in lineage]
+    scores = [history.mean(step.id) for step in lineage]
     cells = [[s.name, s.proposer, score and f"{score:.4f}", s.edit] for s, score in zip(lineage, scores, strict=True)]
     print_table(["name", "proposer", ">bits/byte", "edit"], cells)
     if diff:
@@ -136,10 +136,6 @@ def show(
 def _score(row: Row) -> str:
     spread = f" ± {row.interval[1] - row.score:.3f}" if row.interval else ""
     return f"{row.score:.4f}{spread} bits per byte over {row.seeds} seed{'s' * (row.seeds > 1)}"
-
-
-def _baselines(search: Snapshot) -> str:
-    return ", ".join(f"{name} {score:.4f}" for name, score in search.facts.get("baselines", {}).items())
 
 
 def _diff(*pair: Candidate) -> list[str]:

@@ -18,6 +18,11 @@ class SettingError(InputError):
         super().__init__(f"{path or 'the setting'}: {rule}. {mend}")
 
 
+def path_text(steps: Iterable[str | int]) -> str:
+    """Keys and list indices, as in `forward[0].lm_head`."""
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
+
+
 def at(path: str, key: str) -> str:
     return f"{path}.{key}" if path else key
 

@@ -51,7 +51,6 @@ def check_up(workspace: Workspace | None, whole_trial: bool) -> dict[str, Any]:
 
 
 def _scores(workspace: Workspace, seat: Seat, hardware: Hardware) -> dict[str, float]:
-    workspace.create_storage()
     task = prepare_task(workspace, report=lambda text: None)
     setting = canonical(load(ANCHORS["llama"].path, vocab_size=task.corpus.vocab_size))
     *_, outcome = run_trial(Job(setting, {}, 0, task.corpus.folder, task.protocol, task.budget, seat.memory), hardware)

@@ -1,7 +1,6 @@
 """Making a task ready: its start settings, its corpus, and the check that a resume compares like with like."""
 
 import uuid
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +14,9 @@ from nightloop.runs.records import Candidate
 from nightloop.runs.workspace import Workspace
 from nightloop.training.data.baselines import count_baselines
 from nightloop.training.data.corpus import Corpus, Protocol
-from nightloop.training.data.prepare import prepare
+from nightloop.training.data.prepare import Report, prepare
 from nightloop.training.data.sources import find_sources, is_named
 from nightloop.training.job import Job, TrialBudget
-
-Report = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -50,6 +47,7 @@ def protocol_of(task: Task) -> Protocol:
 def prepare_task(workspace: Workspace, report: Report, kept: Corpus | None = None) -> ReadyTask:
     task, budget = workspace.config.task, workspace.config.budget
     protocol = protocol_of(task)
+    workspace.create_storage()
     try:
         if kept is None:
             sources = find_sources(task.data, workspace.root, workspace.storage, workspace.downloads, report)

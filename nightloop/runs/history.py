@@ -41,6 +41,9 @@ class History:
     def scores(self, candidate: str) -> list[float]:
         return [trial.score for trial in self.trials_of(candidate) if trial.score is not None]
 
+    def mean(self, candidate: str) -> float | None:
+        return self._rank_keys[candidate][1] if candidate in self._rank_keys else None
+
     def ranked(self) -> list[Candidate]:
         """The candidates that have a score, lowest mean first."""
         return [self.candidates[key] for key in sorted(self._rank_keys, key=self._rank_keys.__getitem__)]

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from nightloop.errors import InputError
+from nightloop.models.fields import path_text
 
 MAX_BYTES = 2**18
 MAX_DEPTH = 32
@@ -38,7 +39,7 @@ class YamlFile:
         """An error at the line of `key`, or of the nearest enclosing key that is written."""
         folded = tuple(part.lower() if isinstance(part, str) else part for part in key)
         line = next((self._lines[folded[:n]] for n in range(len(key), 0, -1) if folded[:n] in self._lines), 1)
-        name = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in key).lstrip(".")
+        name = path_text(part[:80] if isinstance(part, str) else part for part in key)
         return InputError(f"{self.path}:{line}: {name}: {message}" if name else f"{self.path}:{line}: {message}")
 
     def _compose(self) -> yaml.Node | None:

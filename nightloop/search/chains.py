@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import asdict, dataclass, replace
-from itertools import count
 
 from nightloop.models.parse import parse
 from nightloop.runs.records import Candidate, candidate_id
@@ -36,8 +35,7 @@ def walk(situation: Situation) -> Proposal | None:
     history, in_epochs = situation.history, situation.config.search.strategy == "auto"
     waiting: list[Chain] = []
     unvisited = [Chain(**chain) for chain in situation.saved.get("chains", [])]
-    numbers = count(situation.saved.get("chains_started", 0))
-    next_number = next(numbers)
+    started = situation.saved.get("chains_started", 0)
     ended: set[str] = set()
     origins = best_of_each_setting(history)
     if not in_epochs:
@@ -50,7 +48,8 @@ def walk(situation: Situation) -> Proposal | None:
             origin = next((best for best in origins if best.setting_id not in taken), None)
             if origin is None:
                 break
-            chain, next_number = Chain(next_number, origin.id, origin.id), next(numbers)
+            chain = Chain(started, origin.id, origin.id)
+            started += 1
         advanced = _advance(chain, situation)
         if advanced is None:
             ended.add(history.candidates[chain.origin].setting_id)
@@ -62,7 +61,7 @@ def walk(situation: Situation) -> Proposal | None:
         chain = replace(chain, trials=chain.trials + 1)
         going_on = [] if in_epochs and chain.trials >= EPOCH_TRIALS else [chain]
         chains = [asdict(each) for each in waiting + going_on + unvisited]
-        return Proposal(needed, "mcmc", {"chains": chains, "chains_started": next_number})
+        return Proposal(needed, "mcmc", {"chains": chains, "chains_started": started})
     return None
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nightloop.models.canonical import Json, canonical
-from nightloop.models.fields import Field, Fields, SettingError
+from nightloop.models.fields import Field, Fields, SettingError, path_text
 from nightloop.models.parse import parse
 from nightloop.models.setting import Setting
 from nightloop.models.specs import MECHANISMS
@@ -36,7 +36,7 @@ class Site:
 
     @property
     def path(self) -> str:
-        return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in (*self.place, self.key))[1:]
+        return path_text([*self.place, self.key])
 
     def describe(self, value: Any) -> str:
         where = f" in layers {','.join(map(str, self.layers))}" if self.layers else ""

@@ -27,8 +27,9 @@ def site_weight(site_name: str, group: str | None, weak_weight: float) -> float:
 def bound_paths(setting: Setting) -> dict[str, dict[str, list[str]]]:
     """The groups that bind to something in this setting, with the JSON paths of their members and weak fields."""
     bound: dict[str, dict[str, list[str]]] = {}
+    own_sites = sites(setting)
     for group, lock in GROUPS.items():
-        for site in sites(setting):
+        for site in own_sites:
             if site.name in lock.members + lock.weak:
                 paths = bound.setdefault(group, {"members": [], "weak": []})
                 paths["members" if site.name in lock.members else "weak"].append(site.path)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import tee
 from statistics import fmean
 
 import optuna
@@ -22,8 +23,9 @@ LEADING_SETTINGS = 32
 
 def tune(situation: Situation) -> Proposal | None:
     history, space = situation.history, situation.config.space
-    for parent in (best_of_each_setting(history) or _failed_starts(history))[:LEADING_SETTINGS]:
-        for params in _suggestions(situation):
+    parents = (best_of_each_setting(history) or _failed_starts(history))[:LEADING_SETTINGS]
+    for parent, suggestions in zip(parents, tee(_suggestions(situation), len(parents)), strict=True):
+        for params in suggestions:
             if candidate_id(parent.setting_id, params) not in history.candidates:
                 changed = [name for name in space if params[name] != parent.params.get(name)]
                 edit = ", ".join(f"{name.removeprefix(PREFIX)} {params[name]}" for name in changed)
