@@ -47,12 +47,12 @@ def anchor_trial(task: ReadyTask, name: str, seconds: float, seed: int) -> Resul
 
 def run_interleaved(trials: Sequence[Callable[[int], Result]], seeds: int) -> list[list[Result]]:
     """Each trial on each seed. Seeds are the outer loop, so that a slow minute is spread over the contestants."""
-    with ProcessPoolExecutor(usable_cores(), get_context("spawn"), _start_worker) as pool:
+    with ProcessPoolExecutor(usable_cores(), get_context("spawn"), start_worker) as pool:
         futures = [pool.submit(trial, seed) for seed in range(seeds) for trial in trials]
         return [[future.result() for future in futures[index :: len(trials)]] for index in range(len(trials))]
 
 
-def _start_worker() -> None:
+def start_worker() -> None:
     warm_up(Hardware.take(threads=1))
 
 

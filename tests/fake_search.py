@@ -5,7 +5,9 @@ import random
 from types import SimpleNamespace
 
 from nightloop.orchestrator.engine import Engine, Limits
-from nightloop.orchestrator.task import open_task, read_starts
+from nightloop.orchestrator.machine import Seat
+from nightloop.orchestrator.plan import search_plan
+from nightloop.orchestrator.task import open_task
 from nightloop.runs.ledger import open_ledger
 from nightloop.runs.records import Point, State
 from nightloop.runs.workspace import Workspace
@@ -20,9 +22,9 @@ def landscape(job, best_rate=0.008):
 
 
 class FormulaWorker:
-    def __init__(self, formula):
+    def __init__(self, formula, device):
         self.formula, self.flight = formula, None
-        self.seat, self.hardware = SimpleNamespace(memory=10**9), {"device": "abacus"}
+        self.seat, self.hardware = Seat(1, 10**9, None), {"device": device}
 
     @property
     def idle(self):
@@ -36,13 +38,13 @@ class FormulaWorker:
         return flight and (flight, self.formula(flight.job))
 
 
-def search(folder, trials=math.inf, formula=landscape, workers=1, turns=10_000, seconds=math.inf):
+def search(folder, trials=math.inf, formula=landscape, workers=1, turns=10_000, seconds=math.inf, device="abacus"):
     """After `turns` the engine is dropped as a kill would drop it."""
     workspace = Workspace(folder)
     with workspace.engine_lock(), open_ledger(workspace.ledger, create=True) as ledger:
         task = open_task(workspace, ledger, report=lambda text: None)
-        engine = Engine(workspace.config, read_starts(workspace), task, ledger, Limits(trials, seconds))
-        pool = [FormulaWorker(formula) for _ in range(workers)]
+        engine = Engine(search_plan(workspace), task, ledger, Limits(trials, seconds))
+        pool = [FormulaWorker(formula, device) for _ in range(workers)]
         for _ in range(turns):
             if reason := engine.stop_reason():
                 engine.close(reason)

@@ -10,9 +10,11 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from nightloop.cli.output import compact, console, say, table
+from nightloop.cli.output import compact, console, progress_console, table
+from nightloop.cli.reports import trial_note, verdict_line
 from nightloop.orchestrator.engine import Engine
-from nightloop.runs.records import Trial
+from nightloop.runs.leaderboard import row
+from nightloop.runs.records import Ruling, Trial
 from nightloop.runs.units import format_duration
 
 if TYPE_CHECKING:
@@ -25,6 +27,10 @@ class LiveDisplay:
     def __init__(self, live: Live) -> None:
         self._live = live
         self._introduced = False
+        self._rulings: int | None = None
+
+    def _say(self, text: str, style: str | None = None) -> None:
+        self._live.console.print(text, style=style, soft_wrap=True)
 
     def phase(self, text: str) -> None:
         self._live.update(Spinner("dots", Text(text)))
@@ -37,23 +43,31 @@ class LiveDisplay:
             self._introduced = True
             budget = engine.task.budget
             each = format_duration(budget.seconds) if budget.seconds else f"{budget.tokens:,} tokens"
-            say(f"{engine.config.name}: {engine.config.goal}", style="bold")
-            say(f"{len(workers)} x {hardware['device']} ({hardware['precision']}), {each} a trial. Ctrl-C stops.")
+            self._say(f"{engine.config.name}: {engine.config.goal}", style="bold")
+            self._say(f"{len(workers)} x {hardware['device']} ({hardware['precision']}), {each} a trial. Ctrl-C stops.")
         for trial in finished:
-            _print_result(engine, trial)
-        if console.is_terminal:
+            self._say(*_result(engine, trial))
+        closed = [verdict for verdict in engine.history.verdicts if verdict.ruling is not Ruling.OPEN]
+        if self._rulings is not None and not engine.history.turns["compare"]:
+            for verdict in closed[self._rulings :]:
+                self._say(
+                    f"{'':>5}  {verdict_line(engine.history, verdict)}",
+                    "bold green" if verdict.ruling.crowns else "bold",
+                )
+        self._rulings = len(closed)
+        if self._live.console.is_terminal:
             rows = [_worker_row(engine, worker) for worker in workers]
             headers = [">trial", "name", "proposer", "budget", ">loss", ">tokens/s", "now"]
             self._live.update(Group(Text(), table(headers, rows), Text(_summary(engine), style="bold")))
 
 
-def _print_result(engine: Engine, trial: Trial) -> None:
+def _result(engine: Engine, trial: Trial) -> tuple[str, str | None]:
     candidate = engine.history.candidates[trial.candidate]
     leads = trial.score is not None and engine.history.leader() is candidate
     result = trial.state.value if trial.score is None else f"{trial.score:.4f}{'*' * leads}"
-    note = trial.reason or (f"seed {trial.seed}" if trial.proposer == "repeat" else candidate.edit)
+    note = trial_note(engine.history, trial)
     style = "red" if trial.score is None else "green" if leads else None
-    say(f"{trial.id:>5}  {candidate.name:<23} {trial.proposer:<7} {result:<8} {note}".rstrip(), style)
+    return f"{trial.id:>5}  {candidate.name:<23} {trial.proposer:<7} {result:<8} {note}".rstrip(), style
 
 
 def _worker_row(engine: Engine, worker: "Worker") -> list[object]:
@@ -75,12 +89,13 @@ def _summary(engine: Engine) -> str:
         f"{engine.history.finished}{f' of {trials}' if math.isfinite(trials) else ''} trials",
         format_duration(int(engine.elapsed)) + (f" of {format_duration(seconds)}" if math.isfinite(seconds) else ""),
     ]
-    if leader := engine.history.leader():
-        parts.append(f"leader {leader.name} {engine.history.mean(leader.id):.4f}")
+    if (champion := engine.history.champion()) and (figure := row(engine.history, champion)):
+        parts.append(f"champion {champion.name} {figure.score:.4f}")
     return " | ".join([*parts, f"bigram {engine.facts['baselines']['bigram']:.4f}"])
 
 
 @contextmanager
-def live_display() -> Iterator[LiveDisplay]:
-    with Live(console=console, transient=True, refresh_per_second=2) as live:
+def live_display(aside: bool = False) -> Iterator[LiveDisplay]:
+    """`aside` keeps standard output for the results."""
+    with Live(console=progress_console if aside else console, transient=True, refresh_per_second=2) as live:
         yield LiveDisplay(live)

@@ -31,17 +31,14 @@ def run(
     duration: Annotated[str | None, typer.Option("--for", metavar="2h", help="Stop after this much more.")] = None,
 ) -> None:
     """Search until a limit, or until Ctrl-C. Run again, it carries on."""
-    try:
-        seconds = None if duration is None else parse_duration(duration)
-    except ValueError as error:
-        raise InputError(f"--for: {error}.") from None
-    workspace = open_workspace(context.obj)
+    seconds, workspace = seconds_in(duration, "--for"), open_workspace(context.obj)
 
     from nightloop.cli.live import live_display
+    from nightloop.orchestrator.plan import search_plan
     from nightloop.orchestrator.session import run_search
 
     with live_display() as display:
-        ending = run_search(workspace, display, trials, seconds)
+        ending = run_search(search_plan(workspace), display, trials, seconds)
     search = snapshot(workspace)
     say(f"\nStopped: {ending.reason}.\n")
     print_leaderboard(search, top=10)
@@ -52,6 +49,13 @@ def run(
         cause = "No trial got a score" if search.history.counts[State.DONE] == 0 else "Trials keep being lost"
         raise NightloopError(f"{cause}. The last one: {last.reason}. See `nightloop trials`.")
     _suggest_next_steps(search.history.finished if workspace.config.budget.trials else None)
+
+
+def seconds_in(duration: str | None, option: str) -> float | None:
+    try:
+        return None if duration is None else parse_duration(duration)
+    except ValueError as error:
+        raise InputError(f"{option}: {error}.") from None
 
 
 def _suggest_next_steps(trials_at_limit: int | None) -> None:

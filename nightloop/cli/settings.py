@@ -21,7 +21,6 @@ from nightloop.models.schema import json_schema
 from nightloop.models.setting import Setting
 from nightloop.runs.leaderboard import snapshot
 from nightloop.runs.workspace import Workspace, find_root
-from nightloop.search.locks import bound_paths
 
 commands, setting_commands = typer.Typer(), typer.Typer(no_args_is_help=True)
 commands.add_typer(setting_commands, name="setting", help="Work with settings, the JSON that describes a model.")
@@ -67,8 +66,13 @@ def check(context: typer.Context, name: Name, as_json: AsJson = False) -> None:
 @setting_commands.command()
 def show(context: typer.Context, name: Name, as_json: AsJson = False) -> None:
     """Every sublayer that runs, the model's size, and the lock groups with their fields."""
+    from nightloop.orchestrator.plan import read_moves
+    from nightloop.search.locks import BUILTIN, bound_paths
+
     document, setting = _resolve(name, context.obj)
-    facts, rows, groups = summary(document, setting), layer_table(setting), bound_paths(setting)
+    root = find_root(context.obj)
+    groups = bound_paths(setting, read_moves(Workspace(root), []).groups if root else BUILTIN)
+    facts, rows = summary(document, setting), layer_table(setting)
     if as_json:
         return print_json(facts | {"setting": canonical(setting), "layers": rows, "lock_groups": groups})
     _print_summary(name, facts)

@@ -1,6 +1,7 @@
 """The one shortest spelling of a setting, and its description length."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from nightloop.models.fields import Values, without_defaults
@@ -15,6 +16,11 @@ def nodes(document: object) -> int:
     if isinstance(document, dict):
         return len(document) + sum(map(nodes, document.values()))
     return sum(map(nodes, document)) if isinstance(document, list) else 0
+
+
+@lru_cache(16384)
+def description_length(setting: Setting) -> int:
+    return nodes(canonical(setting))
 
 
 def canonical(setting: Setting) -> Json:

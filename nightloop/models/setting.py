@@ -116,6 +116,9 @@ class Setting:
     loops: tuple[Loop, ...]
     head: Values
 
+    def __hash__(self) -> int:
+        return hash(self.id)
+
     @cached_property
     def id(self) -> str:
         # Defaults stay out of the hash, so that a field added to the language changes no stored id.

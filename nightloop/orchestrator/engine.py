@@ -1,19 +1,22 @@
-"""The loop: propose, run, record. Whatever it must not forget is in the ledger before it acts on it."""
+"""The loop: propose, run, record, judge. Whatever it must not forget is in the ledger before it acts on it."""
 
 import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
+from statistics import median
 from typing import TYPE_CHECKING, Any
 
-from nightloop.models.setting import Setting
+from nightloop.orchestrator.plan import Plan
 from nightloop.orchestrator.task import ReadyTask
-from nightloop.runs.config import Config
+from nightloop.runs.history import machine_of
 from nightloop.runs.ledger import Ledger
 from nightloop.runs.records import Point, State, Trial
 from nightloop.runs.units import format_duration
 from nightloop.search.proposal import Situation
-from nightloop.search.strategy import next_seed, propose, target_reached
+from nightloop.search.strategy import starts_done
+from nightloop.search.verdicts import next_ruling, target_reached
 from nightloop.training.job import Outcome
 
 if TYPE_CHECKING:
@@ -23,6 +26,7 @@ ATTEMPTS = 3
 """How often the machine may lose a trial before that is recorded as its result."""
 LOST_IN_A_ROW = 3
 CLOCK_SAVE_SECONDS = 5
+PACE_TRIALS = 32
 
 
 @dataclass(frozen=True)
@@ -34,17 +38,16 @@ class Limits:
 
 
 class Engine:
-    def __init__(
-        self, config: Config, starts: list[tuple[str, Setting]], task: ReadyTask, ledger: Ledger, limits: Limits
-    ) -> None:
-        self.config, self.task, self.limits = config, task, limits
-        self._starts, self._ledger = starts, ledger
+    def __init__(self, plan: Plan, task: ReadyTask, ledger: Ledger, limits: Limits) -> None:
+        self.config, self.task, self.limits = plan.workspace.config, task, limits
+        self._plan, self._ledger = plan, ledger
         ledger.requeue_interrupted()
         self.history, self.facts = ledger.history(), ledger.facts()
         self._queue = [trial.id for trial in self.history.trials.values() if trial.state is State.QUEUED]
         self._clock_zero: float | None = None
         self._proposers_dry = False
         self._lost_in_a_row = 0
+        self._judge()  # a kill may have come between a result and its ruling
 
     @property
     def elapsed(self) -> float:
@@ -73,13 +76,15 @@ class Engine:
     def turn(self, workers: Sequence["Worker"]) -> list[Trial]:
         """Record what has ended, and give every idle worker a trial. Returns the trials that finished."""
         ended = [self._record(*result, worker.hardware) for worker in workers if (result := worker.poll())]
-        for worker in workers:
-            if worker.idle and self._may_launch() and (trial := self._next_trial()):
+        fit = self._alike(workers)
+        for worker in fit:
+            if worker.idle and self._may_launch() and (trial := self._next_trial(len(fit))):
                 if self._clock_zero is None:
                     self._clock_zero = time.monotonic() - self.elapsed
                 self._store(replace(trial, state=State.RUNNING, started=time.time()))
                 candidate = self.history.candidates[trial.candidate]
-                worker.launch(trial.id, self.task.job(candidate, trial.seed, worker.seat.memory))
+                may_rerun = trial.machine_faults + 1 < ATTEMPTS
+                worker.launch(trial.id, self.task.job(candidate, trial.seed, worker.seat, may_rerun))
         if self.elapsed - self.facts.get("elapsed", 0.0) > CLOCK_SAVE_SECONDS:
             self._ledger.note(self._remember(elapsed=self.elapsed))
         return [trial for trial in ended if trial.state.finished]
@@ -96,22 +101,47 @@ class Engine:
         room = self.history.finished + self.history.counts[State.RUNNING] < self.limits.trials
         return room and self._time_for_a_trial() and self.stop_reason() is None
 
-    def _next_trial(self) -> Trial | None:
+    def _alike(self, workers: Sequence["Worker"]) -> Sequence["Worker"]:
+        """Under a time budget only the first worker's kind of hardware trains, and only its results are ranked."""
+        if self.task.budget.tokens:
+            return workers
+        if workers[0].hardware and (machine := machine_of(workers[0].hardware)) != self.history.machine:
+            self._ledger.note(self._remember(machine=machine))
+            self.history = self._ledger.history()
+        return [w for w in workers if workers[0].hardware and machine_of(w.hardware) == self.history.machine]
+
+    def _horizon(self, workers: int) -> float:
+        """How many trials the search will have at its limit, so that some can be kept for a closing verdict."""
+        latest = islice(reversed(self.history.trials.values()), PACE_TRIALS)
+        lengths = [trial.ended - trial.started for trial in latest if trial.ended and trial.started]
+        length = max(median(lengths) if lengths else 0, self.task.budget.seconds or 0)
+        if math.isinf(self.limits.seconds) or length <= 0:
+            return self.limits.trials
+        return min(
+            self.limits.trials, self.history.finished + int(workers * (self.limits.seconds - self.elapsed) / length)
+        )
+
+    def _situation(self, horizon: float = math.inf) -> Situation:
+        return Situation(self.config, self._plan.starts, self._plan.moves, self.history, self.facts, horizon)
+
+    def _next_trial(self, workers: int) -> Trial | None:
         if self._queue:
             return self.history.trials[self._queue.pop(0)]
         if self._proposers_dry:
             return None
-        proposal = propose(Situation(self.config, self._starts, self.history, self.facts))
-        if proposal is None:
+        situation = self._situation(self._horizon(workers))
+        if (proposal := self._plan.propose(situation)) is None:
             self._proposers_dry = True
+            self._ledger.note(self._remember(**situation.news))
             return None
-        candidate = proposal.candidate
-        seed = next_seed(self.history, candidate.id, self.config.search.seed)
-        trial = Trial(len(self.history.trials) + 1, candidate.id, seed, proposal.proposer)
-        self._ledger.enqueue(candidate, trial, self._remember(**proposal.save))
-        self.history.candidates.setdefault(candidate.id, candidate)
-        self.history.put(trial)
+        trial = proposal.enter(situation)
+        self._ledger.enqueue(proposal.candidate, trial, proposal.verdict, self._remember(**situation.news))
         return trial
+
+    def _judge(self) -> None:
+        if verdict := next_ruling(self.history, self.history.title is not None or starts_done(self._situation())):
+            self._ledger.rule(verdict)
+            self.history.rule(verdict)
 
     def _record(self, flight: "Flight", outcome: Outcome, hardware: dict[str, Any]) -> Trial:
         trial = self.history.trials[flight.trial]
@@ -133,14 +163,13 @@ class Engine:
             hardware=hardware,
             ended=time.time(),
         )
-        return self._store(finished, flight.curve)
+        self._store(finished, flight.curve)
+        self._judge()
+        return finished
 
     def _store(self, trial: Trial, curve: Sequence[Point] = ()) -> Trial:
-        before = self.history.leader()
         self.history.put(trial)
-        replaced = before is not None and before is not self.history.leader()
-        news = self._remember(elapsed=self.elapsed, promotions=self.facts.get("promotions", 0) + replaced)
-        self._ledger.update(trial, curve, news)
+        self._ledger.update(trial, curve, self._remember(elapsed=self.elapsed))
         return trial
 
     def _remember(self, **news: Any) -> dict[str, Any]:

@@ -24,6 +24,8 @@ class Seat:
     threads: int
     memory: int
     gpu: int | None
+    cpu_share: float = 1.0
+    """Below 1 if the workers have more threads than the machine has cores."""
 
 
 def usable_cores() -> int:
@@ -77,4 +79,5 @@ def take_seats(wanted: Workers) -> Iterator[list[Seat]]:
         room = min(usable_cores() // wanted.cpus, memory // (wanted.memory or LEAST_WORKER_MEMORY))
         # Workers on unlike devices could not be compared, so with GPUs there is none on the CPU.
         devices: Sequence[int | None] = held or [None] * (wanted.count or max(1, room))
-        yield [Seat(wanted.cpus, wanted.memory or memory // len(devices), gpu) for gpu in devices]
+        share = min(1.0, usable_cores() / (len(devices) * wanted.cpus))
+        yield [Seat(wanted.cpus, wanted.memory or memory // len(devices), gpu, share) for gpu in devices]

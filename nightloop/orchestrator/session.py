@@ -13,10 +13,11 @@ from nightloop.orchestrator.actor import worker_environment
 from nightloop.orchestrator.cluster import local_ray
 from nightloop.orchestrator.engine import Engine, Limits
 from nightloop.orchestrator.machine import take_seats
-from nightloop.orchestrator.task import open_task, read_starts
+from nightloop.orchestrator.plan import Plan
+from nightloop.orchestrator.task import open_task
 from nightloop.runs.ledger import open_ledger
 from nightloop.runs.mirror import BackgroundMirror
-from nightloop.runs.records import Trial
+from nightloop.runs.records import State, Trial
 from nightloop.runs.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -38,14 +39,14 @@ class Ending:
     mlflow_fault: str | None
 
 
-def run_search(workspace: Workspace, display: Display, trials: int | None, more_seconds: float | None) -> Ending:
+def run_search(plan: Plan, display: Display, trials: int | None, more_seconds: float | None) -> Ending:
     """`trials` replaces budget.trials, and `more_seconds` what is left of budget.total."""
-    config, starts = workspace.config, read_starts(workspace)
+    workspace, config = plan.workspace, plan.workspace.config
     with workspace.engine_lock(), open_ledger(workspace.ledger, create=True) as ledger:
-        task = open_task(workspace, ledger, display.phase)
+        task = open_task(workspace, ledger, display.phase, plan.split)
         seconds = ledger.facts().get("elapsed", 0) + more_seconds if more_seconds else config.budget.total
         limits = Limits(trials or config.budget.trials or math.inf, seconds or math.inf)
-        engine, mirror = Engine(config, starts, task, ledger, limits), BackgroundMirror(workspace)
+        engine, mirror = Engine(plan, task, ledger, limits), BackgroundMirror(workspace)
         finished_before = engine.history.finished
         ledger.note({"stopped": None})  # and so it stays if we are killed
         try:
@@ -59,7 +60,7 @@ def run_search(workspace: Workspace, display: Display, trials: int | None, more_
         if engine.history.finished > (finished_before if reason == INTERRUPTED else 0):
             display.phase("Bringing MLflow up to date")
             mirror.close(patience=3 if reason == INTERRUPTED else 30)
-    nothing_scored = engine.history.finished > 0 and engine.history.leader() is None
+    nothing_scored = engine.history.finished > 0 and not engine.history.counts[State.DONE]
     return Ending(reason, engine.broken or (nothing_scored and reason != INTERRUPTED), mirror.fault)
 
 

@@ -1,13 +1,11 @@
-"""Making a task ready: its start settings, its corpus, and the check that a resume compares like with like."""
+"""Making a task ready: its corpus, and the check that a resume compares like with like."""
 
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nightloop.errors import InputError
-from nightloop.models.anchors import setting_files
-from nightloop.models.files import load
-from nightloop.models.setting import Setting
+from nightloop.orchestrator.machine import Seat
 from nightloop.runs.config import Task
 from nightloop.runs.ledger import Ledger
 from nightloop.runs.records import Candidate
@@ -24,20 +22,11 @@ class ReadyTask:
     corpus: Corpus
     protocol: Protocol
     budget: TrialBudget
+    split: str = "validation"
 
-    def job(self, candidate: Candidate, seed: int, memory: int) -> Job:
-        return Job(candidate.setting, candidate.params, seed, self.corpus.folder, self.protocol, self.budget, memory)
-
-
-def read_starts(workspace: Workspace) -> list[tuple[str, Setting]]:
-    task, starts = workspace.config.task, []
-    for index, entry in enumerate(task.start):
-        try:
-            for path in setting_files(entry, workspace.root):
-                starts.append((path.stem, load(path, vocab_size=task.vocab_size, context=task.context)))
-        except InputError as error:
-            raise workspace.file.error(("task", "start", index), str(error)) from None
-    return starts
+    def job(self, candidate: Candidate, seed: int, seat: Seat, may_rerun: bool) -> Job:
+        shared = (self.corpus.folder, self.protocol, self.budget, seat.memory, self.split, seat.cpu_share)
+        return Job(candidate.setting, candidate.params, seed, *shared, may_rerun)
 
 
 def protocol_of(task: Task) -> Protocol:
@@ -58,7 +47,7 @@ def prepare_task(workspace: Workspace, report: Report, kept: Corpus | None = Non
     return ReadyTask(kept, protocol, TrialBudget(budget.seconds, budget.tokens))
 
 
-def open_task(workspace: Workspace, ledger: Ledger, report: Report) -> ReadyTask:
+def open_task(workspace: Workspace, ledger: Ledger, report: Report, split: str = "validation") -> ReadyTask:
     """The first run records what its scores depend on, and every later one must agree with that."""
     facts, config = ledger.facts(), workspace.config
     fingerprint: dict[str, Any] = {
@@ -81,11 +70,11 @@ def open_task(workspace: Workspace, ledger: Ledger, report: Report) -> ReadyTask
     news: dict[str, Any] = {"data": config.task.data, "corpus": task.corpus.folder.name}
     if not recorded:
         report("Counting the baselines")
-        news["baselines"] = count_baselines(task.corpus, task.protocol)
+        news["baselines"] = count_baselines(task.corpus, task.protocol, split)
         news["fingerprint"] = fingerprint | {"task.data": task.corpus.id}
         news["search_id"] = uuid.uuid4().hex
     ledger.note(news)
-    return task
+    return replace(task, split=split)
 
 
 def _require_same(workspace: Workspace, recorded: dict[str, Any], present: dict[str, Any]) -> None:

@@ -19,6 +19,7 @@ from nightloop.training.job import Job, Outcome
 
 START_SECONDS = 300
 START_ATTEMPTS = 3
+PAUSE_SECONDS = 2
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Flight:
     events: Any
     began: float = field(default_factory=time.monotonic)
     heard: float = field(default_factory=time.monotonic)
+    watched: float = field(default_factory=time.monotonic)
     phase: str = "building"
     curve: list[Point] = field(default_factory=list)
 
@@ -114,6 +116,10 @@ class Worker:
 
     def _breach(self, flight: Flight) -> str | None:
         now, budget, grace = time.monotonic(), flight.job.budget.seconds, format_duration(self._grace)
+        if (pause := now - flight.watched) > PAUSE_SECONDS:
+            # We were stopped or asleep ourselves, and very likely so was the trial. That is not its fault.
+            flight.began, flight.heard = flight.began + pause, min(now, flight.heard + pause)
+        flight.watched = now
         if now - flight.heard > self._grace:
             return f"timed out: no sign of life for {grace} (budget.grace) while {flight.phase}"
         if budget and now - flight.began > budget + self._grace:

@@ -63,14 +63,27 @@ class Budget(Section):
         return None if self.tokens else self.trial or DEFAULT_TRIAL_SECONDS
 
 
+class Group(Section):
+    members: Names
+    weak_lock: Names = Field(default=[])
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_members(cls, written: Any) -> Any:
+        return written if isinstance(written, dict) else {"members": written}
+
+
 class Locks(Section):
-    entry_weight: Weight = 0.05
+    entry_weight: Weight = 0.1
     weak_weight: Weight = 0.1
     inner_steps: Annotated[Whole, Field(ge=1, le=100)] = 4
+    builtin: bool = True
+    groups: dict[str, Group] = Field(default={})
+    domains: dict[str, Any] = Field(default={})
 
 
 class Search(Section):
-    strategy: Word[Literal["auto", "mcmc", "optuna", "none"]] = "auto"
+    strategy: Word[Literal["auto", "mcmc", "optuna", "random", "grid", "none"]] = "auto"
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
     temperature: Annotated[Real, Field(gt=0)] = 0.02
     node_cost: Weight = 0.05

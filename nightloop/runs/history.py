@@ -1,22 +1,49 @@
-"""Every candidate and trial of a search, in memory, with the ranking that follows from them."""
+"""Every candidate, trial and verdict of a search, in memory, with the ranking that follows from them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from statistics import fmean
+from typing import Any
 
 from nightloop.errors import InputError
-from nightloop.runs.records import Candidate, State, Trial
+from nightloop.runs.records import Candidate, Ruling, State, Trial, Verdict
+
+RankKey = tuple[bool, float, int]
+
+
+def machine_of(hardware: Mapping[str, Any]) -> str:
+    """What decides how far a timed trial gets."""
+    return ", ".join(str(hardware[key]) for key in ("device", "precision") if key in hardware) + (
+        f", {threads} threads" if (threads := hardware.get("threads", 1)) > 1 else ""
+    )
 
 
 class History:
-    def __init__(self, candidates: Iterable[Candidate] = (), trials: Iterable[Trial] = ()) -> None:
+    """Under a time budget `machine` is the present one, and results from any other are not alike."""
+
+    def __init__(
+        self,
+        candidates: Iterable[Candidate] = (),
+        trials: Iterable[Trial] = (),
+        verdicts: Iterable[Verdict] = (),
+        machine: str | None = None,
+    ) -> None:
         self.candidates = {candidate.id: candidate for candidate in candidates}
         self.trials: dict[int, Trial] = {}
+        self.verdicts: list[Verdict] = []
+        self.title: Verdict | None = None
+        """The verdict that made the present champion."""
+        self.machine = machine
         self.counts: Counter[State] = Counter()
+        self.turns: Counter[str] = Counter()
+        """Trials by proposer."""
         self._ids_of: dict[str, list[int]] = defaultdict(list)
-        self._rank_keys: dict[str, tuple[bool, float, int]] = {}
+        self._rank_keys: dict[str, RankKey] = {}
+        self._unlike_keys: dict[str, RankKey] = {}
         for trial in trials:
             self.put(trial)
+        for verdict in verdicts:
+            self.rule(verdict)
 
     def put(self, trial: Trial) -> None:
         """Add a trial, or replace it by its next state."""
@@ -24,33 +51,74 @@ class History:
             self.counts[earlier.state] -= 1
         else:
             self._ids_of[trial.candidate].append(trial.id)
+            self.turns[trial.proposer] += 1
         self.counts[trial.state] += 1
         self.trials[trial.id] = trial
-        if scores := self.scores(trial.candidate):
-            own = self.trials_of(trial.candidate)
-            # Dropping a seed that diverged would flatter the mean, so such a candidate ranks after all others.
-            self._rank_keys[trial.candidate] = (any(t.at_fault for t in own), fmean(scores), own[0].id)
+        if trial.state.finished:
+            alike = self.is_alike(trial)
+            own = self.alike(trial.candidate) if alike else self.unlike(trial.candidate)
+            if scores := [one.score for one in own if one.score is not None]:
+                # Dropping a seed that diverged would flatter the mean, so such a candidate ranks after all others.
+                key = (any(one.at_fault for one in own), fmean(scores), own[0].id)
+                (self._rank_keys if alike else self._unlike_keys)[trial.candidate] = key
+
+    def rule(self, verdict: Verdict) -> None:
+        """Add a verdict, or replace the open one by its next state."""
+        self.verdicts[verdict.id - 1 :] = [verdict]
+        if verdict.ruling.crowns:
+            self.title = verdict
 
     @property
     def finished(self) -> int:
         return sum(count for state, count in self.counts.items() if state.finished)
 
+    @property
+    def open_verdict(self) -> Verdict | None:
+        return next((verdict for verdict in self.verdicts[-1:] if verdict.ruling is Ruling.OPEN), None)
+
+    @property
+    def promotions(self) -> int:
+        return sum(verdict.ruling is Ruling.BETTER for verdict in self.verdicts)
+
+    def is_alike(self, trial: Trial) -> bool:
+        return not (self.machine and trial.hardware) or machine_of(trial.hardware) == self.machine
+
     def trials_of(self, candidate: str) -> list[Trial]:
         return [self.trials[number] for number in self._ids_of.get(candidate, ())]
 
+    def alike(self, candidate: str) -> list[Trial]:
+        trials = self.trials_of(candidate)
+        return list(filter(self.is_alike, trials)) if self.machine else trials
+
+    def unlike(self, candidate: str) -> list[Trial]:
+        """Its trials on the last machine other than this."""
+        trials = [trial for trial in self.trials_of(candidate) if not self.is_alike(trial)]
+        return [trial for trial in trials if machine_of(trial.hardware) == machine_of(trials[-1].hardware)]
+
     def scores(self, candidate: str) -> list[float]:
-        return [trial.score for trial in self.trials_of(candidate) if trial.score is not None]
+        return [trial.score for trial in self.alike(candidate) if trial.score is not None]
 
     def mean(self, candidate: str) -> float | None:
         return self._rank_keys[candidate][1] if candidate in self._rank_keys else None
 
-    def ranked(self) -> list[Candidate]:
-        """The candidates that have a score, lowest mean first."""
-        return [self.candidates[key] for key in sorted(self._rank_keys, key=self._rank_keys.__getitem__)]
+    def ranked(self, alike: bool = True) -> list[Candidate]:
+        """The candidates that have a score on this machine, or else on another, lowest mean first."""
+        keys = self._rank_keys if alike else self._unlike_keys
+        return [self.candidates[key] for key in sorted(keys, key=keys.__getitem__)]
 
     def leader(self) -> Candidate | None:
+        """The one that looks best, which may be luck."""
         best = min(self._rank_keys, key=self._rank_keys.__getitem__, default=None)
         return self.candidates[best] if best else None
+
+    def champion(self) -> Candidate | None:
+        """Until the start candidates have all run, the leader stands in."""
+        return self.candidates[self.title.challenger] if self.title else self.leader()
+
+    def since_title(self) -> list[Trial]:
+        """The champion's trials that had no part in making it champion."""
+        title = self.title
+        return [trial for trial in self.alike(title.challenger) if trial.id > title.trials] if title else []
 
     def lineage(self, candidate: Candidate) -> list[Candidate]:
         """From the start candidate down to this one."""
@@ -62,8 +130,8 @@ class History:
     def matching(self, text: str) -> list[Candidate]:
         """The candidates that `text` could mean: `champion`, a name, or an id or the start of one."""
         wanted, everyone = text.lower(), self.candidates.values()
-        if wanted == "champion" and (leader := self.leader()):
-            return [leader]
+        if wanted == "champion" and (champion := self.champion()):
+            return [champion]
         named = [candidate for candidate in everyone if candidate.name.lower() == wanted]
         return named or [candidate for candidate in everyone if candidate.id.startswith(wanted)]
 

@@ -1,17 +1,30 @@
 """What the reporting commands show, as plain data. Cheap to import: no torch, Ray, MLflow or Optuna."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from statistics import fmean, stdev
 from typing import Any
 
 from nightloop.runs.history import History
 from nightloop.runs.ledger import open_ledger
 from nightloop.runs.recipe import Params
-from nightloop.runs.records import Candidate, State
+from nightloop.runs.records import Candidate, Ruling, State
 from nightloop.runs.workspace import Workspace
 
-TRUSTED_SEEDS = 3
-"""The leader is rerun until it has this many seeds, and only then can it reach the target."""
+FRESH_SEEDS = 3
+"""A champion is measured on at least this many seeds that did not select it. Only then can it reach the target."""
+
+
+class Standing(StrEnum):
+    CHAMPION = "champion"
+    PROVISIONAL = "champion, not yet measured"
+    LEADER = "unconfirmed leader"
+    ON_TRIAL = "in a verdict"
+    FORMER = "former champion"
+    HELD_OFF = "not proven better"
+    UNLIKE = "other hardware"
+    UNTESTED = ""
 
 
 @dataclass(frozen=True)
@@ -24,14 +37,27 @@ class Row:
     seeds: int
     failed_seeds: int
     champion: bool
+    standing: Standing
     parameters: int
     tokens_per_second: float
     proposer: str
     edit: str
 
 
-def row(history: History, candidate: Candidate, champion: bool) -> Row:
-    scores, trials = history.scores(candidate.id), history.trials_of(candidate.id)
+def row(history: History, candidate: Candidate) -> Row | None:
+    """The champion's figure leaves out the seeds on which it was picked and promoted, once it has others."""
+    champion = candidate is history.champion()
+    choices = [history.since_title() * champion, history.alike(candidate.id), history.unlike(candidate.id)]
+    trials = next((own for own in choices if any(trial.score is not None for trial in own)), None)
+    if trials is None:
+        return None
+    scores = [trial.score for trial in trials if trial.score is not None]
+    if not history.is_alike(trials[0]):
+        standing = Standing.UNLIKE
+    elif champion:
+        standing = Standing.CHAMPION if trials is choices[0] and len(scores) >= FRESH_SEEDS else Standing.PROVISIONAL
+    else:
+        standing = _standing(history, candidate)
     return Row(
         candidate=candidate.id,
         name=candidate.name,
@@ -41,6 +67,7 @@ def row(history: History, candidate: Candidate, champion: bool) -> Row:
         seeds=len(scores),
         failed_seeds=sum(trial.at_fault for trial in trials),
         champion=champion,
+        standing=standing,
         parameters=candidate.parameters,
         tokens_per_second=fmean(trial.tokens_per_second or 0 for trial in trials if trial.state is State.DONE),
         proposer=candidate.proposer,
@@ -48,17 +75,42 @@ def row(history: History, candidate: Candidate, champion: bool) -> Row:
     )
 
 
+def _standing(history: History, candidate: Candidate) -> Standing:
+    last = next((verdict for verdict in reversed(history.verdicts) if verdict.challenger == candidate.id), None)
+    if last is None:
+        return Standing.UNTESTED
+    return (
+        Standing.ON_TRIAL
+        if last.ruling is Ruling.OPEN
+        else Standing.FORMER
+        if last.ruling.crowns
+        else Standing.HELD_OFF
+    )
+
+
+def in_order(history: History) -> list[Candidate]:
+    """The champion, the others by their mean, and last those whose scores are all from other hardware."""
+    everyone = [history.champion(), *history.ranked(), *history.ranked(alike=False)]
+    return list({candidate.id: candidate for candidate in everyone if candidate}.values())
+
+
 def leaderboard(history: History, top: int | None = None) -> list[Row]:
-    return [row(history, candidate, rank == 0) for rank, candidate in enumerate(history.ranked()[:top])]
+    rows = [own for candidate in in_order(history)[:top] if (own := row(history, candidate))]
+    for rank, other in enumerate(rows[1:], 1):
+        if other.standing is Standing.UNTESTED and not other.failed_seeds:
+            if other.score < rows[0].score or rows[0].standing is Standing.UNLIKE:
+                rows[rank] = replace(other, standing=Standing.LEADER)
+            break
+    return rows
 
 
-def interval(scores: list[float]) -> tuple[float, float] | None:
-    """Student's 95% interval for the mean over seeds."""
+def interval(scores: Sequence[float], level: float = 0.95) -> tuple[float, float] | None:
+    """Student's interval for the mean over seeds."""
     if len(scores) < 2:
         return None
     from scipy.special import stdtrit
 
-    reach = float(stdtrit(len(scores) - 1, 0.975)) * stdev(scores) / len(scores) ** 0.5
+    reach = float(stdtrit(len(scores) - 1, (1 + level) / 2)) * stdev(scores) / len(scores) ** 0.5
     return fmean(scores) - reach, fmean(scores) + reach
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from nightloop.errors import NightloopError
 from nightloop.runs.history import History
-from nightloop.runs.records import Candidate, Point, State, Trial
+from nightloop.runs.records import Candidate, Point, Ruling, State, Trial, Verdict
 
-FORMAT = 1
+FORMAT = 2
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS facts (key TEXT PRIMARY KEY, value TEXT NOT NULL);
@@ -27,10 +27,13 @@ CREATE TABLE IF NOT EXISTS trials (
     hardware TEXT NOT NULL, started REAL, ended REAL,
     UNIQUE (candidate, seed), CHECK ((state = 'done') = (score IS NOT NULL)));
 CREATE TABLE IF NOT EXISTS curves (trial INTEGER PRIMARY KEY REFERENCES trials, points TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS verdicts (
+    id INTEGER PRIMARY KEY, challenger TEXT NOT NULL REFERENCES candidates, champion TEXT REFERENCES candidates,
+    test INTEGER NOT NULL, seeds TEXT NOT NULL, ruling TEXT NOT NULL, reason TEXT NOT NULL, trials INTEGER NOT NULL);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
-_JSON_COLUMNS = ("setting", "params", "hardware")
+_JSON_COLUMNS = ("setting", "params", "hardware", "seeds")
 
 
 class Ledger:
@@ -43,7 +46,8 @@ class Ledger:
         with self._db:
             self._db.execute("BEGIN")  # one snapshot, though the engine may be writing
             candidates = [Candidate(**row) for row in self._rows("candidates ORDER BY rowid")]
-            return History(candidates, map(_trial, self._rows("trials ORDER BY id")))
+            trials, verdicts = map(_trial, self._rows("trials ORDER BY id")), self._rows("verdicts ORDER BY id")
+            return History(candidates, trials, map(_verdict, verdicts), self.facts().get("machine"))
 
     def facts(self) -> dict[str, Any]:
         return {row["key"]: json.loads(row["value"]) for row in self._rows("facts")}
@@ -64,12 +68,18 @@ class Ledger:
         with self._db:
             self._note(facts)
 
-    def enqueue(self, candidate: Candidate, trial: Trial, facts: Mapping[str, Any]) -> None:
-        """A proposal, together with the proposers' state after it."""
+    def enqueue(self, candidate: Candidate, trial: Trial, verdict: Verdict | None, facts: Mapping[str, Any]) -> None:
+        """A proposal, together with the verdict that it serves and the proposers' state after it."""
         with self._db:
             self._insert("OR IGNORE INTO candidates", asdict(candidate))  # a repeat's is known
             self._insert("INTO trials", asdict(trial))
+            if verdict:
+                self._insert("OR REPLACE INTO verdicts", asdict(verdict))
             self._note(facts)
+
+    def rule(self, verdict: Verdict) -> None:
+        with self._db:
+            self._insert("OR REPLACE INTO verdicts", asdict(verdict))
 
     def update(self, trial: Trial, curve: Sequence[Point], facts: Mapping[str, Any]) -> None:
         """Move a trial to its next state. A finished trial has a curve, and never changes again."""
@@ -109,6 +119,11 @@ def _trial(row: dict[str, Any]) -> Trial:
     return Trial(**row)
 
 
+def _verdict(row: dict[str, Any]) -> Verdict:
+    row.update(ruling=Ruling(row["ruling"]), seeds=tuple(row["seeds"]))
+    return Verdict(**row)
+
+
 @contextmanager
 def open_ledger(path: Path, *, create: bool = False) -> Iterator[Ledger]:
     """Without `create`, a search that has not started reads as an empty ledger, and no file appears."""
@@ -122,7 +137,7 @@ def open_ledger(path: Path, *, create: bool = False) -> Iterator[Ledger]:
             connection.row_factory = sqlite3.Row
             connection.execute("PRAGMA synchronous = FULL")  # a commit must survive a power cut
             connection.execute("PRAGMA foreign_keys = ON")
-            if version == 0:
+            if version < FORMAT:  # each format has only added tables
                 connection.execute("PRAGMA journal_mode = WAL")  # readers never block the engine
                 connection.executescript(_SCHEMA)
             yield Ledger(connection)

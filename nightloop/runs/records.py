@@ -74,3 +74,38 @@ class Trial:
     @property
     def tokens_per_second(self) -> float | None:
         return self.tokens / self.seconds if self.seconds else None
+
+
+CONFIRMING = ("screen", "verdict", "measure")
+"""The proposers of reruns: of a challenger alone, of both in a verdict's pair, and of the champion alone."""
+
+
+class Ruling(StrEnum):
+    OPEN = "open"
+    FIRST = "first"
+    BETTER = "better"
+    WORSE = "worse"
+    TIE = "tie"
+    FAILED = "failed"
+
+    @property
+    def crowns(self) -> bool:
+        return self in (Ruling.FIRST, Ruling.BETTER)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A challenger against the champion. One is open at a time, and a closed one never changes."""
+
+    id: int
+    challenger: str
+    champion: str | None
+    """None when the title is first given."""
+    test: int
+    """How many challengers this champion has met, this one included."""
+    seeds: tuple[int, ...] = ()
+    """One for each pair of trials that has begun."""
+    ruling: Ruling = Ruling.OPEN
+    reason: str = ""
+    trials: int = 0
+    """How many trials the search had when it closed. Later ones played no part in it."""

@@ -60,13 +60,17 @@ Names = Annotated[
 ]
 
 
+def sentence(complaint: Exception) -> str:
+    return f"{str(complaint).removesuffix('.')}.".replace("?.", "?")
+
+
 def explain(invalid: ValidationError) -> tuple[Key, str]:
     """The first problem: its key, and a sentence with the cause and the mend."""
     problem = invalid.errors()[0]
     cause = problem.get("ctx", {}).get("error")
     key = (*problem["loc"], *(cause.key if isinstance(cause, BadKeyError) else ()))
     if cause is not None:
-        return key, f"{str(cause).removesuffix('.')}.".replace("?.", "?")
+        return key, sentence(cause)
     if problem["type"] == "missing":
         return key, "missing. Add this key."
     mend = problem["msg"].replace("Input should", "It should").partition(", unable")[0].partition(" after val")[0]

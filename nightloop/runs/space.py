@@ -1,6 +1,7 @@
 """The `space` of loop.yaml: the values that each training parameter may take."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,8 @@ from nightloop.runs.recipe import PREFIX, Recipe, Value
 from nightloop.runs.schema import BadKeyError, Real, Section, explain
 from nightloop.runs.yaml_file import Key
 
+GRID_POINTS = 5
+
 
 @dataclass(frozen=True)
 class Range:
@@ -20,6 +23,31 @@ class Range:
     high: float
     log: bool = False
 
+    @property
+    def whole(self) -> bool:
+        return isinstance(self.low, int) and isinstance(self.high, int)
+
+    @property
+    def points(self) -> Sequence[Value]:
+        """What a grid tries: every whole number, or else a few values from bound to bound."""
+        if self.whole and not self.log:
+            return range(int(self.low), int(self.high) + 1)
+        return list(dict.fromkeys(self.at(index / (GRID_POINTS - 1)) for index in range(GRID_POINTS)))
+
+    def at(self, share: float) -> Value:
+        """The value that far along, from 0 to 1."""
+        if self.whole and not self.log:
+            return min(int(self.high), int(self.low) + int(share * (self.high - self.low + 1)))
+        value = self.low * (self.high / self.low) ** share if self.log else self.low + share * (self.high - self.low)
+        return self.readable(value)
+
+    def readable(self, value: float) -> Value:
+        """With no more digits than tell a thousandth of the range apart."""
+        if self.whole:
+            return self.nearest(round(value))
+        span = (self.high - self.low) / max(abs(self.low), abs(self.high)) if self.high > self.low else 1
+        return self.nearest(float(f"{value:.{3 + max(0, int(-math.log10(span)))}g}"))
+
     def nearest(self, value: Value) -> Value:
         assert not isinstance(value, str)
         return min(max(value, self.low), self.high)
@@ -28,6 +56,13 @@ class Range:
 @dataclass(frozen=True)
 class Choices:
     values: tuple[Value, ...]
+
+    @property
+    def points(self) -> Sequence[Value]:
+        return self.values
+
+    def at(self, share: float) -> Value:
+        return self.values[min(len(self.values) - 1, int(share * len(self.values)))]
 
     def nearest(self, value: Value) -> Value:
         if isinstance(value, str):

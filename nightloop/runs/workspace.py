@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from importlib.resources import files
 from pathlib import Path
+from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
@@ -20,12 +22,27 @@ class Workspace:
         self.storage = (self.root / Path(self.config.storage).expanduser()).resolve()
         if self.root.is_relative_to(self.storage) or self.storage.is_file():
             raise self.file.error(("storage",), "state needs a folder of its own. Name one, such as runs.")
-        self.search = self.storage / self.config.name
-        self.ledger = self.search / "ledger.db"
         self.corpora = self.storage / ".cache" / "corpora"
         self.downloads = self.storage / ".cache" / "downloads"
         self.mlflow = self.storage / "mlflow.db"
-        self._engine_lock = self.search / "engine.lock"
+
+    @property
+    def search(self) -> Path:
+        return self.storage / self.config.name
+
+    @property
+    def ledger(self) -> Path:
+        return self.search / "ledger.db"
+
+    @property
+    def _engine_lock(self) -> Path:
+        return self.search / "engine.lock"
+
+    def changed(self, **sections: Any) -> Self:
+        """As if loop.yaml said otherwise."""
+        other = copy(self)
+        other.config = self.config.model_copy(update=sections)
+        return other
 
     def create_storage(self) -> None:
         """Each folder of ours ignores itself in git. One that the user made is left as it is."""

@@ -1,19 +1,20 @@
-"""The walk as a proposer. A chain advances through known candidates, and stops where it needs a trial."""
+"""The exact walk as a proposer. A chain advances through known candidates, and stops where it needs a trial."""
 
 import math
+from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
 
-from nightloop.models.parse import parse
-from nightloop.runs.records import Candidate, candidate_id
-from nightloop.search.edits import domains_around
-from nightloop.search.kernel import Kernel, acceptance
-from nightloop.search.proposal import Proposal, Situation, best_of_each_setting, new_candidate
+from nightloop.runs.history import History
+from nightloop.search.kernel import Kernel, Position
+from nightloop.search.laws import chooser
+from nightloop.search.moves import Design
+from nightloop.search.proposal import Proposal, Situation, proposal_of
 
-EPOCH_TRIALS = 4
-"""Under `auto`, a chain gives way after this many trials to one that starts from the leader and its recipe."""
-PATIENCE = 300
+PATIENCE = 2000
 """A chain that meets nothing new in this many steps has ended."""
-RESTARTS = 8
+DEFAULT_MODE = "default"
 
 
 @dataclass(frozen=True)
@@ -24,80 +25,88 @@ class Chain:
     origin: str
     current: str
     step: int = 0
-    group: str | None = None
+    mode: str | None = None
     steps_left: int = 0
-    """In the present mode: 0 means that the next step draws a new one."""
-    trials: int = 0
+    ended: bool = False
 
 
 def walk(situation: Situation) -> Proposal | None:
     """Advance the first chain that is not waiting. If all are, start one, so that every worker has a trial."""
-    history, in_epochs = situation.history, situation.config.search.strategy == "auto"
-    waiting: list[Chain] = []
-    unvisited = [Chain(**chain) for chain in situation.saved.get("chains", [])]
-    started = situation.saved.get("chains_started", 0)
-    ended: set[str] = set()
-    origins = best_of_each_setting(history)
-    if not in_epochs:
-        origins.sort(key=lambda origin: origin.parent is not None)  # independent chains: the start candidates first
-    while len(ended) < RESTARTS or unvisited:
-        if unvisited:
-            chain = unvisited.pop(0)
-        else:
-            taken = ended | {history.candidates[other.origin].setting_id for other in waiting}
-            origin = next((best for best in origins if best.setting_id not in taken), None)
-            if origin is None:
+    history = situation.history
+    state = _state(situation)
+    situation.news["walk"] = state
+    chains = [Chain(**chain) for chain in state["chains"]]
+    for index in range(len(chains) + len(situation.starts) + 1):
+        if index == len(chains):
+            if (origin := _next_origin(situation, chains)) is None:
                 break
-            chain = Chain(started, origin.id, origin.id)
-            started += 1
-        advanced = _advance(chain, situation)
-        if advanced is None:
-            ended.add(history.candidates[chain.origin].setting_id)
-            continue
-        chain, needed = advanced
-        if needed.id in history.candidates:
-            waiting.append(chain)
-            continue
-        chain = replace(chain, trials=chain.trials + 1)
-        going_on = [] if in_epochs and chain.trials >= EPOCH_TRIALS else [chain]
-        chains = [asdict(each) for each in waiting + going_on + unvisited]
-        return Proposal(needed, "mcmc", {"chains": chains, "chains_started": started})
+            chains.append(Chain(state["earlier_chains"] + index, origin, origin))
+        if not chains[index].ended:
+            chains[index], proposal = _advance(chains[index], situation, state["modes"])
+            state["chains"] = list(map(asdict, chains))
+            if proposal and not _in_flight(history, proposal.candidate.id):
+                return proposal
     return None
 
 
-def _advance(chain: Chain, situation: Situation) -> tuple[Chain, Candidate] | None:
-    """The chain at the first step whose proposal has no result yet, and that proposal."""
-    history, config = situation.history, situation.config
-    kernel = Kernel(config.search, config.task.context, domains_around(parse(history.candidates[chain.origin].setting)))
-    for _ in range(PATIENCE):
-        rng = situation.rng("chain", chain.number, chain.step)
-        group, steps_left = chain.group, chain.steps_left
-        if steps_left == 0:
-            modes = kernel.modes()
-            [group] = rng.choices(list(modes), list(modes.values()))
-            steps_left = config.search.locks.inner_steps if group else 1
-        here = history.candidates[chain.current]
-        setting, current = parse(here.setting), here.id
-        if moves := kernel.moves(setting, group):
-            [move] = rng.choices(moves, [move.probability for move in moves])
-            proposed = kernel.apply(setting, move)
-            # A move with no way back would be rejected whatever its score, so it costs no trial.
-            if proposed and proposed != setting and (ratio := kernel.hastings_ratio(setting, proposed, move, group)):
-                there = candidate_id(proposed.id, here.params)
-                score = _first_score(situation, there)
-                if score is None:
-                    edit = move.site.describe(move.value)
-                    return chain, new_candidate(situation, proposed, here.params, "mcmc", here, edit)
-                energy_now = kernel.energy(setting, history.scores(here.id)[0])
-                if rng.random() < acceptance(energy_now, kernel.energy(proposed, score), ratio):
-                    current = there
-        chain = replace(chain, current=current, step=chain.step + 1, group=group, steps_left=steps_left - 1)
-    return None
+def _state(situation: Situation) -> dict[str, Any]:
+    """An epoch freezes all that the target and the kernel depend on. In a new one, chains go on where they stood."""
+    state = deepcopy(situation.saved.get("walk", {"chains": [], "earlier_chains": 0}))
+    history, moves, origins = situation.history, situation.moves, [design.id for _, design in situation.starts]
+    epoch = [situation.config.search.model_dump(mode="json"), history.machine, origins]
+    if state.get("epoch") == epoch:
+        return state
+    first, chains = state["earlier_chains"] + len(state["chains"]), list[Chain]()
+    for old in (Chain(**chain) for chain in state["chains"]):
+        if old.origin in origins and moves.can_leave(moves.design(history.candidates[old.current])):
+            chains.append(Chain(first + len(chains), old.origin, old.current))
+    return {"epoch": epoch, "chains": list(map(asdict, chains)), "earlier_chains": first, "modes": {}}
 
 
-def _first_score(situation: Situation, candidate: str) -> float | None:
-    """Later seeds are left out, because an energy must not change under the chain. A failure is infinite."""
-    trials = situation.history.trials_of(candidate)
-    if not trials or not trials[0].state.finished:
-        return None
-    return math.inf if trials[0].score is None else trials[0].score
+def _next_origin(situation: Situation, chains: list[Chain]) -> str | None:
+    """The best start with the fewest chains. One whose chain has ended gets no other."""
+    history, spent = situation.history, {chain.origin for chain in chains if chain.ended}
+    scores = {design.id: _first_score(history, design) for _, design in situation.starts}
+    order = {
+        key: (sum(chain.origin == key for chain in chains), math.inf if score is None else score)
+        for key, score in scores.items()
+        if key not in spent and score != math.inf and not (score is None and _in_flight(history, key))
+    }
+    return min(order, key=order.__getitem__, default=None)
+
+
+def _advance(chain: Chain, situation: Situation, modes: dict[str, dict[str, int]]) -> tuple[Chain, Proposal | None]:
+    """The chain at the first step that lacks a score, and the trial that would give it."""
+    history, search = situation.history, situation.config.search
+    kernel, score_of = Kernel(situation.moves, search.temperature, search.node_cost), partial(_first_score, history)
+    position = Position(situation.moves.design(history.candidates[chain.current]), chain.mode, chain.steps_left)
+    if score_of(position.design) is None:
+        return chain, Proposal(history.candidates[chain.current], "mcmc")
+    for number in range(chain.step, chain.step + PATIENCE):
+        position, move, accepted = kernel.step(
+            position, score_of, chooser(situation.rng("chain", chain.number, number))
+        )
+        if move and accepted is None:
+            here = history.candidates[position.design.id]
+            chain = replace(chain, current=here.id, step=number, mode=position.mode, steps_left=position.steps_left)
+            return chain, proposal_of(situation, move.target, "mcmc", here, move.describe())
+        tally = modes.setdefault(position.mode or DEFAULT_MODE, {"steps": 0, "legal": 0, "accepted": 0})
+        tally.update(
+            steps=tally["steps"] + 1, legal=tally["legal"] + bool(move), accepted=tally["accepted"] + bool(accepted)
+        )
+    return replace(chain, current=position.design.id, step=chain.step + PATIENCE, ended=True), None
+
+
+def _in_flight(history: History, candidate: str) -> bool:
+    return not all(trial.state.finished for trial in history.trials_of(candidate))
+
+
+def _first_score(history: History, design: Design) -> float | None:
+    """Later seeds are left out, because an energy must not change under the chain. Its own fault is infinite."""
+    trials = history.alike(design.id)
+    for trial in trials:
+        if trial.at_fault:
+            return math.inf
+        if trial.score is not None or not trial.state.finished:
+            return trial.score
+    return math.inf if len(trials) > 1 else None  # what the machine loses twice over is likely to be what breaks it

@@ -1,64 +1,65 @@
-"""One Metropolis-Hastings update over settings. The target is proportional to exp(-score/T - λ·N)."""
+"""One Metropolis-Hastings step over designs. The target is proportional to exp(-score/T - λ·N)."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-from nightloop.models.canonical import canonical, nodes
-from nightloop.models.setting import Setting
-from nightloop.runs.config import Search
-from nightloop.search.edits import Domains, Site, edited, sites
-from nightloop.search.locks import GROUPS, site_weight
+from nightloop.models.canonical import description_length
+from nightloop.search.laws import Choose
+from nightloop.search.moves import Design, Move, Moves
 
 
-@dataclass(frozen=True)
-class Move:
-    site: Site
-    value: Any
-    probability: float
+class Position(NamedTuple):
+    design: Design
+    mode: str | None = None
+    steps_left: int = 0
+    """In that mode. At 0 the next step draws a new one."""
+
+    def ready(self, moves: Moves, choose: Choose) -> "Position":
+        """In a mode, with a step to take. Which mode never depends on the design."""
+        if self.steps_left:
+            return self
+        mode = moves.modes.draw(choose)
+        return Position(self.design, mode, moves.inner_steps if mode else 1)
+
+    def after(self, design: Design) -> "Position":
+        return Position(design, self.mode, self.steps_left - 1)
+
+
+class Step(NamedTuple):
+    position: Position
+    move: Move | None
+    """None if no legal move with a way back was drawn."""
+    accepted: bool | None
+    """None while the move's target has no score; the position is then the one before the step."""
 
 
 @dataclass(frozen=True)
 class Kernel:
-    search: Search
-    context: int
-    domains: Domains
-    """These replace the fields' own."""
+    moves: Moves
+    temperature: float
+    node_cost: float
 
-    def modes(self) -> dict[str | None, float]:
-        """The weights of default mode (None) and of each group. They never depend on the state."""
-        return {None: 1.0} | dict.fromkeys(GROUPS, self.search.locks.entry_weight)
+    def step(self, start: Position, score_of: Callable[[Design], float | None], choose: Choose) -> Step:
+        position = start.ready(self.moves, choose)
+        here = position.design
+        move = self.moves.propose(here, position.mode, choose)
+        # A move with no way back would be rejected whatever its score, so it costs no trial.
+        if move is None or not (ratio := self.hastings_ratio(move, position.mode)):
+            return Step(position.after(here), None, False)
+        now, proposed = score_of(here), score_of(move.target)
+        if now is None or proposed is None:
+            return Step(start, move, None)
+        gain = self.energy(here, now) - self.energy(move.target, proposed)
+        chance = math.exp(min(0.0, gain + math.log(ratio))) if math.isfinite(proposed) else 0.0
+        accepted = choose((True, False), (chance, 1 - chance))
+        return Step(position.after(move.target if accepted else here), move, accepted)
 
-    def moves(self, setting: Setting, group: str | None) -> list[Move]:
-        """Pick a field by its weight, then any other value of its domain. Empty if the group binds to nothing."""
-        weighted = [(site, site_weight(site.name, group, self.search.locks.weak_weight)) for site in sites(setting)]
-        total = sum(weight for _, weight in weighted)
-        moves = []
-        for site, weight in weighted:
-            others = [value for value in self.domains.get(site.name, site.field.domain) if value != site.value]
-            moves += [Move(site, value, weight / total / len(others)) for value in others if weight]
-        return moves
+    def hastings_ratio(self, move: Move, mode: str | None) -> float:
+        """Each side sums over the moves of one name. Detailed balance then holds name by name, and so in all."""
+        back = self.moves.chance(move.name, move.target, move.source, mode)
+        return back and back / self.moves.chance(move.name, move.source, move.target, mode)
 
-    def apply(self, setting: Setting, move: Move) -> Setting | None:
-        return edited(setting, move.site, move.value, self.context)
-
-    def hastings_ratio(self, current: Setting, proposed: Setting, move: Move, group: str | None) -> float:
-        """q(proposed -> current) / q(current -> proposed), each summed over the edits of that field that get there.
-
-        Detailed balance then holds field by field, and so for the whole kernel.
-        """
-
-        def chance(source: Setting, target: Setting) -> float:
-            alike = (other for other in self.moves(source, group) if other.site.name == move.site.name)
-            return sum(other.probability for other in alike if self.apply(source, other) == target)
-
-        return chance(proposed, current) / chance(current, proposed)
-
-    def energy(self, setting: Setting, score: float) -> float:
-        return score / self.search.temperature + self.search.node_cost * nodes(canonical(setting))
-
-
-def acceptance(energy_now: float, energy_proposed: float, hastings_ratio: float) -> float:
-    if hastings_ratio == 0:
-        return 0.0
-    return math.exp(min(0.0, energy_now - energy_proposed + math.log(hastings_ratio)))
+    def energy(self, design: Design, score: float) -> float:
+        return score / self.temperature + self.node_cost * description_length(design.setting)

@@ -1,27 +1,33 @@
 """What every proposer is given, and what it returns."""
 
+import math
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 from nightloop.models.canonical import canonical
-from nightloop.models.setting import Setting
 from nightloop.models.size import size
 from nightloop.runs.config import Config
 from nightloop.runs.history import History
-from nightloop.runs.recipe import Params
-from nightloop.runs.records import Candidate, candidate_id
+from nightloop.runs.records import Candidate, Trial, Verdict
+from nightloop.search.moves import Design, Moves
 
 
 @dataclass(frozen=True)
 class Situation:
     config: Config
-    starts: list[tuple[str, Setting]]
+    starts: list[tuple[str, Design]]
     """`task.start`, with names."""
+    moves: Moves
     history: History
     saved: Mapping[str, Any]
-    """The latest of everything that proposals have saved."""
+    """The latest of all earlier `news`."""
+    horizon: float = math.inf
+    """How many trials the search is expected to have at its end."""
+    news: dict[str, Any] = field(default_factory=dict)
+    """JSON that proposers want stored, in the same transaction as the trial if there is one."""
 
     def rng(self, *labels: object) -> random.Random:
         """Randomness depends only on the search's seed and the labels, so a resumed search draws the same."""
@@ -32,39 +38,65 @@ class Situation:
 class Proposal:
     candidate: Candidate
     proposer: str
-    save: Mapping[str, Any] = field(default_factory=dict)
-    """JSON to store in the same transaction as the trial."""
+    seed: int | None = None
+    """By default the first that the candidate has not met."""
+    verdict: Verdict | None = None
+    """The verdict as it stands with this trial, if that changes it."""
+
+    def enter(self, situation: Situation) -> Trial:
+        """Put it into the history, as a queued trial."""
+        history, seed = situation.history, self.seed
+        seed = unused_seed(situation, self.candidate.id) if seed is None else seed
+        history.candidates.setdefault(self.candidate.id, self.candidate)
+        history.put(trial := Trial(len(history.trials) + 1, self.candidate.id, seed, self.proposer))
+        if self.verdict:
+            history.rule(self.verdict)
+        return trial
 
 
 Proposer = Callable[[Situation], Proposal | None]
 """None means that it has nothing to try until another trial finishes."""
 
 
-def new_candidate(
-    situation: Situation, setting: Setting, params: Params, proposer: str, origin: Candidate | str, edit: str = ""
-) -> Candidate:
+def unused_seed(situation: Situation, *candidates: str) -> int:
+    """Every candidate meets the same seeds in the same order, so that none gets easier batches."""
+    used = {trial.seed for candidate in candidates for trial in situation.history.trials_of(candidate)}
+    return next(seed for seed in count(situation.config.search.seed) if seed not in used)
+
+
+def proposal_of(
+    situation: Situation, design: Design, proposer: str, origin: Candidate | str, edit: str = ""
+) -> Proposal:
     """`origin` is the parent, or a start candidate's name. Descendants are named after it and their first trial."""
     history = situation.history
+    if known := history.candidates.get(design.id):
+        return Proposal(known, proposer)
     if isinstance(origin, Candidate):
-        stem, parent = history.lineage(origin)[0].name, origin.id
+        stem, parent = origin.name.rpartition("~")[0] or origin.name, origin.id
     else:
         stem, parent = origin, None
-    plain = parent is None and all(known.name != stem for known in history.candidates.values())
-    return Candidate(
-        id=candidate_id(setting.id, params),
+    plain = parent is None and all(other.name != stem for other in history.candidates.values())
+    candidate = Candidate(
+        id=design.id,
         name=stem if plain else f"{stem}~{len(history.trials) + 1}",
-        setting_id=setting.id,
-        setting=canonical(setting),
-        params=params,
-        parameters=size(setting, situation.config.task.context).parameters,
+        setting_id=design.setting.id,
+        setting=canonical(design.setting),
+        params=design.params,
+        parameters=size(design.setting, situation.config.task.context).parameters,
         proposer=proposer,
         parent=parent,
         edit=edit,
     )
+    return Proposal(candidate, proposer)
+
+
+def recipe_edit(parent: Candidate, design: Design) -> str:
+    changed = {name: value for name, value in design.params.items() if value != parent.params.get(name)}
+    return ", ".join(f"{name.removeprefix('train.')} {value}" for name, value in changed.items())
 
 
 def best_of_each_setting(history: History) -> list[Candidate]:
     best: dict[str, Candidate] = {}
-    for candidate in history.ranked():
+    for candidate in history.ranked() or history.ranked(alike=False):
         best.setdefault(candidate.setting_id, candidate)
     return list(best.values())

@@ -9,60 +9,55 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
-from nightloop.models.parse import parse
 from nightloop.runs.history import History
-from nightloop.runs.recipe import PREFIX, Params, Value
+from nightloop.runs.recipe import Params, Value
 from nightloop.runs.records import Candidate, State, candidate_id
 from nightloop.runs.space import Choices, Range, Space, starting_params
-from nightloop.search.proposal import Proposal, Situation, best_of_each_setting, new_candidate
+from nightloop.search.moves import Design
+from nightloop.search.proposal import Proposal, Situation, best_of_each_setting, proposal_of, recipe_edit
 
 RANDOM_TRIALS = 5
-TPE_DRAWS, RANDOM_DRAWS = 3, 200
+TPE_DRAWS, RANDOM_DRAWS = 2, 200
 LEADING_SETTINGS = 32
 
 
 def tune(situation: Situation) -> Proposal | None:
-    history, space = situation.history, situation.config.space
+    history = situation.history
     parents = (best_of_each_setting(history) or _failed_starts(history))[:LEADING_SETTINGS]
-    for parent, suggestions in zip(parents, tee(_suggestions(situation), len(parents)), strict=True):
-        for params in suggestions:
+    for parent, recipes in zip(parents, tee(suggestions(situation, RANDOM_DRAWS), len(parents)), strict=True):
+        for params in recipes:
             if candidate_id(parent.setting_id, params) not in history.candidates:
-                changed = [name for name in space if params[name] != parent.params.get(name)]
-                edit = ", ".join(f"{name.removeprefix(PREFIX)} {params[name]}" for name in changed)
-                candidate = new_candidate(situation, parse(parent.setting), params, "optuna", parent, edit)
-                return Proposal(candidate, "optuna")
+                design = Design(situation.moves.design(parent).setting, params)
+                return proposal_of(situation, design, "optuna", parent, recipe_edit(parent, design))
     return None
 
 
 def _failed_starts(history: History) -> list[Candidate]:
     """With no score at all, another recipe may yet rescue a setting that diverged. A few tries will tell."""
     failed = [trial for trial in history.trials.values() if trial.state is State.FAILED and trial.at_fault]
-    if sum(trial.proposer == "optuna" for trial in history.trials.values()) >= RANDOM_TRIALS:
+    if history.turns["optuna"] >= RANDOM_TRIALS:
         return []
     return [history.candidates[trial.candidate] for trial in failed if trial.proposer == "start"]
 
 
-def _suggestions(situation: Situation) -> Iterator[Params]:
-    """TPE's favourites. In a finite space they may all be known, so random draws follow."""
-    space = situation.config.space
-    distributions = {name: _distribution(dimension) for name, dimension in space.items()}
-    rng = situation.rng("optuna", len(situation.history.trials))
+def suggestions(situation: Situation, random_draws: int) -> Iterator[Params]:
+    """TPE's favourites. They may be known already, or all alike, so random draws follow."""
+    space, rng = situation.config.space, situation.rng("optuna", len(situation.history.trials))
+    distributions, usual = {name: _distribution(dimension) for name, dimension in space.items()}, starting_params(space)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     tpe = optuna.samplers.TPESampler(
         seed=rng.getrandbits(32), n_startup_trials=RANDOM_TRIALS, multivariate=True, constant_liar=True
     )
     study = optuna.create_study(direction="minimize", sampler=tpe)
     study.add_trials(_observations(situation.history, space, distributions))
-    for draw in range(TPE_DRAWS + RANDOM_DRAWS):
-        if draw == TPE_DRAWS:
-            study = optuna.create_study(sampler=optuna.samplers.RandomSampler(rng.getrandbits(32)))
-        drawn = study.ask(distributions).params
-        yield starting_params(space) | {name: _readable(value, space[name]) for name, value in drawn.items()}
+    for _ in range(TPE_DRAWS):
+        yield usual | {name: _readable(value, space[name]) for name, value in study.ask(distributions).params.items()}
+    for _ in range(random_draws):
+        yield usual | {name: dimension.at(rng.random()) for name, dimension in space.items()}
 
 
 def _readable(value: Value, dimension: Range | Choices) -> Value:
-    rounded = isinstance(dimension, Range) and isinstance(value, float)
-    return dimension.nearest(float(f"{value:.3g}")) if rounded else value
+    return dimension.readable(float(value)) if isinstance(dimension, Range) else value
 
 
 def _distribution(dimension: Range | Choices) -> BaseDistribution:
@@ -90,7 +85,7 @@ def recipe_effects(history: History) -> list[tuple[Params, float | None]]:
     levels: dict[str, float] = {}
     effects: dict[frozenset[tuple[str, Value]], float | None] = {}
     for candidate in history.candidates.values():
-        recipe, trials = frozenset(candidate.params.items()), history.trials_of(candidate.id)
+        recipe, trials = frozenset(candidate.params.items()), history.alike(candidate.id)
         known = effects.get(recipe)
         if scores := history.scores(candidate.id):
             finite = known if known is not None and math.isfinite(known) else None

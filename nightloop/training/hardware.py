@@ -1,12 +1,18 @@
 """Which device and precision a trial uses, and how its hardware is described."""
 
 import ctypes
+import math
 import platform
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
+
+PROBE_SECONDS = 0.015
 
 
 @dataclass(frozen=True)
@@ -14,6 +20,8 @@ class Hardware:
     device: torch.device
     precision: torch.dtype
     """Of matrix products. Weights, the optimiser's state and the loss stay in fp32."""
+    slowdown: Callable[[], float] | None = None
+    """On a GPU: how many times longer a fixed piece of work takes now than when the worker began."""
 
     @classmethod
     def take(cls, threads: int, gpu: int | None = None) -> "Hardware":
@@ -27,7 +35,8 @@ class Hardware:
             return cls(torch.device("cpu"), torch.bfloat16 if native else torch.float32)
         torch.cuda.set_device(gpu)
         native = torch.cuda.is_bf16_supported(including_emulation=False)
-        return cls(torch.device("cuda", gpu), torch.bfloat16 if native else torch.float32)
+        device = torch.device("cuda", gpu)
+        return cls(device, torch.bfloat16 if native else torch.float32, speed_probe(device))
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == torch.bfloat16)
@@ -44,6 +53,24 @@ class Hardware:
             "threads": torch.get_num_threads(),
             "torch": str(torch.__version__),
         }
+
+
+def speed_probe(device: torch.device, width: int = 2048) -> Callable[[], float]:
+    """A GPU serves programs in turns of a few milliseconds, so work that outlasts a turn shows whether it is shared."""
+    matrix = torch.ones(width, width, device=device)
+
+    def seconds(products: int) -> float:
+        matrix[0, 0].item()  # waits for what is queued
+        began = time.perf_counter()
+        for _ in range(products):
+            product = matrix @ matrix
+        product[0, 0].item()
+        return time.perf_counter() - began
+
+    seconds(1)  # loads the library
+    products = math.ceil(PROBE_SECONDS / (seconds(4) / 4))
+    usual = median(seconds(products) for _ in range(9))
+    return lambda: seconds(products) / usual
 
 
 def gpu_ids() -> list[str]:

@@ -31,6 +31,11 @@ class Job:
     budget: TrialBudget
     memory: int
     """The worker's share of the machine's memory, in bytes."""
+    split: str = "validation"
+    cpu_share: float = 1.0
+    """How much of a core the worker can expect, with all workers busy."""
+    may_rerun: bool = False
+    """Whether to give up as soon as the machine disturbs a timed trial. If not, the score carries a remark."""
 
 
 @dataclass(frozen=True)

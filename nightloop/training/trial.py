@@ -18,6 +18,7 @@ from nightloop.training.job import Job, Outcome, Progress
 from nightloop.training.optimizer import make_optimizers
 from nightloop.training.scoring import running_score
 from nightloop.training.trainer import train
+from nightloop.training.watch import Watch
 
 HEARTBEAT_SECONDS = 0.5
 LARGEST_WEIGHT = 1000
@@ -58,8 +59,13 @@ def _events(job: Job, hardware: Hardware) -> Iterator[Progress | Outcome]:
     model = build(setting).to(hardware.device)
     optimizers = make_optimizers(model, recipe, hardware.precision)
     worst_loss = DIVERGED * math.log(corpus.vocab_size)
+    watch = Watch(job.budget.seconds, job.cpu_share, hardware.slowdown) if job.budget.seconds else None
+    disturbance = None
     for point in train(model, optimizers, corpus.tokens("train"), job.protocol, recipe, job.budget, job.seed, hardware):
         yield Progress("training", point)
+        if watch and (disturbance := disturbance or watch.disturbance()) and job.may_rerun:
+            yield Outcome(State.FAILED, reason=disturbance, machine_fault=True)
+            return
         settled = point and job.budget.used(point.tokens, point.seconds) > 0.25  # an early spike may yet pass
         if point and not point.loss < (worst_loss if settled else math.inf):
             yield Outcome(State.FAILED, reason=f"diverged: loss {point.loss:.3g} after {point.tokens:,} tokens")
@@ -71,10 +77,10 @@ def _events(job: Job, hardware: Hardware) -> Iterator[Progress | Outcome]:
         return
 
     score = math.nan
-    for score in running_score(model.eval(), corpus, job.protocol, hardware, recipe.batch):  # noqa: B007
+    for score in running_score(model.eval(), corpus, job.protocol, hardware, recipe.batch, job.split):  # noqa: B007
         yield Progress("scoring")
-    targets = corpus.scored_windows("validation", job.protocol)[:, job.protocol.prefix :]
+    targets = corpus.scored_windows(job.split, job.protocol)[:, job.protocol.prefix :]
     if score < corpus.bits_per_byte(worst_loss * targets.size, targets):
-        yield Outcome(State.DONE, score=score)
+        yield Outcome(State.DONE, score=score, reason=disturbance)
     else:
-        yield Outcome(State.FAILED, reason=f"diverged: {score:.3g} bits per byte on the validation windows")
+        yield Outcome(State.FAILED, reason=f"diverged: {score:.3g} bits per byte on the {job.split} windows")

@@ -8,7 +8,7 @@ import pytest
 import scipy.stats
 
 from nightloop.errors import InputError
-from nightloop.orchestrator.task import read_starts
+from nightloop.orchestrator.plan import search_plan
 from nightloop.runs.workspace import Workspace
 from tests.fake_search import search
 from tests.support import history_of, make_workspace, nightloop, report, stack
@@ -25,13 +25,13 @@ def searched(tmp_path_factory):
 
 def test_init_writes_a_file_that_works_and_never_overwrites_one(tmp_path, cli):
     cli(tmp_path / "new", "init")
-    assert len(read_starts(Workspace(tmp_path / "new"))) == len(json.loads(cli(tmp_path, "anchors", "--json")))
+    assert len(search_plan(Workspace(tmp_path / "new")).starts) == len(json.loads(cli(tmp_path, "anchors", "--json")))
     with pytest.raises(InputError, match="exists already"):
         cli(tmp_path / "new", "init")
 
 
 def test_the_repositorys_own_search_is_valid():
-    assert read_starts(Workspace(Path(__file__).parents[2]))
+    assert search_plan(Workspace(Path(__file__).parents[2])).starts
 
 
 def test_reports_before_the_first_run_create_nothing(tmp_path, cli):

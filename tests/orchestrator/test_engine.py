@@ -1,4 +1,5 @@
 import sqlite3
+from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -18,7 +19,7 @@ LOST = Outcome(State.FAILED, reason="the worker died", machine_fault=True)
 DIVERGED = Outcome(State.FAILED, reason="diverged")
 
 
-@pytest.mark.parametrize("strategy", ["auto", "mcmc", "optuna"])
+@pytest.mark.parametrize("strategy", ["auto", "mcmc", "optuna", "random", "grid"])
 def test_a_search_dropped_after_every_trial_equals_an_unbroken_one(tmp_path, strategy):
     changes = {"search": {"strategy": strategy, "locks": {"entry_weight": 0.5}}}
     unbroken = search(make_workspace(tmp_path / "a", **changes), trials=24)
@@ -27,7 +28,7 @@ def test_a_search_dropped_after_every_trial_equals_an_unbroken_one(tmp_path, str
         assert search(folder, trials=24, turns=2).history.finished == finished  # the next is in flight
     assert story(history_of(folder)) == story(unbroken.history)
     reseeded = make_workspace(tmp_path / "c", search=changes["search"] | {"seed": 1})
-    assert list(search(reseeded, trials=24).history.candidates) != list(unbroken.history.candidates)
+    assert story(search(reseeded, trials=24).history) != story(unbroken.history)
 
 
 def test_the_limit_counts_trials_in_all_and_is_never_passed(tmp_path):
@@ -72,24 +73,6 @@ def test_a_search_in_which_everything_diverges_ends(tmp_path):
     assert engine.history.leader() is None
 
 
-def test_a_lucky_seed_neither_reaches_the_target_nor_keeps_the_lead(tmp_path):
-    def lucky_llama(job):
-        is_llama = "time_loop" not in repr(job.setting)
-        return Outcome(State.DONE, (1.0 if job.seed == 0 else 5.0) if is_llama else 1.9)
-
-    make_workspace(tmp_path, task={"start": ["llama", "rnn"]}, search={"strategy": "none"}, target=2.0)
-    engine = search(tmp_path, formula=lucky_llama)
-    leader = engine.history.leader()
-    assert (leader.name, engine.history.scores(leader.id), engine.facts["promotions"]) == ("rnn", [1.9] * 3, 1)
-    assert engine.stop_reason() == "the target of 2.0 is reached"
-
-
-def test_a_candidate_that_diverges_on_a_later_seed_loses_the_lead(tmp_path):
-    outcomes = iter([Outcome(State.DONE, 1.0), Outcome(State.DONE, 2.0), Outcome(State.DONE, 2.0), DIVERGED])
-    history = search(make_workspace(tmp_path), 4, lambda job: next(outcomes)).history
-    assert history.trials[4].candidate == history.trials[1].candidate == history.ranked()[-1].id
-
-
 @pytest.mark.parametrize(
     ("changes", "key"),
     [
@@ -113,10 +96,9 @@ def test_limits_goal_space_and_file_names_may_change(tmp_path):
     write_jsonl(tmp_path / "renamed.jsonl", prose(120))
     make_workspace(tmp_path, task={"data": "renamed.jsonl"}, goal="Anew.", space={"train.batch": [3, 5]})
     history = search(tmp_path, trials=16).history
-    tuned = [history.candidates[t.candidate] for t in history.trials.values() if t.id > 8 and t.proposer == "optuna"]
-    assert {candidate.params["train.batch"] for candidate in tuned} <= {3, 5}
-    assert history.finished == 16
-    assert tuned
+    new = list(history.candidates.values())[8:]
+    assert {candidate.params["train.batch"] for candidate in new} <= {3, 5}
+    assert (history.finished, len(new) > 0) == (16, True)
 
 
 def test_a_search_keeps_its_own_copy_of_the_builtin_corpus(tmp_path, monkeypatch):
@@ -136,10 +118,18 @@ def test_a_finished_trial_cannot_be_recorded_again(tmp_path):
     assert history_of(tmp_path).trials[1] == trial
 
 
+def test_a_ledger_of_format_1_opens_whole_and_gets_its_champion(tmp_path):
+    before = story(search(make_workspace(tmp_path), trials=4).history)
+    with closing(sqlite3.connect(tmp_path / "runs/test/ledger.db")) as connection:
+        connection.executescript("DROP TABLE verdicts; PRAGMA user_version = 1")
+    assert story(history_of(tmp_path)) == before
+    assert search(tmp_path, trials=5).history.title.trials == 4
+
+
 def test_a_newer_or_damaged_ledger_is_refused_and_left_alone(tmp_path):
     search(make_workspace(tmp_path), trials=1)
     path = tmp_path / "runs/test/ledger.db"
-    sqlite3.connect(path).execute("PRAGMA user_version = 2").connection.close()
+    sqlite3.connect(path).execute("PRAGMA user_version = 99").connection.close()
     with pytest.raises(NightloopError, match="newer nightloop"):
         search(tmp_path)
     path.write_bytes(b"scribble" * 999)

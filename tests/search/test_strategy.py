@@ -1,9 +1,11 @@
 import math
-from collections import Counter
+from itertools import product
 from statistics import fmean
 
 import pytest
+import scipy.stats
 
+from benchmarks.search import search as replayed
 from nightloop.runs.records import State
 from nightloop.search.tpe import recipe_effects
 from nightloop.training.job import Outcome
@@ -17,22 +19,56 @@ def tuned_rates(history):
     return [one.params["train.lr"] for one in history.candidates.values() if one.proposer == "optuna"]
 
 
-def test_auto_shares_one_history_between_all_proposers(tmp_path):
-    space = {"train.lr": {"low": 1e-7, "high": 0.01, "log": True}}
-    history = search(make_workspace(tmp_path, space=space), 80, lambda job: landscape(job, best_rate=1e-4)).history
-    turns = Counter(trial.proposer for trial in history.trials.values())
-    assert min(turns["mcmc"], turns["optuna"]) >= 25
-    assert 0 < turns["repeat"] <= 80 / 3
-    assert {step.proposer for step in history.lineage(history.leader())} == {"start", "mcmc", "optuna"}
-    assert len(history.scores(history.leader().id)) == 3
-    assert history.scores(history.leader().id)[0] < 1.83  # both the rate and the gate were found
+def test_auto_finds_both_the_rate_and_the_gate(tmp_path):
+    space, locks = {"train.lr": {"low": 1e-7, "high": 0.01, "log": True}}, {"domains": {"*": "fixed", "mlp.*": "free"}}
+    make_workspace(tmp_path, space=space, search={"locks": locks})
+    history = search(tmp_path, 48, lambda job: landscape(job, best_rate=1e-4)).history
+    assert {step.proposer for step in history.lineage(history.champion())} == {"start", "mcmc", "optuna"}
+    assert history.mean(history.champion().id) < 1.85
+
+
+def test_auto_gives_the_trials_to_whichever_pays_off(tmp_path):
+    def share_of_optuna(name, score):
+        turns = search(make_workspace(tmp_path / name), 40, lambda job: Outcome(State.DONE, score(job))).history.turns
+        return turns["optuna"] / (turns["optuna"] + turns["mcmc"])
+
+    def by_recipe(job):
+        return (
+            2 + math.log(job.params["train.lr"] / 0.004) ** 2 + math.log(job.params["train.embedding_lr"] / 0.04) ** 2
+        )
+
+    assert share_of_optuna("a", by_recipe) > 1.5 * share_of_optuna("b", lambda job: 9 - len(repr(job.setting)) / 200)
+
+
+def test_auto_beats_random_search_on_the_table_of_real_trials():
+    auto, chance = ([replayed("table", name, seed, False, 25)[25] for seed in range(8)] for name in ("auto", "random"))
+    assert fmean(auto) < fmean(chance)
+
+
+def test_the_grid_tries_every_point_once_and_a_wider_one_only_the_new(tmp_path):
+    def points(rates):
+        space = {"train.batch": {"low": 1, "high": 3}, "train.lr": rates}
+        history = search(make_workspace(tmp_path, space=space, search={"strategy": "grid"})).history
+        first_tries = [t for t in history.trials.values() if t.proposer in ("start", "grid")]
+        return [tuple(history.candidates[t.candidate].params[name] for name in space) for t in first_tries]
+
+    narrow, wide = points([0.01, 0.02]), points([0.005, 0.01, 0.02])
+    assert sorted(wide) == list(product([1, 2, 3], [0.005, 0.01, 0.02]))
+    assert wide[:6] == narrow
+
+
+def test_random_draws_cover_a_log_range_evenly(tmp_path):
+    history = search(make_workspace(tmp_path, space=RATES, search={"strategy": "random"}), 150).history
+    logs = [math.log10(one.params["train.lr"]) for one in history.candidates.values() if one.proposer == "random"]
+    assert len(logs) >= 99
+    assert scipy.stats.kstest(logs, scipy.stats.uniform(-5, 6).cdf).pvalue > 0.01
 
 
 def test_tpe_closes_in_and_keeps_away_from_divergence(tmp_path):
     def cliff(job):
         return Outcome(State.FAILED, reason="diverged") if job.params["train.lr"] > 0.02 else landscape(job)
 
-    history = search(make_workspace(tmp_path, space=RATES, search={"strategy": "optuna"}), 50, cliff).history
+    history = search(make_workspace(tmp_path, space=RATES, search={"strategy": "optuna"}), 75, cliff).history
     guided = tuned_rates(history)[10:]
     # Of random draws 10% would be within a factor of 2, and 45% would diverge.
     assert fmean(0.004 <= rate <= 0.016 for rate in guided) > 0.25

@@ -10,6 +10,7 @@ CLAMP = Number(
     default=0.0,
     low=0,
     high=1e6,
+    domain=(0.0, 10.0),
     only_if=("gated is true", lambda v: v["gated"]),
 )
 

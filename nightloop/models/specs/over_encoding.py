@@ -11,9 +11,11 @@ class OverEncoding(Mechanism):
     module = "hashing.OverEncoding"
     reads = ("d_model", "act")
     fields: ClassVar[Fields] = {
-        "ngram": Integers("the orders", default=[2, 3], low=2, high=16, count=(1, 8), as_set=True),
-        "heads": Integer("tables per order, which split d_model", default=2, high=64),
-        "buckets": Integer("the rows of each table", default=4096, high=2**26),
+        "ngram": Integers(
+            "the orders", default=[2, 3], low=2, high=16, count=(1, 8), as_set=True, domain=([2], [2, 3], [2, 3, 4])
+        ),
+        "heads": Integer("tables per order, which split d_model", default=2, high=64, domain=(1, 2, 4)),
+        "buckets": Integer("the rows of each table", default=4096, high=2**26, domain=(1024, 4096, 16384)),
         "gate": Choice("what scales the sum, per token", default="mlp", domain=("mlp", "none")),
     }
 

@@ -53,8 +53,8 @@ class Mhc(Residual):
     reads = ("d_model",)
     one_stream = False
     fields: ClassVar[Fields] = {
-        "streams": Integer("the number of streams", default=4, low=2, high=32),
-        "sinkhorn_iters": Integer("the rounds of Sinkhorn's normalisation", default=20, high=200),
+        "streams": Integer("the number of streams", default=4, low=2, high=32, domain=(2, 4)),
+        "sinkhorn_iters": Integer("the rounds of Sinkhorn's normalisation", default=20, high=200, domain=(5, 10, 20)),
     }
 
     def parameters(self, v: Values, count: int) -> int:
@@ -78,7 +78,7 @@ class AttnRes(Residual):
     reads = ("d_model",)
     one_stream = False
     fields: ClassVar[Fields] = {
-        "block_size": Integer("sublayers summed into one source; 1 is Full", default=1, high=512)
+        "block_size": Integer("sublayers summed into one source; 1 is Full", default=1, high=512, domain=(1, 2, 4))
     }
 
     def parameters(self, v: Values, count: int) -> int:

@@ -1,0 +1,63 @@
+"""Train every candidate of a finite slice of the space, very briefly, for `benchmarks.search` to replay.
+
+python -m benchmarks.table    # rewrites table.csv; 15 minutes on two cores
+"""
+
+import csv
+import random
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import product
+from multiprocessing import get_context
+from pathlib import Path
+
+from benchmarks.common import start_worker
+from benchmarks.slice import DOMAINS, LOOP_YAML, RECIPES, TABLE, setting_at
+from nightloop.models.canonical import canonical
+from nightloop.models.parse import parse
+from nightloop.orchestrator.machine import usable_cores
+from nightloop.orchestrator.task import ReadyTask, prepare_task
+from nightloop.runs.workspace import Workspace
+from nightloop.training.hardware import Hardware
+from nightloop.training.job import Job
+from nightloop.training.trial import run_trial
+
+SEEDS = 2
+
+
+def distinct_points() -> list[dict]:
+    dimensions, points = DOMAINS | RECIPES, {}
+    for values in product(*dimensions.values()):
+        point = dict(zip(dimensions, values, strict=True))
+        points.setdefault((parse(setting_at(point)).id, *(point[name] for name in RECIPES)), point)
+    return list(points.values())
+
+
+def train(task: ReadyTask, row: dict) -> dict:
+    setting = canonical(parse(setting_at(row), vocab_size=task.corpus.vocab_size))
+    params = {name: row[name] for name in RECIPES}
+    job = Job(setting, params, row["seed"], task.corpus.folder, task.protocol, task.budget, memory=2**33)
+    *progress, outcome = run_trial(job, Hardware.take(threads=1))
+    curve = [event.point for event in progress if event.point]
+    early = [point.loss for point in curve if point.seconds <= task.budget.seconds / 3][-4:] or [curve[0].loss]
+    score = outcome.score and round(outcome.score, 4)
+    return row | {"tokens": curve[-1].tokens, "early_loss": round(sum(early) / len(early), 3), "score": score}
+
+
+def main() -> None:
+    rows = [point | {"seed": seed} for point in distinct_points() for seed in range(SEEDS)]
+    order = random.Random(0).sample(range(len(rows)), len(rows))  # so that a slow minute is noise, and no trend
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "loop.yaml").write_text(LOOP_YAML)
+        task = prepare_task(Workspace(Path(folder)), report=lambda text: None)
+        with ProcessPoolExecutor(usable_cores(), get_context("spawn"), start_worker) as pool:
+            results = dict(zip(order, pool.map(partial(train, task), [rows[index] for index in order]), strict=True))
+    with TABLE.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(results[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(results[index] for index in range(len(rows)))
+
+
+if __name__ == "__main__":
+    main()

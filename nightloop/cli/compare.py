@@ -1,0 +1,102 @@
+"""A controlled experiment."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from nightloop.cli.output import AsJson, compact, format_scores, print_json, print_table, say
+from nightloop.cli.search import seconds_in
+from nightloop.errors import InputError, NightloopError
+from nightloop.models.parse import parse
+from nightloop.runs.leaderboard import snapshot
+from nightloop.runs.workspace import Workspace, open_workspace
+
+if TYPE_CHECKING:
+    from nightloop.search.comparison import Entry
+    from nightloop.search.moves import Design
+
+commands = typer.Typer()
+
+
+@commands.command()
+def compare(
+    context: typer.Context,
+    names: Annotated[list[str], typer.Argument(metavar="A B ...", help="Anchors, candidates, `champion` or paths.")],
+    seeds: Annotated[int, typer.Option(min=2, max=1000, metavar="N", help="Trials of each.")] = 5,
+    trial: Annotated[str | None, typer.Option(metavar="30s", help="At equal time, in place of the budget.")] = None,
+    tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help="At equal tokens, in place of it.")] = None,
+    test: Annotated[bool, typer.Option("--test", help="Score on the test split. Keep this for the end.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train each on the same fresh seeds, and give its difference from the first with an interval."""
+    if trial and tokens:
+        raise InputError("Give --trial or --tokens, not both.")
+    workspace = open_workspace(context.obj)
+    if trial or tokens:
+        budget = {"trial": seconds_in(trial, "--trial"), "tokens": tokens}
+        workspace = workspace.changed(budget=workspace.config.budget.model_copy(update=budget))
+    entries = [entry for name in names for entry in _entries(workspace, context, name)]
+    if len(entries) < 2 and not test:
+        raise InputError("Name two or more, as in `nightloop compare llama gpt2`.")
+
+    from nightloop.cli.live import live_display
+    from nightloop.orchestrator.plan import comparison_plan
+    from nightloop.orchestrator.session import INTERRUPTED, run_search
+    from nightloop.search.comparison import results
+
+    split = "test" if test else "validation"
+    with live_display(aside=True) as display:
+        plan = comparison_plan(workspace, entries, seeds, split, display.phase)
+        ending = run_search(plan, display, trials=None, more_seconds=None)
+    if ending.reason == INTERRUPTED:
+        raise NightloopError("The comparison was interrupted. The same command carries it on.")
+    done = snapshot(plan.workspace)
+    rows = results(done.history, entries, workspace.config.search.seed, seeds)
+    if as_json:
+        print_json({"split": split, "baselines": done.facts["baselines"], "entries": list(map(asdict, rows))})
+    else:
+        _print_results(rows)
+        say(f"Count baselines on the {split} split: {format_scores(done.facts['baselines'])}.")
+    if ending.failed:
+        raise NightloopError(
+            f"The comparison is not complete. {next(row.failures for row in rows if row.failures)[-1]}."
+        )
+
+
+def _entries(workspace: Workspace, context: typer.Context, name: str) -> list[tuple[str, "Design"]]:
+    """A candidate brings its own recipe."""
+    from nightloop.orchestrator.plan import designs_named
+    from nightloop.search.moves import Design
+
+    try:
+        path = context.obj / name
+        return designs_named(workspace, str(path.resolve()) if path.is_file() else name)
+    except InputError:
+        history = snapshot(workspace).history
+        if not history.matching(name):
+            raise
+        candidate = history.find(name)
+        return [(candidate.name, Design(parse(candidate.setting), candidate.params))]
+
+
+def _print_results(rows: list["Entry"]) -> None:
+    def figure(value: float | None, bounds: tuple[float, float] | None, sign: str = "") -> str:
+        return "" if value is None else f"{value:{sign}.4f}" + (f" ± {bounds[1] - value:.4f}" if bounds else "")
+
+    cells = [
+        [
+            row.name,
+            figure(row.score, row.interval),
+            row.seeds,
+            compact(row.tokens),
+            figure(row.difference, row.difference_interval, "+"),
+            row.verdict,
+        ]
+        for row in rows
+    ]
+    headers = ["name", ">bits/byte", ">seeds", ">tokens", f">minus {rows[0].name}", "verdict"]
+    print_table(headers[: 6 if len(rows) > 1 else 4], (own[: 6 if len(rows) > 1 else 4] for own in cells))
+    for row in rows:
+        for failure in row.failures:
+            say(f"{row.name} failed on {failure}", style="red")

@@ -1,0 +1,174 @@
+"""`auto`: Optuna and the walk each make offers, and the trial goes to the one that the surrogate rates highest."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from nightloop.models.canonical import description_length
+from nightloop.runs.history import History
+from nightloop.runs.records import Candidate, Trial
+from nightloop.search.features import Features, recipe_features, setting_features
+from nightloop.search.kernel import Position
+from nightloop.search.laws import Choose, chooser
+from nightloop.search.moves import Design, Move, Moves
+from nightloop.search.proposal import Proposal, Situation, proposal_of, recipe_edit
+from nightloop.search.surrogate import Surrogate
+from nightloop.search.tpe import suggestions, tune
+
+BEST_KEPT, LATEST_KEPT = 160, 96
+"""The surrogate learns from this many candidates, so a proposal takes no longer after a week than after an hour."""
+REFIT_GROWTH = 1.1
+LEADERS = 4
+WALKERS, STEPS = 16, 3
+TEMPERATURE = 0.5
+"""Of the walk on the logarithm of the expected improvement."""
+TRIES = 12
+RANDOM_RECIPES = 16
+PATIENCE = 10
+"""A proposer that has lost this many turns in a row gets the next, in case the surrogate underrates it."""
+WARP = 4.0
+
+
+@dataclass(frozen=True)
+class Offer:
+    design: Design
+    proposer: str
+    parent: Candidate
+    moves: tuple[Move, ...] = ()
+
+
+@ThreadpoolController().wrap(limits=1)  # idle BLAS threads spin, on cores that timed trials need
+def propose(situation: Situation) -> Proposal | None:
+    history = situation.history
+    if history.leader() is None and not history.ranked(alike=False):
+        return tune(situation)
+    surrogate, leaders = _learn(situation)
+    best: dict[str, tuple[float, Offer]] = {}
+    for effort in (1, 8):  # a small space may be nearly used up
+        for promise, offer in (*_recipes(situation, surrogate, leaders), *_walk(situation, surrogate, leaders, effort)):
+            if offer.design.id not in history.candidates and promise > best.get(offer.proposer, (-math.inf,))[0]:
+                best[offer.proposer] = promise, offer
+        if best:
+            break
+    else:
+        return tune(situation)
+    waited = situation.saved.get("waited", {})
+    winner = max(best, key=lambda name: (waited.get(name, 0) >= PATIENCE, best[name][0]))
+    situation.news["waited"] = {name: 0 if name == winner else waited.get(name, 0) + 1 for name in ("mcmc", "optuna")}
+    offer = best[winner][1]
+    edits = [move.describe() for move in offer.moves] + [recipe_edit(offer.parent, offer.design)]
+    return proposal_of(situation, offer.design, winner, offer.parent, "; ".join(filter(None, edits)))
+
+
+def _learn(situation: Situation) -> tuple[Surrogate, list[Candidate]]:
+    """The surrogate, and the candidates that it rates best."""
+    history = situation.history
+    known, pending, points, means, seeds = (
+        list[Candidate](),
+        list[Features](),
+        list[Features](),
+        list[float](),
+        list[int](),
+    )
+    for candidate, trials in _results(history):
+        point = _features(situation, situation.moves.design(candidate))
+        scores = [
+            math.inf if trial.score is None else trial.score
+            for trial in trials
+            if trial.score is not None or trial.at_fault
+        ]
+        if scores:
+            known.append(candidate)
+            points.append(point if history.is_alike(trials[0]) else point | {"other hardware": 1.0})
+            means.append(fmean(scores))
+            seeds.append(len(scores))
+        elif not trials[-1].state.finished:
+            pending.append(point)
+    saved = situation.saved.get("surrogate", {"trials": 0, "logs": {}})
+    surrogate = Surrogate(points + pending, _warped(means), np.array(seeds, float), saved["logs"])
+    if len(history.trials) >= min(REFIT_GROWTH * saved["trials"], saved["trials"] + LATEST_KEPT):
+        situation.news["surrogate"] = {"trials": len(history.trials), "logs": surrogate.fit()}
+    sound = [index for index in np.argsort(surrogate.fitted, kind="stable") if math.isfinite(means[index])]
+    return surrogate, [known[index] for index in sound] or known
+
+
+def _results(history: History) -> Iterator[tuple[Candidate, list[Trial]]]:
+    kept = [*history.ranked()[:BEST_KEPT], *list(history.candidates.values())[-LATEST_KEPT:]]
+    kept += history.ranked(alike=False)[: LATEST_KEPT // 2]
+    for candidate in {candidate.id: candidate for candidate in kept}.values():
+        for trials in (history.alike(candidate.id), history.unlike(candidate.id) if history.machine else []):
+            if trials:
+                yield candidate, trials
+
+
+def _warped(means: Sequence[float]) -> np.ndarray:
+    """A failure counts as the worst score. The logarithm keeps disasters from hiding differences near the top."""
+    scores = np.array(means)
+    finite = scores[np.isfinite(scores)]
+    if not finite.size:
+        return np.zeros(len(means))
+    typical = np.median(finite) - finite.min() or np.ptp(finite) or 1
+    return np.log(np.minimum(scores, max(finite.max(), finite.min() + typical)) - finite.min() + WARP * typical)
+
+
+def _features(situation: Situation, design: Design) -> Features:
+    config = situation.config
+    recipe = recipe_features(tuple(design.params.items()), tuple(config.space.items()))
+    return setting_features(design.setting, config.task.context) | recipe
+
+
+def _promises(situation: Situation, surrogate: Surrogate, offers: Sequence[Offer]) -> list[float]:
+    """As in the exact walk, a longer description has to earn its place."""
+    lengths = np.array([description_length(offer.design.setting) for offer in offers])
+    promises = surrogate.promise([_features(situation, offer.design) for offer in offers])
+    return (promises - situation.config.search.node_cost * lengths).tolist()
+
+
+def _recipes(situation: Situation, surrogate: Surrogate, leaders: list[Candidate]) -> Iterator[tuple[float, Offer]]:
+    """Optuna's suggestions, on the two settings in the lead."""
+    other = next((one for one in leaders if one.setting_id != leaders[0].setting_id), None)
+    offers = [
+        Offer(Design(situation.moves.design(parent).setting, params), "optuna", parent)
+        for params in suggestions(situation, RANDOM_RECIPES)
+        for parent in filter(None, (leaders[0], other))
+    ]
+    return zip(_promises(situation, surrogate, offers), offers, strict=True)
+
+
+def _walk(
+    situation: Situation, surrogate: Surrogate, leaders: list[Candidate], effort: int
+) -> Iterator[tuple[float, Offer]]:
+    """Short chains from the leaders, with the best recipe. They step on the surrogate, so no step costs a trial."""
+    rng = situation.rng("auto", len(situation.history.trials), effort)
+    space, choose, moves = situation.config.space, chooser(rng), situation.moves
+    recipe = {name: space[name].nearest(value) if name in space else value for name, value in leaders[0].params.items()}
+    origins = list({leader.setting_id: leader for leader in reversed(leaders[: LEADERS * effort])}.values())[::-1]
+    parents = [origins[min(rng.randrange(len(origins)), rng.randrange(len(origins)))] for _ in range(WALKERS * effort)]
+    offers = [Offer(Design(moves.design(parent).setting, recipe), "mcmc", parent) for parent in parents]
+    positions, promises = [Position(offer.design) for offer in offers], _promises(situation, surrogate, offers)
+    yield from zip(list(promises), list(offers), strict=True)
+    for _ in range(STEPS):
+        proposed = {}
+        for walker, offer in enumerate(offers):
+            positions[walker], move = _legal_move(moves, positions[walker], choose)
+            if move:
+                proposed[walker] = Offer(move.target, "mcmc", offer.parent, (*offer.moves, move))
+        for walker, promise in zip(proposed, _promises(situation, surrogate, list(proposed.values())), strict=True):
+            yield promise, proposed[walker]
+            if promise - promises[walker] > TEMPERATURE * math.log(1 - rng.random()):
+                offers[walker], promises[walker] = proposed[walker], promise
+                positions[walker] = positions[walker]._replace(design=proposed[walker].design)
+
+
+def _legal_move(moves: Moves, position: Position, choose: Choose) -> tuple[Position, Move | None]:
+    for _ in range(TRIES):
+        position = position.ready(moves, choose)
+        move = moves.propose(position.design, position.mode, choose)
+        position = position.after(position.design)
+        if move:
+            return position, move
+    return position, None

@@ -1,0 +1,67 @@
+"""A controlled experiment: every entry on the same fresh seeds, and their differences with intervals."""
+
+from dataclasses import dataclass
+from statistics import fmean
+
+from nightloop.runs.history import History
+from nightloop.runs.leaderboard import interval
+from nightloop.search.moves import Design
+from nightloop.search.proposal import Proposal, Situation, proposal_of
+
+FIRST_SEED = 1_000_000
+"""Added to the search's seed, so that no seed has had a part in picking an entry."""
+NO_DIFFERENCE = "no measurable difference"
+
+
+def next_trial(seeds: int, situation: Situation) -> Proposal | None:
+    """Seed by seed, and within a seed in random order, so that a slow minute is spread over the entries."""
+    for seed in _seeds(situation.config.search.seed, seeds):
+        for name, design in situation.rng("compare", seed).sample(situation.starts, len(situation.starts)):
+            if all(trial.seed != seed for trial in situation.history.trials_of(design.id)):
+                return Proposal(proposal_of(situation, design, "compare", name).candidate, "compare", seed)
+    return None
+
+
+def _seeds(search_seed: int, count: int) -> range:
+    return range(search_seed + FIRST_SEED, search_seed + FIRST_SEED + count)
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    candidate: str
+    score: float | None
+    interval: tuple[float, float] | None
+    seeds: int
+    failures: list[str]
+    tokens: float
+    """Read per trial."""
+    difference: float | None = None
+    """From the first entry, on the seeds that both finished. Below 0 is better."""
+    difference_interval: tuple[float, float] | None = None
+    verdict: str | None = None
+
+
+def results(history: History, entries: list[tuple[str, Design]], search_seed: int, seeds: int) -> list[Entry]:
+    """The differences' intervals are widened so that all of them hold together 95% of the time (Bonferroni)."""
+    wanted, rows, reference = _seeds(search_seed, seeds), list[Entry](), dict[int, float]()
+    for name, design in entries:
+        trials = [trial for trial in history.alike(design.id) if trial.seed in wanted and trial.state.finished]
+        by_seed = {trial.seed: trial.score for trial in trials if trial.score is not None}
+        scores, failures = list(by_seed.values()), [f"seed {t.seed}: {t.reason}" for t in trials if t.score is None]
+        own = (name, design.id, fmean(scores) if scores else None, interval(scores), len(scores), failures)
+        tokens = fmean([trial.tokens for trial in trials] or [0])
+        if not rows:
+            rows, reference = [Entry(*own, tokens)], by_seed
+            continue
+        differences = [score - reference[seed] for seed, score in by_seed.items() if seed in reference]
+        bounds = interval(differences, 1 - 0.05 / (len(entries) - 1))
+        verdict = "failed" if any(trial.at_fault for trial in trials) else _verdict(bounds)
+        rows.append(Entry(*own, tokens, fmean(differences) if differences else None, bounds, verdict))
+    return rows
+
+
+def _verdict(bounds: tuple[float, float] | None) -> str:
+    if bounds is None:
+        return "too few seeds"
+    return "better" if bounds[1] < 0 else "worse" if bounds[0] > 0 else NO_DIFFERENCE

@@ -1,0 +1,110 @@
+"""Which rerun is due, and whether the search can afford one now."""
+
+import math
+from dataclasses import replace
+from itertools import pairwise
+from statistics import fmean, median
+
+from nightloop.runs.history import History
+from nightloop.runs.leaderboard import FRESH_SEEDS
+from nightloop.runs.records import CONFIRMING, Candidate, Verdict
+from nightloop.search.proposal import Proposal, Situation, unused_seed
+from nightloop.search.verdicts import MOST_PAIRS, pairs
+
+SHARE = 3
+"""One trial in this many may be a rerun."""
+RESERVE = 24
+"""Reruns kept for the end of a search whose end is known."""
+SHORTEST_VERDICT = 8
+SCREEN_SEEDS = 3
+MARGIN = 1.0
+"""How far ahead a challenger must look, in standard deviations of one trial. Each test raises the next one's bar."""
+RECENT = 6
+
+
+def rerun(situation: Situation, idle: bool = False) -> Proposal | None:
+    """`idle` means that no proposer has anything to try, so that reruns cost nothing."""
+    history = situation.history
+    if history.title is None:
+        return None
+    spent = sum(history.turns[name] for name in CONFIRMING)
+    closing, allowed = _allowance(len(history.trials), spent, situation.horizon)
+    credit = min(allowed - spent, situation.horizon - len(history.trials))
+    if idle or (spent < RESERVE and target_in_sight(situation)):
+        closing, credit = True, situation.horizon - len(history.trials)
+
+    if verdict := history.open_verdict:
+        return _next_of_pair(situation, verdict, credit, hurry=closing)
+    if credit < 1:
+        return None
+    champion = history.candidates[history.title.challenger]
+    fresh = history.since_title()
+    challenger = _challenger(history, champion, MARGIN / 2 if closing else MARGIN)
+    if challenger and spent < len(history.trials) / SHARE + RESERVE and not (closing and credit < SHORTEST_VERDICT - 2):
+        own = history.alike(challenger.id)
+        if len(own) < SCREEN_SEEDS and not (closing and credit < 2 * SHORTEST_VERDICT):
+            return Proposal(challenger, "screen") if own[-1].state.finished or closing else None
+        if not own[-1].state.finished:
+            return None
+        test = history.verdicts[-1].test + 1 if history.verdicts[-1] is not history.title else 1
+        return _next_of_pair(
+            situation, Verdict(len(history.verdicts) + 1, challenger.id, champion.id, test), credit, False
+        )
+    counted = sum(trial.at_fault or trial.score is not None or not trial.state.finished for trial in fresh)
+    return Proposal(champion, "measure") if counted < FRESH_SEEDS else None
+
+
+def target_in_sight(situation: Situation) -> bool:
+    history, target = situation.history, situation.config.target
+    return target is not None and any(fmean(history.scores(best.id)) <= target for best in history.ranked()[:1])
+
+
+def _allowance(trials: int, spent: int, horizon: float) -> tuple[bool, float]:
+    """Whether the search is closing, and how many reruns it may have had by its next trial."""
+    if math.isinf(horizon):
+        return False, (trials + 2) // SHARE
+    budget = max(horizon // SHARE, SHORTEST_VERDICT * (horizon >= 2 * SHORTEST_VERDICT))
+    if budget < SHORTEST_VERDICT:
+        return False, 0
+    reserve = min(budget, RESERVE)
+    if horizon - trials <= min(reserve, budget - spent):
+        return True, budget
+    return False, (budget - reserve) * min(1, (trials + 1) / (horizon - reserve))
+
+
+def _next_of_pair(situation: Situation, verdict: Verdict, credit: float, hurry: bool) -> Proposal | None:
+    """Both sides of a pair take consecutive turns, in random order, so that drift favours neither."""
+    history, sides = situation.history, [verdict.challenger, verdict.champion or ""]
+    begun = pairs(history, verdict)
+    if begun and None in begun[-1]:
+        return Proposal(history.candidates[sides[begun[-1].index(None)]], "verdict", verdict.seeds[-1])
+    waiting = sum(not all(trial and trial.state.finished for trial in pair) for pair in begun)
+    if credit < 2 or waiting > hurry or len(begun) == MOST_PAIRS:
+        return None
+    seed = unused_seed(situation, *sides)
+    first = situation.rng("pair", verdict.id, seed).choice(sides)
+    return Proposal(history.candidates[first], "verdict", seed, replace(verdict, seeds=(*verdict.seeds, seed)))
+
+
+def _challenger(history: History, champion: Candidate, margin: float) -> Candidate | None:
+    """The candidate that is likeliest to win. This only orders the queue: the test itself assumes none of it."""
+    recent = [trial for trial in history.alike(champion.id) if trial.state.finished][-RECENT:]
+    scores = [trial.score for trial in recent if trial.score is not None]
+    if any(trial.at_fault for trial in recent):
+        level = math.inf
+    elif scores:
+        level = fmean(scores)
+    else:
+        return None
+    met = {champion.id} | {verdict.challenger for verdict in history.verdicts if verdict.champion == champion.id}
+    best = next((candidate for candidate in history.ranked() if candidate.id not in met), None)
+    if best is None or any(trial.at_fault for trial in history.alike(best.id)):
+        return None
+    return best if fmean(history.scores(best.id)) < level - margin * _noise(history) else None
+
+
+def _noise(history: History) -> float:
+    """A trial's typical standard deviation, from the candidates that were last rerun."""
+    rerun_ids = {verdict.challenger for verdict in history.verdicts[-8:]}
+    steps = [abs(a - b) for own in map(history.scores, rerun_ids) for a, b in pairwise(own[1:])]
+    return median(steps) / 0.954 if steps else 0.0  # the median of |a - b| for normal draws
