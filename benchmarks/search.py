@@ -1,6 +1,6 @@
 """Replays every strategy on problems whose true scores are known, from identical starts.
 
-    python -m benchmarks.search    # the held-out problems, 50 seeds: a quarter of an hour on two cores
+    python -m benchmarks.search [METHOD ...]    # the held-out problems, 50 seeds: a quarter of an hour on two cores
 
 A figure is the regret: how far the true score of a method's pick is above the best, in % of the way to the median.
 """
@@ -8,6 +8,7 @@ A figure is the regret: how far the true score of a method's pick is above the b
 import json
 import math
 import random
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import lru_cache, partial
 from statistics import fmean, stdev
@@ -140,7 +141,7 @@ def cell(regrets) -> str:
 def report(pool) -> None:
     print(f"| Problem | Method | {' | '.join(map(str, MARKS))} | {TRIALS}, confirmed |\n" + "|---" * 7 + "|")
     for family in ("table", *FAMILIES):
-        for method in METHODS:
+        for method in sys.argv[1:] or METHODS:
             columns = zip(*pool.map(partial(both_ways, family, method), range(SEEDS)), strict=True)
             print(f"| {family} | {method} | {' | '.join(map(cell, columns))} |", flush=True)
 

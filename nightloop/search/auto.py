@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from statistics import fmean
 
 import numpy as np
@@ -57,11 +58,25 @@ def propose(situation: Situation) -> Proposal | None:
     else:
         return tune(situation)
     waited = situation.saved.get("waited", {})
-    winner = max(best, key=lambda name: (waited.get(name, 0) >= PATIENCE, best[name][0]))
+    # The surrogate is slow to believe that something never matters, so a run of misses divides what it expects.
+    bids = {name: promise - math.log1p(_misses(history, name)) for name, (promise, _) in best.items()}
+    winner = max(bids, key=lambda name: (waited.get(name, 0) >= PATIENCE, bids[name]))
     situation.news["waited"] = {name: 0 if name == winner else waited.get(name, 0) + 1 for name in ("mcmc", "optuna")}
     offer = best[winner][1]
     edits = [move.describe() for move in offer.moves] + [recipe_edit(offer.parent, offer.design)]
     return proposal_of(situation, offer.design, winner, offer.parent, "; ".join(filter(None, edits)))
+
+
+def _misses(history: History, proposer: str) -> int:
+    """How many of its latest candidates in a row did no better than their parents."""
+    misses = 0
+    for candidate in islice(reversed(history.candidates.values()), LATEST_KEPT):
+        if candidate.proposer == proposer:
+            own, parents = history.mean(candidate.id), history.mean(candidate.parent or "")
+            if own is not None and parents is not None and own < parents:
+                break
+            misses += 1
+    return misses
 
 
 def _learn(situation: Situation) -> tuple[Surrogate, list[Candidate]]:

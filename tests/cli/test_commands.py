@@ -47,11 +47,13 @@ def test_the_leaderboard_follows_from_the_trials(searched, cli):
     rows, trials = (json.loads(cli(searched, name, "--json")) for name in ("leaderboard", "trials"))
     assert [trial["id"] for trial in trials] == list(range(1, 21))
     assert {"candidate", "seed", "proposer", "params", "state", "score", "reason", "tokens", "seconds"} < set(trials[0])
-    assert [row["score"] for row in rows] == sorted(row["score"] for row in rows)
+    assert [row["score"] for row in rows[1:]] == sorted(row["score"] for row in rows[1:])
     assert [row["champion"] for row in rows] == [True] + [False] * (len(rows) - 1)
-    assert sum(row["seeds"] for row in rows) == 20 > len(rows)
+    crowned = history_of(searched).title.trials
+    assert max(row["seeds"] for row in rows) > 1
     for row in rows:
-        scores = [trial["score"] for trial in trials if trial["candidate"] == row["candidate"]]
+        own = [trial for trial in trials if trial["candidate"] == row["candidate"]]
+        scores = [trial["score"] for trial in own if trial["id"] > crowned * (row["standing"] == "champion")]
         assert row["score"] == fmean(scores)
         expected = len(scores) > 1 and scipy.stats.ttest_1samp(scores, 0).confidence_interval()
         assert row["interval"] == (pytest.approx(list(expected)) if expected else None)

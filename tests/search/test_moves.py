@@ -43,7 +43,7 @@ def test_every_anchor_has_neighbours_and_nearly_every_move_a_way_back(name):
 
 def test_reversible_moves_reach_every_field_and_structure():
     moves, rng = Moves(Locks(builtin=False), STARTS.values(), 511), random.Random(0)
-    missing, choose = {*FIELDS, *STRUCTURES}, chooser(rng)
+    missing, choose = {*STRUCTURES, *(name for name in FIELDS if len(FIELDS[name].domain) > 1)}, chooser(rng)
     for _ in range(400):
         design = rng.choice(list(STARTS.values()))
         for _ in range(8):

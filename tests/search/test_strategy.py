@@ -37,7 +37,8 @@ def test_auto_gives_the_trials_to_whichever_pays_off(tmp_path):
             2 + math.log(job.params["train.lr"] / 0.004) ** 2 + math.log(job.params["train.embedding_lr"] / 0.04) ** 2
         )
 
-    assert share_of_optuna("a", by_recipe) > 1.5 * share_of_optuna("b", lambda job: 9 - len(repr(job.setting)) / 200)
+    assert share_of_optuna("recipe", by_recipe) > 0.6
+    assert share_of_optuna("setting", lambda job: 9 - len(repr(job.setting)) / 200) < 0.3
 
 
 def test_auto_beats_random_search_on_the_table_of_real_trials():
