@@ -3,8 +3,7 @@
 import argparse
 from functools import partial
 
-from common import anchor_trial, cells, q_task, run_interleaved
-
+from benchmarks.common import anchor_trial, cells, q_task, run_interleaved
 from nightloop.models.anchors import ANCHORS
 from nightloop.models.files import load
 from nightloop.models.size import size

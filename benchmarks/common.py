@@ -12,7 +12,7 @@ from typing import Any
 from nightloop.models.anchors import ANCHORS
 from nightloop.models.files import read_document
 from nightloop.orchestrator.machine import usable_cores
-from nightloop.orchestrator.task import ReadyTask, prepare_task
+from nightloop.orchestrator.task import ReadyLm, prepare_task
 from nightloop.runs.leaderboard import interval
 from nightloop.runs.workspace import Workspace, write_template
 from nightloop.training.data.baselines import count_baselines
@@ -26,7 +26,7 @@ Result = tuple[float, float]
 
 
 @contextmanager
-def q_task() -> Iterator[ReadyTask]:
+def q_task() -> Iterator[ReadyLm]:
     with tempfile.TemporaryDirectory() as folder:
         task = prepare_task(Workspace(write_template(Path(folder), "q").parent), report=lambda text: None)
         baselines = ", ".join(f"{name} {x:.3f}" for name, x in count_baselines(task.corpus, task.protocol).items())
@@ -34,7 +34,7 @@ def q_task() -> Iterator[ReadyTask]:
         yield task
 
 
-def anchor_trial(task: ReadyTask, name: str, seconds: float, seed: int) -> Result:
+def anchor_trial(task: ReadyLm, name: str, seconds: float, seed: int) -> Result:
     """A trial as a search runs it, with the default recipe."""
     setting: Any = read_document(ANCHORS[name].path)
     job = Job(setting, {}, seed, task.corpus.folder, task.protocol, TrialBudget(seconds), memory=2**33)

@@ -9,14 +9,15 @@ from functools import partial
 from statistics import fmean
 
 import torch
-from common import Result, anchor_trial, cells, q_task, run_interleaved
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from nightloop.orchestrator.task import ReadyTask
+from benchmarks.common import Result, anchor_trial, cells, q_task, run_interleaved
+from nightloop.orchestrator.task import ReadyLm
 from nightloop.runs.recipe import Recipe
 from nightloop.training.hardware import Hardware
 from nightloop.training.job import TrialBudget
-from nightloop.training.scoring import running_score
+from nightloop.training.learner import LocalLearner
+from nightloop.training.scoring import score_batches
 from nightloop.training.trainer import train
 
 PEER_RATES = (2e-3, 1e-3, 5e-4)
@@ -29,20 +30,17 @@ class Peer(torch.nn.Module):
         config = LlamaConfig(vocab_size=1024, rms_norm_eps=1e-5, tie_word_embeddings=True, use_cache=False, **size)
         self.llama = LlamaForCausalLM(config)
 
-    def forward(self, ids: torch.Tensor, last: int, auxiliary: object = None) -> torch.Tensor:
+    def forward(self, ids: torch.Tensor, last: int) -> torch.Tensor:
         return self.llama(ids, logits_to_keep=last).logits
 
-    def after_step(self) -> None:
-        """It has nothing to update."""
 
-
-def peer_trial(task: ReadyTask, rate: float, seconds: float, seed: int) -> Result:
+def peer_trial(task: ReadyLm, rate: float, seconds: float, seed: int) -> Result:
     torch.manual_seed(seed)
     model, hardware, stream = Peer(), Hardware.take(threads=1), task.corpus.tokens("train")
-    optimizers = [torch.optim.AdamW(model.parameters(), rate, fused=True)]
-    *_, last = train(model, optimizers, stream, task.protocol, Recipe(batch=1), TrialBudget(seconds), seed, hardware)
-    *_, score = running_score(model.eval(), task.corpus, task.protocol, hardware, batch=2)
-    return score, last.tokens / last.seconds
+    learner = LocalLearner(model, [torch.optim.AdamW(model.parameters(), rate, fused=True)], hardware, 1024)
+    *_, last = train(learner, stream, task.protocol, Recipe(batch=1), TrialBudget(seconds), seed)
+    *_, scored = score_batches(learner.logits, task.corpus, task.protocol)
+    return scored.total, last.tokens / last.seconds
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from benchmarks.slice import DOMAINS, LOOP_YAML, RECIPES, TABLE, setting_at
 from nightloop.models.canonical import canonical
 from nightloop.models.parse import parse
 from nightloop.orchestrator.machine import usable_cores
-from nightloop.orchestrator.task import ReadyTask, prepare_task
+from nightloop.orchestrator.task import ReadyLm, prepare_task
 from nightloop.runs.workspace import Workspace
 from nightloop.training.hardware import Hardware
 from nightloop.training.job import Job
@@ -34,7 +34,7 @@ def distinct_points() -> list[dict]:
     return list(points.values())
 
 
-def train(task: ReadyTask, row: dict) -> dict:
+def train(task: ReadyLm, row: dict) -> dict:
     setting = canonical(parse(setting_at(row), vocab_size=task.corpus.vocab_size))
     params = {name: row[name] for name in RECIPES}
     job = Job(setting, params, row["seed"], task.corpus.folder, task.protocol, task.budget, memory=2**33)

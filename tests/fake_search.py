@@ -11,27 +11,35 @@ from nightloop.orchestrator.task import open_task
 from nightloop.runs.ledger import open_ledger
 from nightloop.runs.records import Point, State
 from nightloop.runs.workspace import Workspace
+from nightloop.training.command.job import CommandJob
+from nightloop.training.command.trial import run_command
 from nightloop.training.job import Outcome
 
 
 def landscape(job, best_rate=0.008):
     """Best at one rate and with a gated MLP, with a little noise from the seed."""
-    noise = random.Random(repr((job.setting, sorted(job.params.items()), job.seed))).gauss(0, 0.005)
+    noise = random.Random(repr((job.model, sorted(job.params.items()), job.seed))).gauss(0, 0.005)
     rate = 0.1 * math.log(job.params["train.lr"] / best_rate) ** 2
-    return Outcome(State.DONE, score=2 + rate - 0.2 * ("'gated': True" in repr(job.setting)) + noise)
+    return Outcome(State.DONE, score=2 + rate - 0.2 * ("'gated': True" in repr(job.model)) + noise)
+
+
+def really(job):
+    """The command itself, with no Ray around it."""
+    return list(run_command(job))[-1]
 
 
 class FormulaWorker:
     def __init__(self, formula, device):
         self.formula, self.flight = formula, None
-        self.seat, self.hardware = Seat(1, 10**9, None), {"device": device}
+        self.seat, self.hardware = Seat(1, 10**10, None), {"device": device}
 
     @property
     def idle(self):
         return self.flight is None
 
     def launch(self, trial, job):
-        self.flight = SimpleNamespace(trial=trial, job=job, curve=[Point(50, 0.5, 5.0), Point(100, 1.0, 4.0)])
+        curve = [Point(50, 0.5, 5.0), Point(100, 1.0, 4.0)]
+        self.flight = SimpleNamespace(trial=trial, job=job, curve=[] if isinstance(job, CommandJob) else curve)
 
     def poll(self):
         flight, self.flight = self.flight, None

@@ -6,6 +6,7 @@ import random
 import shutil
 import subprocess
 import sys
+import textwrap
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,6 +25,15 @@ SHARED_TEXT = Path(__file__).resolve().parents[2] / "shared" / "data" / "text"
 NIGHTLOOP = [shutil.which("nightloop", path=Path(sys.executable).parent)]
 ATTENTION, MLP = {"type": "attention", "n_heads": 2}, {"type": "mlp", "hidden_dim": 32}
 MOE = {"type": "moe", "n_experts": 4, "top_k": [2, 0], "hidden_dim": 8}
+BIGRAM = """from torch import nn
+class Bigram(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.table = nn.Embedding(size, size)
+    def forward(self, ids):
+        return self.table(ids)
+build = Bigram
+"""
 
 
 def stack(*body, depth=2, loop=None, head=None, **root):
@@ -82,6 +92,25 @@ def make_workspace(folder, **changes):
     for key, value in changes.items():
         config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
     (folder / "loop.yaml").write_text(yaml.safe_dump(config, allow_unicode=True), "utf-8")
+    return folder
+
+
+def git(folder, *arguments):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
+    return subprocess.check_output(["git", "-C", folder, *identity, *arguments], text=True)
+
+
+def make_project(folder, script, files=(), committed=True, **changes):
+    """A search over `python train.py {args}`, which is to print `loss`."""
+    task = {"kind": "command", "run": ["python", "train.py", "{args}"], "metric": "loss", "direction": "minimize"}
+    config = {"name": "test", "workers": {"count": 1, "gpus": 0}} | changes | {"task": task | changes.get("task", {})}
+    texts = {"train.py": textwrap.dedent(script), "loop.yaml": yaml.safe_dump(config, sort_keys=False), **dict(files)}
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, "utf-8")
+    if committed and not (folder / ".git").exists():
+        for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "Begin"]):
+            git(folder, *arguments)
     return folder
 
 

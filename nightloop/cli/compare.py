@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nightloop.cli.output import AsJson, compact, format_scores, print_json, print_table, say
+from nightloop.cli.output import AsJson, compact, figure, format_scores, print_json, print_table, say
 from nightloop.cli.search import seconds_in
 from nightloop.errors import InputError, NightloopError
-from nightloop.models.parse import parse
 from nightloop.runs.leaderboard import snapshot
 from nightloop.runs.workspace import Workspace, open_workspace
 
@@ -33,6 +32,8 @@ def compare(
     if trial and tokens:
         raise InputError("Give --trial or --tokens, not both.")
     workspace = open_workspace(context.obj)
+    if (tokens or test) and workspace.config.objective.self_reported:
+        raise InputError("--tokens and --test are for `task.kind: lm`, and this search runs a command.")
     if trial or tokens:
         budget = {"trial": seconds_in(trial, "--trial"), "tokens": tokens}
         workspace = workspace.changed(budget=workspace.config.budget.model_copy(update=budget))
@@ -54,10 +55,11 @@ def compare(
     done = snapshot(plan.workspace)
     rows = results(done.history, entries, workspace.config.search.seed, seeds)
     if as_json:
-        print_json({"split": split, "baselines": done.facts["baselines"], "entries": list(map(asdict, rows))})
+        print_json({"split": split, "baselines": done.facts.get("baselines"), "entries": list(map(asdict, rows))})
     else:
-        _print_results(rows)
-        say(f"Count baselines on the {split} split: {format_scores(done.facts['baselines'])}.")
+        _print_results(rows, done.history.objective.metric)
+        baselines = format_scores(done.facts.get("baselines", {}))
+        say(f"Count baselines on the {split} split: {baselines}." if baselines else "Scores are self-reported.")
     if ending.failed:
         raise NightloopError(
             f"The comparison is not complete. {next(row.failures for row in rows if row.failures)[-1]}."
@@ -74,28 +76,28 @@ def _entries(workspace: Workspace, context: typer.Context, name: str) -> list[tu
         return designs_named(workspace, str(path.resolve()) if path.is_file() else name)
     except InputError:
         history = snapshot(workspace).history
-        if not history.matching(name):
+        if not (history.matching(name) or workspace.config.objective.self_reported):
             raise
         candidate = history.find(name)
-        return [(candidate.name, Design(parse(candidate.setting), candidate.params))]
+        return [(candidate.name, Design.of(candidate))]
 
 
-def _print_results(rows: list["Entry"]) -> None:
-    def figure(value: float | None, bounds: tuple[float, float] | None, sign: str = "") -> str:
-        return "" if value is None else f"{value:{sign}.4f}" + (f" ± {bounds[1] - value:.4f}" if bounds else "")
+def _print_results(rows: list["Entry"], metric: str) -> None:
+    def cell(value: float | None, bounds: tuple[float, float] | None, sign: str = "") -> str:
+        return "" if value is None else figure(value, sign) + (f" ± {bounds[1] - value:.2g}" if bounds else "")
 
     cells = [
         [
             row.name,
-            figure(row.score, row.interval),
+            cell(row.score, row.interval),
             row.seeds,
-            compact(row.tokens),
-            figure(row.difference, row.difference_interval, "+"),
+            compact(row.tokens) if row.tokens else None,
+            cell(row.difference, row.difference_interval, "+"),
             row.verdict,
         ]
         for row in rows
     ]
-    headers = ["name", ">bits/byte", ">seeds", ">tokens", f">minus {rows[0].name}", "verdict"]
+    headers = ["name", f">{metric}", ">seeds", ">tokens", f">minus {rows[0].name}", "verdict"]
     print_table(headers[: 6 if len(rows) > 1 else 4], (own[: 6 if len(rows) > 1 else 4] for own in cells))
     for row in rows:
         for failure in row.failures:

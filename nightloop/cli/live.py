@@ -1,6 +1,7 @@
 """A running search: a line for each finished trial and, on a terminal, a panel of those in flight."""
 
 import math
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -10,8 +11,8 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from nightloop.cli.output import compact, console, progress_console, table
-from nightloop.cli.reports import trial_note, verdict_line
+from nightloop.cli.output import compact, console, figure, progress_console, table
+from nightloop.cli.wording import trial_note, trial_result, verdict_line
 from nightloop.orchestrator.engine import Engine
 from nightloop.runs.leaderboard import row
 from nightloop.runs.records import Ruling, Trial
@@ -42,9 +43,10 @@ class LiveDisplay:
                 return
             self._introduced = True
             budget = engine.task.budget
-            each = format_duration(budget.seconds) if budget.seconds else f"{budget.tokens:,} tokens"
+            each = format_duration(budget.seconds) if budget.seconds else budget.tokens and f"{budget.tokens:,} tokens"
+            device = hardware["device"] + (f" ({hardware['precision']})" if "precision" in hardware else "")
             self._say(f"{engine.config.name}: {engine.config.goal}", style="bold")
-            self._say(f"{len(workers)} x {hardware['device']} ({hardware['precision']}), {each} a trial. Ctrl-C stops.")
+            self._say(f"{len(workers)} x {device}, {f'{each} a trial' if each else 'no deadline'}. Ctrl-C stops.")
         for trial in finished:
             self._say(*_result(engine, trial))
         closed = [verdict for verdict in engine.history.verdicts if verdict.ruling is not Ruling.OPEN]
@@ -64,7 +66,7 @@ class LiveDisplay:
 def _result(engine: Engine, trial: Trial) -> tuple[str, str | None]:
     candidate = engine.history.candidates[trial.candidate]
     leads = trial.score is not None and engine.history.leader() is candidate
-    result = trial.state.value if trial.score is None else f"{trial.score:.4f}{'*' * leads}"
+    result = trial_result(trial) + "*" * leads
     note = trial_note(engine.history, trial)
     style = "red" if trial.score is None else "green" if leads else None
     return f"{trial.id:>5}  {candidate.name:<23} {trial.proposer:<7} {result:<8} {note}".rstrip(), style
@@ -75,11 +77,11 @@ def _worker_row(engine: Engine, worker: "Worker") -> list[object]:
         return [None] * 6 + ["idle" if worker.idle else "starting"]
     trial = engine.history.trials[flight.trial]
     cells: list[object] = [trial.id, engine.history.candidates[trial.candidate].name, trial.proposer]
-    if not flight.curve:
-        return [*cells, "·" * BAR_CELLS, None, None, flight.phase]
-    point = flight.curve[-1]
-    filled = min(BAR_CELLS, round(BAR_CELLS * engine.task.budget.used(point.tokens, point.seconds)))
-    bar = ("━" * filled).ljust(BAR_CELLS, "·")
+    point = flight.curve[-1] if flight.curve else None
+    tokens, seconds = point[:2] if point else (0, (time.monotonic() - flight.began) * (flight.phase == "running"))
+    bar = ("━" * min(BAR_CELLS, round(BAR_CELLS * engine.task.budget.used(tokens, seconds)))).ljust(BAR_CELLS, "·")
+    if point is None:
+        return [*cells, bar, None, None, flight.phase + f" for {format_duration(int(seconds))}" * bool(seconds)]
     return [*cells, bar, f"{point.loss:.3f}", compact(point.tokens / point.seconds), flight.phase]
 
 
@@ -89,9 +91,11 @@ def _summary(engine: Engine) -> str:
         f"{engine.history.finished}{f' of {trials}' if math.isfinite(trials) else ''} trials",
         format_duration(int(engine.elapsed)) + (f" of {format_duration(seconds)}" if math.isfinite(seconds) else ""),
     ]
-    if (champion := engine.history.champion()) and (figure := row(engine.history, champion)):
-        parts.append(f"champion {champion.name} {figure.score:.4f}")
-    return " | ".join([*parts, f"bigram {engine.facts['baselines']['bigram']:.4f}"])
+    if (champion := engine.history.champion()) and (own := row(engine.history, champion)):
+        parts.append(f"champion {champion.name} {figure(own.score)}")
+    if baselines := engine.facts.get("baselines"):
+        parts.append(f"bigram {baselines['bigram']:.4f}")
+    return " | ".join(parts)
 
 
 @contextmanager

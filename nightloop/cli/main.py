@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from nightloop.cli import compare, data, doctor, reports, search, settings, ui
+from nightloop.cli import candidates, compare, data, doctor, reports, search, settings, ui
 from nightloop.cli.output import complain
 from nightloop.errors import InputError, NightloopError
 
@@ -26,7 +26,7 @@ def options(
     context.obj = folder
 
 
-for group in (search, compare, reports, ui, settings, data, doctor):
+for group in (search, compare, reports, candidates, ui, settings, data, doctor):
     app.add_typer(group.commands)
 
 

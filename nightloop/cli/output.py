@@ -19,8 +19,8 @@ def say(text: str = "", style: str | None = None) -> None:
     console.print(text, style=style, soft_wrap=True)
 
 
-def complain(text: str) -> None:
-    progress_console.print(text, style="red", soft_wrap=True)
+def complain(text: str, style: str | None = "red") -> None:
+    progress_console.print(text, style=style, soft_wrap=True)
 
 
 def print_json(value: object) -> None:
@@ -58,6 +58,11 @@ def print_facts(facts: dict[str, object]) -> None:
 
 def format_scores(scores: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {score:.4f}" for name, score in scores.items())
+
+
+def figure(score: float, sign: str = "") -> str:
+    """Four decimals, unless that would hide a small score or bloat a large one."""
+    return f"{score:{sign}.4f}" if 0.1 <= abs(score) < 1e4 else f"{score:{sign}.5g}"
 
 
 def compact(number: float) -> str:

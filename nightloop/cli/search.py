@@ -2,6 +2,8 @@
 
 import shutil
 import sys
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,18 +11,29 @@ import typer
 from nightloop.cli.output import complain, print_facts, say
 from nightloop.cli.reports import print_leaderboard
 from nightloop.errors import InputError, NightloopError
+from nightloop.runs import wandb
+from nightloop.runs.config import CommandTask
+from nightloop.runs.history import History
 from nightloop.runs.leaderboard import snapshot
 from nightloop.runs.records import State
 from nightloop.runs.units import parse_duration
-from nightloop.runs.workspace import open_workspace, write_template
+from nightloop.runs.workspace import Workspace, open_workspace, write_config, write_template
 
 commands = typer.Typer()
 
 
 @commands.command()
-def init(context: typer.Context, template: Annotated[str, typer.Argument(help="Which kind of search.")] = "q") -> None:
+def init(
+    context: typer.Context,
+    template: Annotated[str | None, typer.Argument(help="q (the default), or command for your own program.")] = None,
+    sweep: Annotated[Path | None, typer.Option("--from", metavar="FILE", help="A Weights & Biases sweep.")] = None,
+) -> None:
     """Write a commented loop.yaml."""
-    say(f"Wrote {write_template(context.obj, template)}. Look it over, then start with `nightloop run`.")
+    if sweep and (template or "command").lower() != "command":
+        raise InputError("A sweep file makes a search of its own. Leave the template out.")
+    text, notes = wandb.convert(context.obj / sweep) if sweep else (None, [])
+    path = write_config(context.obj, text.encode()) if text else write_template(context.obj, template or "q")
+    say("\n".join([*notes, f"Wrote {path}. Look it over, then start with `nightloop run`."]))
 
 
 @commands.command("resume", help="Carry on after a stop or a reboot, as run does.")
@@ -37,6 +50,8 @@ def run(
     from nightloop.orchestrator.plan import search_plan
     from nightloop.orchestrator.session import run_search
 
+    if isinstance(workspace.config.task, CommandTask):
+        _mention_edits(workspace, snapshot(workspace).history)
     with live_display() as display:
         ending = run_search(search_plan(workspace), display, trials, seconds)
     search = snapshot(workspace)
@@ -47,8 +62,19 @@ def run(
     if ending.failed:
         last = [trial for trial in search.history.trials.values() if trial.state.finished][-1]
         cause = "No trial got a score" if search.history.counts[State.DONE] == 0 else "Trials keep being lost"
-        raise NightloopError(f"{cause}. The last one: {last.reason}. See `nightloop trials`.")
-    _suggest_next_steps(search.history.finished if workspace.config.budget.trials else None)
+        headline = (last.reason or "").partition("\n")[0]
+        raise NightloopError(f"{cause}. The last one: {headline}. See `nightloop show {last.candidate[:8]}`.")
+    at_limit = search.history.finished if workspace.config.budget.trials else None
+    _suggest_next_steps(at_limit, isinstance(workspace.config.task, CommandTask))
+
+
+def _mention_edits(workspace: Workspace, history: History) -> None:
+    from nightloop.orchestrator.plan import first_code, working_tree
+
+    known = {candidate.setting_id for candidate in (*history.candidates.values(), *history.submissions)}
+    with suppress(InputError):  # the search has its own copy, whatever has become of the tree
+        if first_code(history) and working_tree(workspace).id not in known:
+            say("This search keeps the code that it began with. To enter your edits since: `nightloop submit`.")
 
 
 def seconds_in(duration: str | None, option: str) -> float | None:
@@ -58,15 +84,16 @@ def seconds_in(duration: str | None, option: str) -> float | None:
         raise InputError(f"{option}: {error}.") from None
 
 
-def _suggest_next_steps(trials_at_limit: int | None) -> None:
+def _suggest_next_steps(trials_at_limit: int | None, command: bool) -> None:
     program = "nightloop" if shutil.which("nightloop") else sys.argv[0]  # `make run` leaves it off the PATH
     more_trials = "" if trials_at_limit is None else f" --trials {trials_at_limit + 1000}"
     say("\nWhat to try next:", style="bold")
     print_facts(
         {
-            f"  {program} show champion": "its setting, and the edits behind it",
-            f"  {program} ui": "every trial's loss curve, in MLflow",
+            f"  {program} show champion": f"its {'parameters' if command else 'setting'}, and the edits behind it",
+            f"  {program} ui": "every trial's curve, in MLflow",
             f"  {program} run --for 8h{more_trials}": "carry on overnight",
-            "  edit loop.yaml": "your own text in task.data, and a new name",
+            f"  {program} submit --wait": "after an edit to your code, whether it helps" if command else None,
+            "  edit loop.yaml": None if command else "your own text in task.data, and a new name",
         }
     )

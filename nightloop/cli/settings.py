@@ -35,7 +35,10 @@ def _resolve(name: str, folder: Path) -> tuple[Any, Setting]:
         root = find_root(folder)
         history = snapshot(Workspace(root)).history if root else None
         if history and history.matching(name):
-            return history.find(name).setting, parse(history.find(name).setting)
+            if (candidate := history.find(name)).code:
+                mend = f"Get it with `nightloop checkout {candidate.id[:8]}`."
+                raise InputError(f"{candidate.name} is code, and has no setting. {mend}") from None
+            return candidate.setting, parse(candidate.setting)
         raise unknown from None
     if len(paths) > 1:
         raise InputError(f"{name} is a group of {len(paths)} anchors. Name one; `nightloop anchors` lists them.")

@@ -46,6 +46,15 @@ def embedded_setting(source: str) -> str:
     return setting[1]
 
 
+def setting_at_top(source: str) -> str:
+    """The text of SETTING, however the file has been edited or formatted since."""
+    for statement in ast.parse(source).body:
+        match statement:
+            case ast.Assign([ast.Name("SETTING")], ast.Constant(str(text))):
+                return text
+    raise ValueError("it holds no setting.")
+
+
 def _checksum(source: str) -> str:
     """Blind to blank lines, comment lines and trailing space."""
     lines = [line.rstrip() for line in source.splitlines() if line.strip()[:1] not in ("", "#")]

@@ -1,18 +1,19 @@
-"""The worker's side: a process that loads torch once and then runs one trial after another."""
+"""The worker's side: a process that loads what it needs once, and then runs one trial after another."""
 
 import os
 from collections.abc import Iterator
 from typing import Any
 
 from nightloop.orchestrator.machine import Seat
+from nightloop.training.command.job import CommandJob
+from nightloop.training.command.trial import run_command
 from nightloop.training.job import Job, Outcome, Progress
-
-_THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
+from nightloop.training.processor import cpu_name
 
 
 def worker_environment(seat: Seat) -> dict[str, str]:
     rocm_fused_attention = {"TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL": "1"}
-    return dict.fromkeys(_THREAD_POOLS, str(seat.threads)) | rocm_fused_attention
+    return seat.thread_limits | rocm_fused_attention
 
 
 class TrialActor:
@@ -30,3 +31,14 @@ class TrialActor:
         from nightloop.training.trial import run_trial
 
         yield from run_trial(job, self._hardware)
+
+
+class CommandActor:
+    def __init__(self, seat: Seat) -> None:
+        self._hardware = {"device": seat.gpu_name or cpu_name(), "threads": seat.threads}
+
+    def introduce(self) -> tuple[int, dict[str, Any]]:
+        return os.getpid(), self._hardware
+
+    def run(self, job: CommandJob) -> Iterator[Progress | Outcome]:
+        yield from run_command(job)

@@ -12,7 +12,7 @@ from nightloop.models.canonical import canonical
 from nightloop.models.files import load
 from nightloop.orchestrator.machine import Seat, take_seats, usable_cores, usable_memory
 from nightloop.orchestrator.task import prepare_task, protocol_of
-from nightloop.runs.config import Config
+from nightloop.runs.config import Config, LmTask
 from nightloop.runs.recipe import Recipe
 from nightloop.runs.workspace import Workspace
 from nightloop.training.data.baselines import count_baselines
@@ -25,13 +25,16 @@ FEW_STEPS = 50
 
 
 def check_up(workspace: Workspace | None, whole_trial: bool) -> dict[str, Any]:
-    config = workspace.config if workspace else Config.model_validate({"task": {"kind": "lm"}})
-    with take_seats(config.workers) as seats:
+    config = Config.model_validate({"task": {"kind": "lm"}})
+    workers = workspace.config.workers if workspace else config.workers
+    if workspace and (whole_trial or isinstance(workspace.config.task, LmTask)):
+        config = workspace.config
+    with take_seats(workers) as seats:
         hardware = Hardware.take(seats[0].threads, seats[0].gpu)
         warm_up(hardware)
-        speed = tokens_per_second(hardware, protocol_of(config.task), config.task.vocab_size, TrialBudget(seconds=2))
+        speed = tokens_per_second(hardware, protocol_of(config.lm), config.lm.vocab_size, TrialBudget(seconds=2))
         scores = {"scores": _scores(workspace, seats[0], hardware)} if workspace and whole_trial else {}
-    tokens = config.budget.tokens or int(speed * (config.budget.seconds or 0))
+    tokens = config.budget.tokens or int(speed * (config.budget.trial or 0))
     libraries = {name: version(name) for name in ("nightloop", "torch", "ray", "mlflow", "optuna")}
     return {
         "versions": {"python": platform.python_version(), **libraries},
@@ -43,9 +46,9 @@ def check_up(workspace: Workspace | None, whole_trial: bool) -> dict[str, Any]:
         "hardware": hardware.describe(),
         "tokens_per_second": speed,
         "trial": {
-            "seconds": config.budget.seconds or tokens / speed,
+            "seconds": config.budget.trial or tokens / speed,
             "tokens": tokens,
-            "steps": max(1, tokens // (Recipe().batch * config.task.context)),
+            "steps": max(1, tokens // (Recipe().batch * config.lm.context)),
         },
     } | scores
 

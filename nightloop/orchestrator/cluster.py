@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import psutil
 
 from nightloop.errors import NightloopError
-from nightloop.orchestrator.reaper import reaping
+from nightloop.reaper import reaping
 
 _PREFIX = "nightloop-"
 _LONGEST_FOLDER = 39  # Ray appends 64 bytes to make socket paths, which macOS caps at 103

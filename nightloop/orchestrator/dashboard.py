@@ -12,7 +12,7 @@ import httpx
 from filelock import Timeout
 
 from nightloop.errors import InputError, NightloopError
-from nightloop.orchestrator.reaper import reaping
+from nightloop.reaper import reaping
 from nightloop.runs.ledger import open_ledger
 from nightloop.runs.mirror import Mirror, describe_fault, mirror_lock
 from nightloop.runs.tracking import NO_OUTSIDE_CONTACT, tracking_uri

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 ATTEMPTS = 3
 """How often the machine may lose a trial before that is recorded as its result."""
 LOST_IN_A_ROW = 3
+FAILURES_TO_GIVE_UP = 10
 CLOCK_SAVE_SECONDS = 5
 PACE_TRIALS = 32
 
@@ -47,6 +48,7 @@ class Engine:
         self._clock_zero: float | None = None
         self._proposers_dry = False
         self._lost_in_a_row = 0
+        self._hopeless_at = self.history.finished + len(self._queue) + len(plan.starts) + FAILURES_TO_GIVE_UP
         self._judge()  # a kill may have come between a result and its ruling
 
     @property
@@ -59,14 +61,16 @@ class Engine:
             return f"the target of {self.config.target} is reached"
         if self.history.finished >= self.limits.trials:
             return f"the limit of {self.limits.trials} trials is reached"
+        if not self.history.counts[State.DONE] and self.history.finished >= self._hopeless_at:
+            return "no trial gets a score"
         if self.broken:
             return f"the machine lost {LOST_IN_A_ROW} trials in a row"
         idle = self.history.counts[State.RUNNING] == 0
-        # A wall-clock trial in flight was begun because it fits. A token budget's length is unknown, so it is cut.
-        if not self._time_for_a_trial() and (idle or self.task.budget.tokens):
+        # A wall-clock trial in flight was begun because it fits. Any other's length is unknown, so it is cut.
+        if not self._time_for_a_trial() and (idle or not self.task.budget.seconds):
             return f"no further trial fits the limit of {format_duration(self.limits.seconds)}"
         if idle and self._proposers_dry and not self._queue:
-            return "the proposers have nothing new to try"
+            return self._plan.when_dry
         return None
 
     @property
@@ -76,15 +80,18 @@ class Engine:
     def turn(self, workers: Sequence["Worker"]) -> list[Trial]:
         """Record what has ended, and give every idle worker a trial. Returns the trials that finished."""
         ended = [self._record(*result, worker.hardware) for worker in workers if (result := worker.poll())]
+        if arrived := self._ledger.submissions(after=len(self.history.submissions)):
+            self.history.submissions += arrived
+            self._proposers_dry = False
+            self._judge()
         fit = self._alike(workers)
         for worker in fit:
             if worker.idle and self._may_launch() and (trial := self._next_trial(len(fit))):
                 if self._clock_zero is None:
                     self._clock_zero = time.monotonic() - self.elapsed
                 self._store(replace(trial, state=State.RUNNING, started=time.time()))
-                candidate = self.history.candidates[trial.candidate]
                 may_rerun = trial.machine_faults + 1 < ATTEMPTS
-                worker.launch(trial.id, self.task.job(candidate, trial.seed, worker.seat, may_rerun))
+                worker.launch(trial.id, self.task.job(self.history, trial, worker.seat, may_rerun))
         if self.elapsed - self.facts.get("elapsed", 0.0) > CLOCK_SAVE_SECONDS:
             self._ledger.note(self._remember(elapsed=self.elapsed))
         return [trial for trial in ended if trial.state.finished]
@@ -103,7 +110,7 @@ class Engine:
 
     def _alike(self, workers: Sequence["Worker"]) -> Sequence["Worker"]:
         """Under a time budget only the first worker's kind of hardware trains, and only its results are ranked."""
-        if self.task.budget.tokens:
+        if not self.task.budget.seconds:
             return workers
         if workers[0].hardware and (machine := machine_of(workers[0].hardware)) != self.history.machine:
             self._ledger.note(self._remember(machine=machine))
@@ -114,7 +121,7 @@ class Engine:
         """How many trials the search will have at its limit, so that some can be kept for a closing verdict."""
         latest = islice(reversed(self.history.trials.values()), PACE_TRIALS)
         lengths = [trial.ended - trial.started for trial in latest if trial.ended and trial.started]
-        length = max(median(lengths) if lengths else 0, self.task.budget.seconds or 0)
+        length = median(lengths) if lengths else self.task.budget.seconds or 0
         if math.isinf(self.limits.seconds) or length <= 0:
             return self.limits.trials
         return min(
@@ -139,7 +146,7 @@ class Engine:
         return trial
 
     def _judge(self) -> None:
-        if verdict := next_ruling(self.history, self.history.title is not None or starts_done(self._situation())):
+        while verdict := next_ruling(self.history, self.history.title is not None or starts_done(self._situation())):
             self._ledger.rule(verdict)
             self.history.rule(verdict)
 
@@ -151,7 +158,10 @@ class Engine:
             return self._store(replace(trial, state=State.QUEUED, started=None))
         self._proposers_dry = False
         self._lost_in_a_row = self._lost_in_a_row + 1 if outcome.machine_fault else 0
-        last = flight.curve[-1] if flight.curve else Point(0, 0.0, math.nan)
+        last = flight.curve[-1] if flight.curve else Point(0, outcome.seconds or 0.0, math.nan)
+        if (candidate := self.history.candidates[trial.candidate]).code and outcome.parameters:
+            self.history.candidates[candidate.id] = candidate = replace(candidate, parameters=outcome.parameters)
+            self._ledger.resize(candidate)
         finished = replace(
             trial,
             state=outcome.state,
@@ -163,7 +173,7 @@ class Engine:
             hardware=hardware,
             ended=time.time(),
         )
-        self._store(finished, flight.curve)
+        self._store(finished, outcome.curve or flight.curve)
         self._judge()
         return finished
 

@@ -15,6 +15,7 @@ from nightloop.runs.config import Workers
 
 MEMORY_SHARE = 0.8
 LEAST_WORKER_MEMORY = 1_500_000_000
+_THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,19 @@ class Seat:
     gpu: int | None
     cpu_share: float = 1.0
     """Below 1 if the workers have more threads than the machine has cores."""
+    gpu_name: str | None = None
+
+    @property
+    def thread_limits(self) -> dict[str, str]:
+        return dict.fromkeys(_THREAD_POOLS, str(self.threads))
+
+    @property
+    def visible_gpu(self) -> dict[str, str]:
+        """How a command, which cannot be told its device, is kept to it. ROCm reads this variable too."""
+        if self.gpu is None:
+            return {}
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return {"CUDA_VISIBLE_DEVICES": listed.split(",")[self.gpu] if listed else str(self.gpu)}
 
 
 def usable_cores() -> int:
@@ -67,17 +81,18 @@ def lease_gpus(ids: Sequence[str], most: int | None) -> Iterator[list[int]]:
 
 @contextmanager
 def take_seats(wanted: Workers) -> Iterator[list[Seat]]:
-    gpus = []
+    gpus = {}
     if wanted.gpus != 0:
-        from nightloop.training.hardware import gpu_ids
+        from nightloop.training.hardware import gpu_names
 
-        gpus = gpu_ids()
+        gpus = gpu_names()
     if wanted.gpus and not gpus:
         raise InputError("workers.gpus is 1, but torch sees no GPU. Write auto, or install a torch built for yours.")
-    with lease_gpus(gpus, wanted.count) as held:
+    with lease_gpus(list(gpus), wanted.count) as held:
         memory = int(MEMORY_SHARE * usable_memory())
         room = min(usable_cores() // wanted.cpus, memory // (wanted.memory or LEAST_WORKER_MEMORY))
         # Workers on unlike devices could not be compared, so with GPUs there is none on the CPU.
         devices: Sequence[int | None] = held or [None] * (wanted.count or max(1, room))
         share = min(1.0, usable_cores() / (len(devices) * wanted.cpus))
-        yield [Seat(wanted.cpus, wanted.memory or memory // len(devices), gpu, share) for gpu in devices]
+        each, names = wanted.memory or memory // len(devices), list(gpus.values())
+        yield [Seat(wanted.cpus, each, gpu, share, None if gpu is None else names[gpu]) for gpu in devices]

@@ -1,13 +1,19 @@
 """What an engine is to do: the candidates that it starts from, and who proposes the rest."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from nightloop.errors import InputError
 from nightloop.models.anchors import setting_files
-from nightloop.models.files import load
 from nightloop.orchestrator.task import prepare_task
+from nightloop.runs.code import Code
+from nightloop.runs.config import CommandTask
+from nightloop.runs.history import History
+from nightloop.runs.leaderboard import snapshot
+from nightloop.runs.model_file import read_model
+from nightloop.runs.records import State
 from nightloop.runs.schema import BadKeyError, sentence
 from nightloop.runs.space import starting_params
 from nightloop.runs.workspace import Workspace
@@ -24,41 +30,81 @@ class Plan:
     moves: Moves
     propose: Proposer = strategy.propose
     split: str = "validation"
+    when_dry: str = "the proposers have nothing new to try"
 
 
 def designs_named(workspace: Workspace, entry: str) -> list[tuple[str, Design]]:
     """An anchor, a group of them or a file, with the starting recipe."""
-    task, params = workspace.config.task, starting_params(workspace.config.space)
+    task, params = workspace.config.lm, starting_params(workspace.config.space)
     paths = setting_files(entry, workspace.root)
-    return [(path.stem, Design(load(path, vocab_size=task.vocab_size, context=task.context), params)) for path in paths]
+    if any(path.suffix.lower() == ".py" for path in paths):
+        workspace.create_storage()
+    return [(path.stem, Design(read_model(path, task, workspace.store), params)) for path in paths]
 
 
 def search_plan(workspace: Workspace) -> Plan:
-    starts = []
-    for index, entry in enumerate(workspace.config.task.start):
-        try:
-            starts += designs_named(workspace, entry)
-        except InputError as error:
-            raise workspace.file.error(("task", "start", index), str(error)) from None
+    task, starts = workspace.config.task, []
+    if isinstance(task, CommandTask):
+        workspace.create_storage()
+        code = first_code(snapshot(workspace).history) or working_tree(workspace)
+        starts.append((script_name(task), Design(code, starting_params(workspace.config.space, {}))))
+    else:
+        for index, entry in enumerate(task.start):
+            try:
+                starts += designs_named(workspace, entry)
+            except InputError as error:
+                raise workspace.file.error(("task", "start", index), str(error)) from None
     return Plan(workspace, starts, read_moves(workspace, [design for _, design in starts]))
 
 
+def script_name(task: CommandTask) -> str:
+    scripts = [Path(word).stem for word in task.run if Path(word).suffix in (".py", ".sh", ".R", ".jl", ".js")]
+    return next((name for name in scripts if name.isprintable() and len(name) < 40), "start")
+
+
+def first_code(history: History, running: bool = False) -> Code | None:
+    """A search keeps the code that it began with. Until a trial has scored, each run takes the working tree anew."""
+    starts = [candidate.code for candidate in history.candidates.values() if candidate.proposer == "start"]
+    return starts[-1] if starts and (running or history.counts[State.DONE]) else None
+
+
+def working_tree(workspace: Workspace) -> Code:
+    search = snapshot(workspace)
+    first = first_code(search.history, search.running)
+    return workspace.tree.snapshot(workspace.store, first.attempt if first else search.history.finished)
+
+
 def read_moves(workspace: Workspace, starts: list[Design]) -> Moves:
+    config = workspace.config
     try:
-        return Moves(workspace.config.search.locks, starts, workspace.config.task.context)
+        if isinstance(config.task, CommandTask):
+            return Moves(config.search.locks, starts, context=0, space=config.space)
+        return Moves(config.search.locks, starts, config.task.context)
     except BadKeyError as error:
         raise workspace.file.error(error.key, sentence(error)) from None
+
+
+def submissions_plan(workspace: Workspace) -> Plan:
+    """Only what the verdicts that are owed need, whatever the search's limits."""
+    plan = search_plan(_unlimited(workspace))
+    return replace(plan, propose=strategy.owed, when_dry="every submission has its verdict")
 
 
 def comparison_plan(
     workspace: Workspace, entries: list[tuple[str, Design]], seeds: int, split: str, report: Report
 ) -> Plan:
     """It has a ledger of its own, named after all that its scores depend on: the same command carries it on."""
-    config, task = workspace.config, prepare_task(workspace, report)
-    ids = sorted({design.id for _, design in entries})
-    digest = hashlib.sha256(repr((ids, task.corpus.id, task.protocol, task.budget, split)).encode()).hexdigest()
-    budget = config.budget.model_copy(update={"trials": None, "total": None})
-    aside = workspace.changed(
-        name=f"{config.name[:40]}-compare-{digest[:8]}", goal="Compare.", target=None, budget=budget
-    )
+    config, ids = workspace.config, sorted({design.id for _, design in entries})
+    if isinstance(config.task, CommandTask):
+        conditions: object = (config.task.model_dump(exclude={"env"}), config.budget.trial)
+    else:
+        task = prepare_task(workspace, report)
+        conditions = (task.corpus.id, task.protocol, task.budget, split)
+    name = f"{config.name[:40]}-compare-{hashlib.sha256(repr((ids, conditions)).encode()).hexdigest()[:8]}"
+    aside = _unlimited(workspace).changed(name=name, goal="Compare.")
     return Plan(aside, entries, read_moves(workspace, []), partial(comparison.next_trial, seeds), split)
+
+
+def _unlimited(workspace: Workspace) -> Workspace:
+    budget = workspace.config.budget.model_copy(update={"trials": None, "total": None})
+    return workspace.changed(target=None, budget=budget)

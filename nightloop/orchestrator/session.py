@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from nightloop.errors import NightloopError
-from nightloop.orchestrator.actor import worker_environment
+from nightloop.orchestrator.actor import CommandActor, TrialActor, worker_environment
 from nightloop.orchestrator.cluster import local_ray
 from nightloop.orchestrator.engine import Engine, Limits
 from nightloop.orchestrator.machine import take_seats
 from nightloop.orchestrator.plan import Plan
-from nightloop.orchestrator.task import open_task
+from nightloop.orchestrator.task import ReadyLm, open_task
 from nightloop.runs.ledger import open_ledger
 from nightloop.runs.mirror import BackgroundMirror
 from nightloop.runs.records import State, Trial
@@ -69,7 +69,8 @@ def _search(workspace: Workspace, engine: Engine, mirror: BackgroundMirror, disp
     with take_seats(workspace.config.workers) as seats, local_ray(len(seats), worker_environment(seats[0])) as cluster:
         from nightloop.orchestrator.workers import Worker, wait_for_any  # imports Ray, so only now that it is set up
 
-        workers = [Worker(seat, workspace.config.budget.grace) for seat in seats]
+        actor_type = TrialActor if isinstance(engine.task, ReadyLm) else CommandActor
+        workers = [Worker(seat, workspace.config.budget.grace, actor_type) for seat in seats]
         mirror.start()
         mirror.loaded.wait(timeout=30)  # its start-up would take CPU time from the first trials
         with _stop_signals() as stop:

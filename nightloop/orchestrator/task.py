@@ -1,40 +1,89 @@
-"""Making a task ready: its corpus, and the check that a resume compares like with like."""
+"""Making a task ready, and the check that a resume compares like with like."""
 
+import os
 import uuid
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from nightloop.errors import InputError
 from nightloop.orchestrator.machine import Seat
-from nightloop.runs.config import Task
+from nightloop.runs.arguments import without_absent
+from nightloop.runs.config import CommandTask, LmTask
+from nightloop.runs.history import History
 from nightloop.runs.ledger import Ledger
-from nightloop.runs.records import Candidate
+from nightloop.runs.protect import Seal, Seals, files_under, seal
+from nightloop.runs.records import CONFIRMING, State, Trial
+from nightloop.runs.tree import Tree
 from nightloop.runs.workspace import Workspace
+from nightloop.training.command.job import CommandJob
 from nightloop.training.data.baselines import count_baselines
 from nightloop.training.data.corpus import Corpus, Protocol
 from nightloop.training.data.prepare import Report, prepare
 from nightloop.training.data.sources import find_sources, is_named
-from nightloop.training.job import Job, TrialBudget
+from nightloop.training.job import Job, ModelFile, TrialBudget
+
+RESCORE_SECONDS = 15.0
 
 
 @dataclass(frozen=True)
-class ReadyTask:
+class ReadyLm:
+    workspace: Workspace
     corpus: Corpus
     protocol: Protocol
     budget: TrialBudget
     split: str = "validation"
 
-    def job(self, candidate: Candidate, seed: int, seat: Seat, may_rerun: bool) -> Job:
-        shared = (self.corpus.folder, self.protocol, self.budget, seat.memory, self.split, seat.cpu_share)
-        return Job(candidate.setting, candidate.params, seed, *shared, may_rerun)
+    def job(self, history: History, trial: Trial, seat: Seat, may_rerun: bool) -> Job:
+        candidate, build_seconds = history.candidates[trial.candidate], self.workspace.config.budget.build
+        code = candidate.code
+        model = ModelFile(self.workspace.store.model_source(code), build_seconds) if code else candidate.setting
+        shared = (self.corpus.folder, self.protocol, self.budget, seat.memory, self.split, seat.cpu_share, may_rerun)
+        return Job(model, candidate.params, trial.seed, *shared, RESCORE_SECONDS * _title_at_stake(history, trial))
 
 
-def protocol_of(task: Task) -> Protocol:
+def _title_at_stake(history: History, trial: Trial) -> bool:
+    """Once for each challenger and first champion, and for a model file that may get the title without a verdict."""
+    if history.title is None or trial.proposer == "compare":
+        return history.candidates[trial.candidate].code is not None
+    earlier = (one for one in history.trials_of(trial.candidate) if one.state is State.DONE)
+    return trial.proposer in CONFIRMING[1:] and not any(one.proposer in CONFIRMING[1:] for one in earlier)
+
+
+@dataclass(frozen=True)
+class ReadyCommand:
+    workspace: Workspace
+    task: CommandTask
+    tree: Tree
+    seals: str
+    budget: TrialBudget
+    environment: dict[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
+    """The user's, from before Ray changes it."""
+
+    def job(self, history: History, trial: Trial, seat: Seat, may_rerun: bool) -> CommandJob:
+        candidate, config, log = history.candidates[trial.candidate], self.workspace.config, self.workspace.log_of
+        assert candidate.code
+        attempt = f"{trial.id}-{trial.machine_faults + 1}" if trial.machine_faults else str(trial.id)
+        no_gpus = {"CUDA_VISIBLE_DEVICES": ""} if config.workers.gpus == 0 else {}
+        return CommandJob(
+            *(self.task, candidate.code, candidate.params, trial.seed, self.budget, config.budget.grace),
+            *(self.tree, self.workspace.store, self.seals, log(trial.id), log(trial.id).with_name(attempt)),
+            environment=self.environment | seat.thread_limits | seat.visible_gpu | no_gpus,
+            memory=config.workers.memory,
+            may_rerun=may_rerun,
+        )
+
+
+ReadyTask = ReadyLm | ReadyCommand
+
+
+def protocol_of(task: LmTask) -> Protocol:
     return Protocol(task.prefix, task.output, task.score_tokens)
 
 
-def prepare_task(workspace: Workspace, report: Report, kept: Corpus | None = None) -> ReadyTask:
-    task, budget = workspace.config.task, workspace.config.budget
+def prepare_task(
+    workspace: Workspace, report: Report, kept: Corpus | None = None, split: str = "validation"
+) -> ReadyLm:
+    task, budget = workspace.config.lm, workspace.config.budget
     protocol = protocol_of(task)
     workspace.create_storage()
     try:
@@ -44,37 +93,71 @@ def prepare_task(workspace: Workspace, report: Report, kept: Corpus | None = Non
         kept.require_room_for(protocol)
     except InputError as error:
         raise workspace.file.error(("task", "data"), str(error)) from None
-    return ReadyTask(kept, protocol, TrialBudget(budget.seconds, budget.tokens))
+    return ReadyLm(workspace, kept, protocol, TrialBudget(budget.trial, budget.tokens), split)
 
 
 def open_task(workspace: Workspace, ledger: Ledger, report: Report, split: str = "validation") -> ReadyTask:
     """The first run records what its scores depend on, and every later one must agree with that."""
     facts, config = ledger.facts(), workspace.config
-    fingerprint: dict[str, Any] = {
-        "task.vocab_size": config.task.vocab_size,
-        "task.prefix": config.task.prefix,
-        "task.output": config.task.output,
-        "task.score_tokens": config.task.score_tokens,
-        "budget.tokens": config.budget.tokens,
-        "budget.trial": config.budget.seconds,
-    }
-    # Until a trial is on record there is nothing to be unlike.
-    recorded = facts["fingerprint"] if ledger.has_trials() else {}
-    _require_same(workspace, recorded, fingerprint)
+    recorded = require_same_task(workspace, ledger.history(), facts)
+    news: dict[str, Any] = {"objective": asdict(config.objective), "fingerprint": recorded | _fingerprint(workspace)}
+    news["search_id"] = facts.get("search_id") or uuid.uuid4().hex
+    if isinstance(config.task, CommandTask):
+        report("Sealing the protected files")
+        seals = facts["seals"] if recorded else workspace.store.put_table(present_seals(workspace, {}, required=True))
+        ledger.note(news | {"seals": seals, "parameters": sorted({*facts.get("parameters", ()), *config.space})})
+        return ReadyCommand(workspace, config.task, workspace.tree, seals, TrialBudget(config.budget.trial))
+
     # The standard library changes with Python, so a search on it keeps to its own tokenised copy.
     keep = recorded and facts["data"] == config.task.data and all(map(is_named, config.task.data))
     folder = workspace.corpora / facts.get("corpus", "")
-    task = prepare_task(workspace, report, Corpus(folder) if keep and folder.exists() else None)
+    task = prepare_task(workspace, report, Corpus(folder) if keep and folder.exists() else None, split)
     _require_same(workspace, recorded, {"task.data": task.corpus.id})
-
-    news: dict[str, Any] = {"data": config.task.data, "corpus": task.corpus.folder.name}
+    news["fingerprint"]["task.data"] = task.corpus.id
     if not recorded:
         report("Counting the baselines")
         news["baselines"] = count_baselines(task.corpus, task.protocol, split)
-        news["fingerprint"] = fingerprint | {"task.data": task.corpus.id}
-        news["search_id"] = uuid.uuid4().hex
-    ledger.note(news)
-    return replace(task, split=split)
+    ledger.note(news | {"data": config.task.data, "corpus": task.corpus.folder.name})
+    return task
+
+
+def present_seals(workspace: Workspace, known: Seals, required: bool = False) -> dict[str, Seal]:
+    task, names = workspace.config.task, set[str]()
+    assert isinstance(task, CommandTask)
+    for index, pattern in enumerate(task.protect):
+        found = set(files_under(workspace.root, pattern, workspace.storage))
+        if required and not found:
+            raise workspace.file.error(("task", "protect", index), f"no file matches {pattern}. Check the path.")
+        names |= found
+    return seal(workspace.root, names, known)
+
+
+def require_same_task(workspace: Workspace, history: History, facts: dict[str, Any]) -> dict[str, Any]:
+    """Returns the fingerprint on record, or none while there is nothing to be unlike."""
+    task, recorded = workspace.config.task, facts.get("fingerprint", {})
+    if history.candidates or history.submissions:
+        was = {"task.kind": "command" if "task.run" in recorded else "lm"} if recorded else {}
+        _require_same(workspace, was, {"task.kind": task.kind})
+    # A command that has never scored is still being mended.
+    if not (history.counts[State.DONE] if isinstance(task, CommandTask) else history.trials):
+        return {}
+    present = _fingerprint(workspace)
+    if isinstance(task, CommandTask):  # a new parameter may get its words, which the old candidates leave out
+        earlier = set(facts["parameters"])
+        if without_absent(task.run, earlier) == recorded["task.run"]:
+            present["task.run"] = recorded["task.run"]
+    _require_same(workspace, recorded, present)
+    return recorded
+
+
+def _fingerprint(workspace: Workspace) -> dict[str, Any]:
+    task, budget = workspace.config.task, workspace.config.budget
+    if isinstance(task, CommandTask):
+        keys = ["run", "metric", "direction", "result", "protect", "root"]
+    else:
+        keys = ["vocab_size", "prefix", "output", "score_tokens"]
+    fingerprint = {f"task.{key}": getattr(task, key) for key in keys}
+    return fingerprint | {"budget.tokens": budget.tokens, "budget.trial": budget.trial}
 
 
 def _require_same(workspace: Workspace, recorded: dict[str, Any], present: dict[str, Any]) -> None:

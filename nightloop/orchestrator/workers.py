@@ -15,11 +15,13 @@ from nightloop.orchestrator.actor import TrialActor
 from nightloop.orchestrator.machine import Seat
 from nightloop.runs.records import Point, State
 from nightloop.runs.units import format_duration
+from nightloop.training.command.job import CommandJob
 from nightloop.training.job import Job, Outcome
 
 START_SECONDS = 300
 START_ATTEMPTS = 3
 PAUSE_SECONDS = 2
+CENSUS_SECONDS = 1
 
 
 @dataclass
@@ -27,11 +29,13 @@ class Flight:
     """A trial on a worker."""
 
     trial: int
-    job: Job
+    job: Job | CommandJob
     events: Any
     began: float = field(default_factory=time.monotonic)
     heard: float = field(default_factory=time.monotonic)
     watched: float = field(default_factory=time.monotonic)
+    counted: float = field(default_factory=time.monotonic)
+    offspring: list[psutil.Process] = field(default_factory=list)
     phase: str = "building"
     curve: list[Point] = field(default_factory=list)
 
@@ -56,7 +60,7 @@ class Worker:
         """What `ray.wait` can watch for this worker's next word."""
         return self.flight.events if self.flight else None if self._process else self._introduction
 
-    def launch(self, trial: int, job: Job) -> None:
+    def launch(self, trial: int, job: Job | CommandJob) -> None:
         self.flight = Flight(trial, job, self._actor.run.remote(job))
 
     def poll(self) -> tuple[Flight, Outcome] | None:
@@ -120,20 +124,32 @@ class Worker:
             # We were stopped or asleep ourselves, and very likely so was the trial. That is not its fault.
             flight.began, flight.heard = flight.began + pause, min(now, flight.heard + pause)
         flight.watched = now
-        if now - flight.heard > self._grace:
+        extra = flight.job.extra_seconds
+        if now - flight.heard > self._grace + extra * (
+            flight.phase == "building" or isinstance(flight.job, CommandJob)
+        ):
             return f"timed out: no sign of life for {grace} (budget.grace) while {flight.phase}"
-        if budget and now - flight.began > budget + self._grace:
+        if budget and now - flight.began > budget + self._grace + extra:
             return f"timed out: still {flight.phase} {grace} (budget.grace) after its {format_duration(budget)}"
-        if (used := self._memory()) > self.seat.memory:
-            return f"out of memory: took {used / 1e9:.1f} GB of {self.seat.memory / 1e9:.1f} GB (workers.memory)"
+        if (allowed := flight.job.memory) and (used := self._memory(flight)) > allowed:
+            return f"out of memory: took {used / 1e9:.1f} GB of {allowed / 1e9:.1f} GB (workers.memory)"
         return None
 
-    def _memory(self) -> int:
-        with suppress(psutil.NoSuchProcess):
+    def _memory(self, flight: Flight) -> int:
+        """The worker's own or, if that is more, what the processes that it has started take together."""
+        with suppress(psutil.Error):
             assert self._process
-            usage = self._process.memory_info()
-            return usage.rss - getattr(usage, "shared", 0)  # mapped libraries and token files cost nothing
+            if time.monotonic() - flight.counted > CENSUS_SECONDS:
+                flight.counted, flight.offspring = time.monotonic(), self._process.children(recursive=True)
+            return max(_private_bytes(self._process), sum(map(_private_bytes, flight.offspring)))
         return 0
+
+
+def _private_bytes(process: psutil.Process) -> int:
+    with suppress(psutil.Error):
+        usage = process.memory_info()
+        return usage.rss - getattr(usage, "shared", 0)  # mapped libraries and token files cost nothing
+    return 0
 
 
 def wait_for_any(workers: Sequence[Worker], seconds: float) -> None:

@@ -6,8 +6,20 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, PlainValidator, ValidationError, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
+from nightloop.errors import InputError
+from nightloop.runs.arguments import check_placeholders, read_words
+from nightloop.runs.recipe import Params
+from nightloop.runs.records import Objective
 from nightloop.runs.schema import (
     BadKeyError,
     Count,
@@ -21,14 +33,16 @@ from nightloop.runs.schema import (
     Word,
     explain,
 )
-from nightloop.runs.space import DEFAULT_SPACE, Space, read_space
+from nightloop.runs.space import DEFAULT_RECIPE, DEFAULT_SPACE, Space
+from nightloop.runs.space_reader import read_command_space, read_recipe_space
 from nightloop.runs.yaml_file import YamlFile
 
 DEFAULT_TRIAL_SECONDS = 30.0
+LEAST_GRACE = 15.0
 Weight = Annotated[Real, Field(ge=0, le=1e6)]
 
 
-class Task(Section):
+class LmTask(Section):
     kind: Word[Literal["lm"]]
     data: Names = Field(default=["builtin"])
     text_field: str = "text"
@@ -44,10 +58,37 @@ class Task(Section):
         return self.prefix + self.output - 1
 
 
+class CommandTask(Section):
+    kind: Word[Literal["command"]]
+    run: Annotated[list[str], BeforeValidator(read_words), Field(min_length=1)]
+    metric: Annotated[str, Field(min_length=1, max_length=200)]
+    direction: Word[Literal["minimize", "maximize"]]
+    result: str | None = None
+    protect: Names = Field(default=[])
+    env: dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], str] = Field(default={})
+    deterministic: bool = False
+    root: str | None = None
+
+    @field_validator("result")
+    @classmethod
+    def _in_the_trials_folder(cls, result: str) -> str:
+        if Path(result).is_absolute() or ".." in Path(result).parts or not Path(result).name:
+            raise ValueError("parallel trials would share that file. Give a path below the folder that they run in")
+        return result
+
+
+def _read_task(written: Any) -> LmTask | CommandTask:
+    kind = str(written.get("kind") or "").lower() if isinstance(written, dict) else "lm"
+    if kind not in ("lm", "command"):
+        raise BadKeyError(("kind",), f"{f'{kind[:40]!r} is not allowed' if kind else 'missing'}. Write lm or command")
+    return (LmTask if kind == "lm" else CommandTask).model_validate(written)
+
+
 class Budget(Section):
     trial: Duration | None = None
     tokens: Count | None = None
     grace: Duration = 60.0
+    build: Duration = 20.0
     trials: Count | None = None
     total: Duration | None = None
 
@@ -56,11 +97,6 @@ class Budget(Section):
         if self.trial and self.tokens:
             raise BadKeyError(("tokens",), "a trial has a time budget or a token budget. Remove trial or tokens")
         return self
-
-    @property
-    def seconds(self) -> float | None:
-        """A trial's training time, unless its budget is in tokens."""
-        return None if self.tokens else self.trial or DEFAULT_TRIAL_SECONDS
 
 
 class Group(Section):
@@ -85,7 +121,7 @@ class Locks(Section):
 class Search(Section):
     strategy: Word[Literal["auto", "mcmc", "optuna", "random", "grid", "none"]] = "auto"
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
-    temperature: Annotated[Real, Field(gt=0)] = 0.02
+    temperature: Annotated[Real, Field(gt=0)] | None = None
     node_cost: Weight = 0.05
     locks: Locks = Locks()
 
@@ -109,18 +145,64 @@ class Loop(Section):
         raise ValueError("this version cannot drive an agent. Write null, or remove the key")
 
 
+def _read_space(written: object, info: ValidationInfo) -> Space:
+    if isinstance(info.data.get("task"), LmTask):
+        return DEFAULT_SPACE if written is None else read_recipe_space(written)
+    return read_command_space(written or {})
+
+
 class Config(Section):
     name: str = "search"
-    goal: str = "Lower the validation bits per byte."
     storage: Annotated[str, Field(min_length=1)] = "runs"
     tracking_uri: str | None = None
     target: Real | None = None
-    task: Task
-    budget: Budget = Budget()
-    space: Annotated[Space, PlainValidator(read_space)] = Field(default_factory=lambda: DEFAULT_SPACE)
+    task: Annotated[LmTask | CommandTask, PlainValidator(_read_task)]
+    goal: str = Field(default="", validate_default=True)
+    budget: Budget = Field(default=Budget(), validate_default=True)
+    space: Annotated[Space, PlainValidator(_read_space)] = Field(default=None, validate_default=True)
     search: Search = Search()
     workers: Workers = Workers()
     loop: Loop = Loop()
+
+    @property
+    def lm(self) -> LmTask:
+        if isinstance(self.task, CommandTask):
+            raise InputError("This is for `task.kind: lm`, and this search runs a command.")
+        return self.task
+
+    @property
+    def usual_params(self) -> Params:
+        """Those that a candidate has even if `space` does not name them."""
+        return DEFAULT_RECIPE if isinstance(self.task, LmTask) else {}
+
+    @property
+    def objective(self) -> Objective:
+        if isinstance(task := self.task, LmTask):
+            return Objective()
+        return Objective(task.metric, task.direction == "maximize", self_reported=True, exact=task.deterministic)
+
+    @field_validator("goal")
+    @classmethod
+    def _usual_goal(cls, goal: str, info: ValidationInfo) -> str:
+        if isinstance(task := info.data.get("task"), CommandTask):
+            return goal or f"{task.direction.capitalize()} {task.metric}."
+        return goal or "Lower the validation bits per byte."
+
+    @field_validator("budget")
+    @classmethod
+    def _usual_budget(cls, budget: Budget, info: ValidationInfo) -> Budget:
+        if not isinstance(info.data.get("task"), CommandTask):
+            return budget.model_copy(update={} if budget.trial or budget.tokens else {"trial": DEFAULT_TRIAL_SECONDS})
+        if budget.tokens:
+            raise BadKeyError(("tokens",), "a command's tokens cannot be counted. Write `trial: 10m`, or nothing")
+        grace = budget.grace if "grace" in budget.model_fields_set else max(LEAST_GRACE, (budget.trial or 0) / 4)
+        return budget.model_copy(update={"grace": grace})
+
+    @model_validator(mode="after")
+    def _placeholders_are_known(self) -> Self:
+        if isinstance(self.task, CommandTask):
+            check_placeholders(self.task.run, self.space)
+        return self
 
     @field_validator("name")
     @classmethod
@@ -141,7 +223,7 @@ class Config(Section):
 
 def load_config(path: Path) -> tuple[Config, YamlFile]:
     """The validated file, and the file itself, so that later checks can point at a line too."""
-    file = YamlFile(path)
+    file = YamlFile(path, verbatim=[("space",), ("task", "run"), ("task", "env")])
     if file.content is None:
         raise file.error((), "the file is empty. It needs at least `task: {kind: lm}`.")
     try:

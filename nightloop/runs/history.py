@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from nightloop.errors import InputError
-from nightloop.runs.records import Candidate, Ruling, State, Trial, Verdict
+from nightloop.runs.records import Candidate, Objective, Ruling, State, Trial, Verdict
 
 RankKey = tuple[bool, float, int]
 
@@ -27,12 +27,17 @@ class History:
         trials: Iterable[Trial] = (),
         verdicts: Iterable[Verdict] = (),
         machine: str | None = None,
+        objective: Objective | None = None,
     ) -> None:
+        self.objective = objective or Objective()
+        self.submissions: list[Candidate] = []
+        """In the order of their arrival. One is among the candidates from its first trial on."""
+        self.fouls: dict[str, Trial] = {}
+        """By candidate."""
         self.candidates = {candidate.id: candidate for candidate in candidates}
         self.trials: dict[int, Trial] = {}
         self.verdicts: list[Verdict] = []
-        self.title: Verdict | None = None
-        """The verdict that made the present champion."""
+        self._title: Verdict | None = None
         self.machine = machine
         self.counts: Counter[State] = Counter()
         self.turns: Counter[str] = Counter()
@@ -54,19 +59,34 @@ class History:
             self.turns[trial.proposer] += 1
         self.counts[trial.state] += 1
         self.trials[trial.id] = trial
-        if trial.state.finished:
+        if trial.foul:
+            self.fouls.setdefault(trial.candidate, trial)
+        if trial.candidate in self.fouls:
+            self._rank_keys.pop(trial.candidate, None)
+            self._unlike_keys.pop(trial.candidate, None)
+        elif trial.state.finished:
             alike = self.is_alike(trial)
             own = self.alike(trial.candidate) if alike else self.unlike(trial.candidate)
-            if scores := [one.score for one in own if one.score is not None]:
+            if losses := self.losses(own):
                 # Dropping a seed that diverged would flatter the mean, so such a candidate ranks after all others.
-                key = (any(one.at_fault for one in own), fmean(scores), own[0].id)
+                key = (any(one.at_fault for one in own), fmean(losses), own[0].id)
                 (self._rank_keys if alike else self._unlike_keys)[trial.candidate] = key
 
     def rule(self, verdict: Verdict) -> None:
         """Add a verdict, or replace the open one by its next state."""
         self.verdicts[verdict.id - 1 :] = [verdict]
         if verdict.ruling.crowns:
-            self.title = verdict
+            self._title = verdict
+
+    @property
+    def title(self) -> Verdict | None:
+        """The verdict that made the present champion."""
+        return None if self._title is None or self._title.challenger in self.fouls else self._title
+
+    @property
+    def tests(self) -> int:
+        """How many challengers the champion has met in pairs of trials."""
+        return 0 if not self.verdicts or self.verdicts[-1].ruling.crowns else self.verdicts[-1].test
 
     @property
     def finished(self) -> int:
@@ -98,11 +118,15 @@ class History:
     def scores(self, candidate: str) -> list[float]:
         return [trial.score for trial in self.alike(candidate) if trial.score is not None]
 
-    def mean(self, candidate: str) -> float | None:
+    def losses(self, trials: Iterable[Trial]) -> list[float]:
+        """Their scores, turned so that lower is better."""
+        return [self.objective.loss(trial.score) for trial in trials if trial.score is not None]
+
+    def loss(self, candidate: str) -> float | None:
         return self._rank_keys[candidate][1] if candidate in self._rank_keys else None
 
     def ranked(self, alike: bool = True) -> list[Candidate]:
-        """The candidates that have a score on this machine, or else on another, lowest mean first."""
+        """The candidates that have a score on this machine, or else on another, best mean first."""
         keys = self._rank_keys if alike else self._unlike_keys
         return [self.candidates[key] for key in sorted(keys, key=keys.__getitem__)]
 
@@ -129,10 +153,10 @@ class History:
 
     def matching(self, text: str) -> list[Candidate]:
         """The candidates that `text` could mean: `champion`, a name, or an id or the start of one."""
-        wanted, everyone = text.lower(), self.candidates.values()
+        wanted, everyone = text.lower(), ({one.id: one for one in self.submissions} | self.candidates).values()
         if wanted == "champion" and (champion := self.champion()):
             return [champion]
-        named = [candidate for candidate in everyone if candidate.name.lower() == wanted]
+        named = [candidate for candidate in self.candidates.values() if candidate.name.lower() == wanted]
         return named or [candidate for candidate in everyone if candidate.id.startswith(wanted)]
 
     def find(self, text: str) -> Candidate:

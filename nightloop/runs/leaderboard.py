@@ -19,6 +19,7 @@ FRESH_SEEDS = 3
 class Standing(StrEnum):
     CHAMPION = "champion"
     PROVISIONAL = "champion, not yet measured"
+    UNSEEDED = "champion, unconfirmed across seeds"
     LEADER = "unconfirmed leader"
     ON_TRIAL = "in a verdict"
     FORMER = "former champion"
@@ -42,6 +43,7 @@ class Row:
     tokens_per_second: float
     proposer: str
     edit: str
+    self_reported: bool
 
 
 def row(history: History, candidate: Candidate) -> Row | None:
@@ -49,13 +51,13 @@ def row(history: History, candidate: Candidate) -> Row | None:
     champion = candidate is history.champion()
     choices = [history.since_title() * champion, history.alike(candidate.id), history.unlike(candidate.id)]
     trials = next((own for own in choices if any(trial.score is not None for trial in own)), None)
-    if trials is None:
+    if trials is None or candidate.id in history.fouls:
         return None
     scores = [trial.score for trial in trials if trial.score is not None]
     if not history.is_alike(trials[0]):
         standing = Standing.UNLIKE
     elif champion:
-        standing = Standing.CHAMPION if trials is choices[0] and len(scores) >= FRESH_SEEDS else Standing.PROVISIONAL
+        standing = _champions_standing(history, candidate, measured=trials is choices[0] and len(scores) >= FRESH_SEEDS)
     else:
         standing = _standing(history, candidate)
     return Row(
@@ -72,20 +74,26 @@ def row(history: History, candidate: Candidate) -> Row | None:
         tokens_per_second=fmean(trial.tokens_per_second or 0 for trial in trials if trial.state is State.DONE),
         proposer=candidate.proposer,
         edit=candidate.edit,
+        self_reported=history.objective.self_reported,
     )
+
+
+def _champions_standing(history: History, candidate: Candidate, measured: bool) -> Standing:
+    objective, scores = history.objective, history.scores(candidate.id)
+    if objective.exact:
+        return Standing.CHAMPION
+    if objective.self_reported and len(set(scores)) == 1 < len(scores):  # it may be ignoring its seed
+        return Standing.UNSEEDED
+    return Standing.CHAMPION if measured else Standing.PROVISIONAL
 
 
 def _standing(history: History, candidate: Candidate) -> Standing:
     last = next((verdict for verdict in reversed(history.verdicts) if verdict.challenger == candidate.id), None)
     if last is None:
         return Standing.UNTESTED
-    return (
-        Standing.ON_TRIAL
-        if last.ruling is Ruling.OPEN
-        else Standing.FORMER
-        if last.ruling.crowns
-        else Standing.HELD_OFF
-    )
+    if last.ruling is Ruling.OPEN:
+        return Standing.ON_TRIAL
+    return Standing.FORMER if last.ruling.crowns else Standing.HELD_OFF
 
 
 def in_order(history: History) -> list[Candidate]:
@@ -98,7 +106,7 @@ def leaderboard(history: History, top: int | None = None) -> list[Row]:
     rows = [own for candidate in in_order(history)[:top] if (own := row(history, candidate))]
     for rank, other in enumerate(rows[1:], 1):
         if other.standing is Standing.UNTESTED and not other.failed_seeds:
-            if other.score < rows[0].score or rows[0].standing is Standing.UNLIKE:
+            if history.objective.loss(other.score - rows[0].score) < 0 or rows[0].standing is Standing.UNLIKE:
                 rows[rank] = replace(other, standing=Standing.LEADER)
             break
     return rows

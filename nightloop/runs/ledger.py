@@ -10,7 +10,7 @@ from typing import Any
 
 from nightloop.errors import NightloopError
 from nightloop.runs.history import History
-from nightloop.runs.records import Candidate, Point, Ruling, State, Trial, Verdict
+from nightloop.runs.records import Candidate, Objective, Point, Ruling, State, Trial, Verdict
 
 FORMAT = 2
 _SCHEMA = f"""
@@ -30,6 +30,7 @@ CREATE TABLE IF NOT EXISTS curves (trial INTEGER PRIMARY KEY REFERENCES trials, 
 CREATE TABLE IF NOT EXISTS verdicts (
     id INTEGER PRIMARY KEY, challenger TEXT NOT NULL REFERENCES candidates, champion TEXT REFERENCES candidates,
     test INTEGER NOT NULL, seeds TEXT NOT NULL, ruling TEXT NOT NULL, reason TEXT NOT NULL, trials INTEGER NOT NULL);
+CREATE TABLE IF NOT EXISTS submissions (id INTEGER PRIMARY KEY, candidate TEXT NOT NULL);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
@@ -37,7 +38,7 @@ _JSON_COLUMNS = ("setting", "params", "hardware", "seeds")
 
 
 class Ledger:
-    """Open one per thread, with `open_ledger`. Only the engine writes."""
+    """Open one per thread, with `open_ledger`. Only the engine writes, but for submissions."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._db = connection
@@ -47,7 +48,24 @@ class Ledger:
             self._db.execute("BEGIN")  # one snapshot, though the engine may be writing
             candidates = [Candidate(**row) for row in self._rows("candidates ORDER BY rowid")]
             trials, verdicts = map(_trial, self._rows("trials ORDER BY id")), self._rows("verdicts ORDER BY id")
-            return History(candidates, trials, map(_verdict, verdicts), self.facts().get("machine"))
+            facts = self.facts()
+            objective = Objective(**facts.get("objective", {}))
+            history = History(candidates, trials, map(_verdict, verdicts), facts.get("machine"), objective)
+            history.submissions = self.submissions()
+            return history
+
+    def submissions(self, after: int = 0) -> list[Candidate]:
+        rows = self._rows("submissions WHERE id > ? ORDER BY id", after)
+        return [Candidate(**json.loads(row["candidate"])) for row in rows]
+
+    def submit(self, candidate: Candidate) -> None:
+        with self._db:
+            self._insert("INTO submissions", {"candidate": json.dumps(asdict(candidate))})
+
+    def resize(self, candidate: Candidate) -> None:
+        """A model file's size is known only once it has been built."""
+        with self._db:
+            self._db.execute("UPDATE candidates SET parameters = ? WHERE id = ?", (candidate.parameters, candidate.id))
 
     def facts(self) -> dict[str, Any]:
         return {row["key"]: json.loads(row["value"]) for row in self._rows("facts")}

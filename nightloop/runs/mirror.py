@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock
 
 from nightloop.runs.ledger import Ledger, open_ledger
-from nightloop.runs.records import Candidate, Point, State, Trial
+from nightloop.runs.records import Candidate, Objective, Point, State, Trial
 from nightloop.runs.tracking import artifact_location, configure_mlflow, connect, is_served, load_mlflow
 from nightloop.runs.workspace import Workspace
 
@@ -24,6 +24,7 @@ class Mirror:
 
     def __init__(self, workspace: Workspace, ledger: Ledger) -> None:
         self._ledger, self._facts = ledger, ledger.facts()
+        self._objective, self._log_of = Objective(**self._facts.get("objective", {})), workspace.log_of
         self._client = connect(workspace)
         self._run_filter = f"tags.search = '{self._facts['search_id']}'"
         self._experiment = self._open_experiment(workspace)
@@ -54,9 +55,10 @@ class Mirror:
 
     def _save_ranked_view(self) -> str:
         """The path of a table of this search's runs, best first. A URL alone could not choose its columns."""
-        columns = [f"metrics.`{name}`" for name in ("score", "tokens_per_second", "parameters")]
+        extras = ("seconds",) if self._objective.self_reported else ("tokens_per_second", "parameters")
+        columns = [f"metrics.`{name}`" for name in ("score", *extras)]
         columns += ["params.`seed`", "tags.`proposer`", "tags.`edit`", "tags.`reason`"]
-        view = {"searchFilter": self._run_filter, "orderByKey": columns[0], "orderByAsc": True}
+        view = {"searchFilter": self._run_filter, "orderByKey": columns[0], "orderByAsc": not self._objective.maximize}
         key = self._facts["search_id"][:8]
         self._client.set_experiment_tag(
             self._experiment, f"mlflow.sharedViewState.{key}", json.dumps(view | {"selectedColumns": columns})
@@ -79,25 +81,38 @@ class Mirror:
         assert trial.ended is not None
         started, ended = int(1000 * (trial.started or trial.ended)), int(1000 * trial.ended)
         tags = _tags(candidate, trial) | {"search": self._facts["search_id"]}
+        curve_name = "loss"
+        if self._objective.self_reported:
+            tags["score.source"], curve_name = (
+                "self-reported",
+                _legal(self._objective.metric, taken=("score", "seconds")),
+            )
         run = self._begun.get(trial.id)
         run = run or self._client.create_run(self._experiment, started, tags, candidate.name).info.run_id
         # Timestamps come from the ledger, because only an identical metric is ignored when logged twice.
-        metrics = [Metric("loss", p.loss, started + int(1000 * p.seconds), p.tokens) for p in curve]
+        metrics = [Metric(curve_name, p.loss, started + int(1000 * p.seconds), p.tokens) for p in curve]
         metrics += [Metric(key, value, ended, 0) for key, value in self._results(candidate, trial).items()]
-        params = {**candidate.params, "seed": trial.seed, **self._facts["fingerprint"]}
-        self._client.log_batch(run, metrics, [Param(k, str(v)) for k, v in params.items() if v is not None])
+        fixed = {key: value for key, value in self._facts["fingerprint"].items() if value is not None}
+        params = {_legal(key): str(value) for key, value in {**candidate.params, "seed": trial.seed, **fixed}.items()}
+        self._client.log_batch(run, metrics, [Param(*item) for item in params.items()])
+        if (log := self._log_of(trial.id)).exists():
+            self._client.log_text(run, log.read_text("utf-8", "replace"), "output.log")
         self._client.log_text(run, json.dumps(candidate.setting, indent=2), "setting.json")
         self._client.set_terminated(run, "FINISHED" if trial.state is State.DONE else "FAILED", ended)
 
     def _results(self, candidate: Candidate, trial: Trial) -> dict[str, float]:
-        results = {
-            "score": trial.score,
-            "tokens": trial.tokens,
-            "seconds": trial.seconds,
-            "tokens_per_second": trial.tokens_per_second,
-            "parameters": candidate.parameters,
-        } | {f"baseline.{name}": score for name, score in self._facts["baselines"].items()}
+        results = {"score": trial.score, "seconds": trial.seconds}
+        if not self._objective.self_reported:
+            results |= {"tokens": trial.tokens, "tokens_per_second": trial.tokens_per_second}
+            results |= {"parameters": candidate.parameters}
+            results |= {f"baseline.{name}": score for name, score in self._facts["baselines"].items()}
         return {key: value for key, value in results.items() if value is not None}
+
+
+def _legal(name: str, taken: tuple[str, ...] = ()) -> str:
+    """MLflow takes few signs in a key, and reads it as a path."""
+    parts = (part.strip(".") for part in re.sub(r"[^\w./ -]", "_", name).split("/"))
+    return ("/".join(filter(None, parts)) or "_")[:240] + "_curve" * (name in taken)
 
 
 def _tags(candidate: Candidate, trial: Trial) -> dict[str, str]:

@@ -1,14 +1,15 @@
 """The training parameters. In `space`, and in a candidate's `params`, each is spelled `train.NAME`."""
 
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
 from nightloop.runs.schema import Real, Section, Whole, Word
 
 PREFIX = "train."
-Value = float | int | str
+Value = Any
+"""In a recipe a number or a word. A command's parameter may be any JSON."""
 Params = Mapping[str, Value]
 
 

@@ -6,7 +6,25 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from nightloop.runs.code import Code
 from nightloop.runs.recipe import Params
+
+
+@dataclass(frozen=True)
+class Objective:
+    metric: str = "bits/byte"
+    maximize: bool = False
+    self_reported: bool = False
+    exact: bool = False
+    """The user has declared that no seed changes a score."""
+
+    def loss(self, score: float) -> float:
+        """Lower is better."""
+        return -score if self.maximize else score
+
+
+FOUL = "foul play: "
+"""Begins the reason of a trial that voids every score of its candidate."""
 
 
 class State(StrEnum):
@@ -27,13 +45,13 @@ def candidate_id(setting_id: str, params: Params) -> str:
 
 @dataclass(frozen=True)
 class Candidate:
-    """What is compared: a setting with its recipe."""
+    """What is compared: a setting or some code, with its parameters."""
 
     id: str
     name: str
     setting_id: str
     setting: dict[str, Any]
-    """In its canonical spelling."""
+    """In its canonical spelling, or the fields of its `Code`."""
     params: Params
     parameters: int
     proposer: str
@@ -41,9 +59,16 @@ class Candidate:
     edit: str
     """What was changed from the parent, in words."""
 
+    @property
+    def code(self) -> Code | None:
+        return Code(**self.setting) if "snapshot" in self.setting else None
+
 
 class Point(NamedTuple):
-    """One point of a loss curve: the mean training loss, in nats per token, since the point before."""
+    """One point of a loss curve: the mean training loss, in nats per token, since the point before.
+
+    For a command it is a value of the metric, and `tokens` counts those that came before.
+    """
 
     tokens: int
     seconds: float
@@ -72,6 +97,10 @@ class Trial:
     ended: float | None = None
 
     @property
+    def foul(self) -> bool:
+        return self.state is State.REJECTED and (self.reason or "").startswith(FOUL)
+
+    @property
     def tokens_per_second(self) -> float | None:
         return self.tokens / self.seconds if self.seconds else None
 
@@ -87,6 +116,7 @@ class Ruling(StrEnum):
     WORSE = "worse"
     TIE = "tie"
     FAILED = "failed"
+    REJECTED = "rejected"
 
     @property
     def crowns(self) -> bool:
@@ -100,9 +130,9 @@ class Verdict:
     id: int
     challenger: str
     champion: str | None
-    """None when the title is first given."""
+    """None while there is none."""
     test: int
-    """How many challengers this champion has met, this one included."""
+    """How many challengers this champion has met in pairs of trials, this one included if it did."""
     seeds: tuple[int, ...] = ()
     """One for each pair of trials that has begun."""
     ruling: Ruling = Ruling.OPEN

@@ -1,73 +1,118 @@
-"""The `space` of loop.yaml: the values that each training parameter may take."""
+"""The `space` of loop.yaml: the values that each parameter may take."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeGuard
 
-from pydantic import ValidationError
-
-from nightloop.errors import suggest
-from nightloop.runs.recipe import PREFIX, Recipe, Value
-from nightloop.runs.schema import BadKeyError, Real, Section, explain
-from nightloop.runs.yaml_file import Key
+from nightloop.runs.recipe import Params, Recipe, Value
 
 GRID_POINTS = 5
+WALK_POINTS = 17
+
+
+def is_number(value: Value) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 @dataclass(frozen=True)
-class Range:
-    """Whole numbers if the bounds are ints."""
+class _Conditional:
+    when: Mapping[str, Sequence[Value]] = field(default_factory=dict, kw_only=True)
+    """The parameter exists only where each of these earlier ones has one of the listed values."""
+
+    def applies(self, params: Params) -> bool:
+        return all(name in params and params[name] in values for name, values in self.when.items())
+
+
+@dataclass(frozen=True)
+class Range(_Conditional):
+    """Whole numbers if the bounds and the step are ints."""
 
     low: float
     high: float
     log: bool = False
+    step: float | None = None
+    start: float | None = None
 
     @property
     def whole(self) -> bool:
-        return isinstance(self.low, int) and isinstance(self.high, int)
+        return all(isinstance(number, int) for number in (self.low, self.high, self.step or 1))
 
     @property
-    def points(self) -> Sequence[Value]:
-        """What a grid tries: every whole number, or else a few values from bound to bound."""
-        if self.whole and not self.log:
-            return range(int(self.low), int(self.high) + 1)
-        return list(dict.fromkeys(self.at(index / (GRID_POINTS - 1)) for index in range(GRID_POINTS)))
+    def first(self) -> Value:
+        return self.at(0.5) if self.start is None else self.nearest(self.start)
+
+    @property
+    def size(self) -> int:
+        """Of a grid: every step of an even range that has steps, or else a few values from bound to bound."""
+        return self._steps + 1 if self._stride and not self.log else GRID_POINTS
+
+    def point(self, index: int) -> Value:
+        return self._after(index) if self._stride and not self.log else self.at(index / (GRID_POINTS - 1))
+
+    @property
+    def domain(self) -> tuple[Value, ...]:
+        """The walk needs a finite one."""
+        return tuple(dict.fromkeys(self.at(index / (WALK_POINTS - 1)) for index in range(WALK_POINTS)))
 
     def at(self, share: float) -> Value:
         """The value that far along, from 0 to 1."""
-        if self.whole and not self.log:
-            return min(int(self.high), int(self.low) + int(share * (self.high - self.low + 1)))
+        if self._stride and not self.log:
+            return self._after(int(share * self.size))
         value = self.low * (self.high / self.low) ** share if self.log else self.low + share * (self.high - self.low)
         return self.readable(value)
 
     def readable(self, value: float) -> Value:
         """With no more digits than tell a thousandth of the range apart."""
-        if self.whole:
-            return self.nearest(round(value))
+        if self._stride:
+            return self.nearest(value)
         span = (self.high - self.low) / max(abs(self.low), abs(self.high)) if self.high > self.low else 1
         return self.nearest(float(f"{value:.{3 + max(0, int(-math.log10(span)))}g}"))
 
     def nearest(self, value: Value) -> Value:
-        assert not isinstance(value, str)
-        return min(max(value, self.low), self.high)
+        if not is_number(value):
+            return self.first
+        inside = min(max(value, self.low), self.high)
+        return self._after(round((inside - self.low) / self._stride)) if self._stride else float(inside)
+
+    @property
+    def _stride(self) -> float:
+        return self.step or int(self.whole)
+
+    @property
+    def _steps(self) -> int:
+        return int((self.high - self.low) / self._stride + 1e-9)
+
+    def _after(self, steps: int) -> Value:
+        steps = min(steps, self._steps)
+        if self.whole:
+            return self.low + steps * self._stride
+        return round(self.low + steps * self._stride, 9 - int(math.log10(self._stride))) + 0.0  # not 0.1 + 0.2
 
 
 @dataclass(frozen=True)
-class Choices:
-    values: tuple[Value, ...]
+class Choices(_Conditional):
+    domain: tuple[Value, ...]
 
     @property
-    def points(self) -> Sequence[Value]:
-        return self.values
+    def first(self) -> Value:
+        return self.domain[0]
+
+    @property
+    def size(self) -> int:
+        return len(self.domain)
+
+    def point(self, index: int) -> Value:
+        return self.domain[index]
 
     def at(self, share: float) -> Value:
-        return self.values[min(len(self.values) - 1, int(share * len(self.values)))]
+        return self.domain[min(self.size - 1, int(share * self.size))]
 
     def nearest(self, value: Value) -> Value:
-        if isinstance(value, str):
-            return value if value in self.values else self.values[0]
-        return min(self.values, key=lambda choice: abs(float(choice) - value))
+        if value in self.domain:
+            return self.domain[self.domain.index(value)]
+        numbers = list(filter(is_number, self.domain)) if is_number(value) else []
+        return min(numbers, key=lambda choice: abs(choice - value), default=self.first)
 
 
 Space = Mapping[str, Range | Choices]
@@ -78,60 +123,18 @@ DEFAULT_SPACE: Space = {
     "train.batch": Choices((1, 2, 4, 8)),
     "train.momentum": Range(0.5, 0.95),
 }
+DEFAULT_RECIPE: Params = Recipe().params
 
 
-def starting_params(space: Space) -> dict[str, Value]:
-    """The default recipe, moved into the space where it lies outside."""
-    return {name: space[name].nearest(value) if name in space else value for name, value in Recipe().params.items()}
+def within(space: Space, wanted: Params, usual: Params = DEFAULT_RECIPE) -> dict[str, Value]:
+    """The point of the space that is nearest to `wanted`. `usual` has the parameters that exist without a space."""
+    params = {name: wanted.get(name, value) for name, value in usual.items()}
+    for name, dimension in space.items():
+        if dimension.applies(params):
+            params[name] = dimension.nearest(wanted.get(name, usual.get(name, dimension.first)))
+    return params
 
 
-class _Bounds(Section):
-    low: Real
-    high: Real
-    log: bool = False
-
-
-def read_space(written: object) -> Space:
-    if not isinstance(written, dict):
-        raise ValueError("not a mapping. Write lines such as `train.lr: {low: 1e-4, high: 1e-2, log: true}`")
-    space: dict[str, Range | Choices] = {}
-    known = Recipe().params
-    for key, name, entry in _entries(written):
-        if name not in known:
-            raise BadKeyError(key, f"unknown parameter. {suggest(PREFIX + name.removeprefix(PREFIX), known)}")
-        if name in space:
-            raise BadKeyError(key, "set twice. Remove one of the two")
-        try:
-            space[name] = _read_dimension(name, entry, key)
-        except ValidationError as invalid:
-            inner, message = explain(invalid)
-            raise BadKeyError((*key, *inner), message) from None
-    return space
-
-
-def _entries(written: dict[str, Any]) -> Iterator[tuple[Key, str, object]]:
-    for name, entry in written.items():
-        if f"{name}." == PREFIX and isinstance(entry, dict):
-            yield from (((name, inner), PREFIX + inner, value) for inner, value in entry.items())
-        else:
-            yield (name,), name, entry
-
-
-def _read_dimension(name: str, entry: object, key: Key) -> Range | Choices:
-    def legal(value: Any) -> Any:
-        try:
-            return Recipe.from_params({name: value}).params[name]
-        except ValidationError as invalid:
-            raise BadKeyError(key, explain(invalid)[1]) from None
-
-    if not isinstance(entry, dict):
-        values = entry if isinstance(entry, list) else [entry]
-        if not values or None in values:
-            raise BadKeyError(key, "a value is missing. Write one value, a list of them, or {low: ..., high: ...}")
-        return Choices(tuple(dict.fromkeys(map(legal, values))))
-    bounds = _Bounds.model_validate(entry)
-    if bounds.low > bounds.high:
-        raise BadKeyError(key, f"low, {bounds.low:g}, is above high, {bounds.high:g}. Swap them")
-    if bounds.log and bounds.low <= 0:
-        raise BadKeyError(key, "a log range cannot reach 0. Raise low, or remove log")
-    return Range(legal(bounds.low), legal(bounds.high), bounds.log)
+def starting_params(space: Space, usual: Params = DEFAULT_RECIPE) -> dict[str, Value]:
+    stated = {name: own.start for name, own in space.items() if isinstance(own, Range) and own.start is not None}
+    return within(space, stated, usual)

@@ -10,7 +10,9 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 
 from nightloop.errors import InputError, NightloopError, suggest
+from nightloop.runs.code import Store
 from nightloop.runs.config import load_config
+from nightloop.runs.tree import Tree, repository_of
 
 CONFIG_NAME = "loop.yaml"
 
@@ -25,6 +27,20 @@ class Workspace:
         self.corpora = self.storage / ".cache" / "corpora"
         self.downloads = self.storage / ".cache" / "downloads"
         self.mlflow = self.storage / "mlflow.db"
+        self.store = Store(self.storage / ".code")
+
+    @property
+    def tree(self) -> Tree:
+        """What a command's trials get a copy of: `task.root`, or the repository, or else the workspace."""
+        named = getattr(self.config.task, "root", None)
+        root = (self.root / named).resolve() if named else repository_of(self.root) or self.root
+        if not self.root.is_relative_to(root):
+            raise self.file.error(("task", "root"), "it must hold the workspace. Write . or a folder above it.")
+        return Tree(root, self.storage, self.root / CONFIG_NAME)
+
+    def log_of(self, trial: int) -> Path:
+        """What a command printed."""
+        return self.search / "trials" / f"{trial}.log"
 
     @property
     def search(self) -> Path:
@@ -46,7 +62,7 @@ class Workspace:
 
     def create_storage(self) -> None:
         """Each folder of ours ignores itself in git. One that the user made is left as it is."""
-        for folder in (self.storage, self.search, self.corpora.parent):
+        for folder in (self.storage, self.search, self.corpora.parent, self.store.folder):
             folder.mkdir(parents=True, exist_ok=True)
             if not any(folder.iterdir()):
                 (folder / ".gitignore").write_text("*\n")
@@ -93,9 +109,13 @@ def write_template(folder: Path, template: str) -> Path:
     }
     if template.lower() not in templates:
         raise InputError(f"There is no template {template!r}. {suggest(template, templates)}")
+    return write_config(folder, templates[template.lower()].read_bytes())
+
+
+def write_config(folder: Path, content: bytes) -> Path:
     path = folder.resolve() / CONFIG_NAME
     if path.exists():
         raise InputError(f"{path} exists already. Edit it, or run init in another folder.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(templates[template.lower()].read_bytes())
+    path.write_bytes(content)
     return path

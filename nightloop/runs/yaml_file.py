@@ -2,8 +2,11 @@
 
 Keys come back in lower case. Values other than null, true and false stay text, for the schema to convert: PyYAML's
 own guesses would make `1e-3` a string, `no` false, `1:30` ninety, and the name `3.10` a number.
+Below the `verbatim` keys, which hold the user's own names, keys keep their case and every value stays text.
 """
 
+import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,7 @@ MAX_VALUES = 100_000
 Key = tuple[str | int, ...]
 
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_WHOLE = r"(0|[1-9](_?[0-9]){0,99})"
 _SYNTAX_MENDS = {
     "'\\t'": "Indent with spaces, not tabs.",
     "alias": 'Put quotes around a value that starts with *, as in "*.txt".',
@@ -27,9 +31,30 @@ _SYNTAX_MENDS = {
 }
 
 
+class Quoted(str):
+    """Text that is text whatever it looks like."""
+
+
+def typed(value: Any) -> Any:
+    """Verbatim text as the number, boolean or null that it spells. `007` is a name."""
+    if isinstance(value, list):
+        return list(map(typed, value))
+    if isinstance(value, dict):
+        return {name: typed(inner) for name, inner in value.items()}
+    if isinstance(value, Quoted):
+        return str(value)
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(rf"[-+]?{_WHOLE}", value):
+        return int(value)
+    if re.fullmatch(rf"[-+]?({_WHOLE}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?", value):
+        return float(value)
+    return _WORDS.get(value.lower(), value)
+
+
 class YamlFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, verbatim: Collection[Key] = ()) -> None:
+        self.path, self._verbatim = path, verbatim
         self._lines: dict[Key, int] = {}
         self._values = 0
         root = self._compose()
@@ -70,8 +95,11 @@ class YamlFile:
         self._values += 1
         if len(key) > MAX_DEPTH or self._values > MAX_VALUES:
             raise self.error(key[:1], "nested too deep, or too large once aliases are expanded. Simplify it.")
+        verbatim = any(key[: len(own)] == own for own in self._verbatim)
         if isinstance(node, yaml.ScalarNode):
-            return node.value if node.style else _WORDS.get(node.value.lower(), node.value)
+            if node.style:
+                return Quoted(node.value)
+            return node.value if verbatim and key not in self._verbatim else _WORDS.get(node.value.lower(), node.value)
         if isinstance(node, yaml.SequenceNode):
             for index, entry in enumerate(node.value):
                 self._lines[*key, index] = entry.start_mark.line + 1
@@ -82,7 +110,7 @@ class YamlFile:
                 raise self.error(key, "a key must be a plain name. Check the braces.")
             name = name_node.value.lower()
             first, self._lines[*key, name] = self._lines.get((*key, name)), name_node.start_mark.line + 1
-            if name in mapping:
+            if (kept := name_node.value if verbatim else name) in mapping:
                 raise self.error((*key, name), f"already set on line {first}. Remove one of the two.")
-            mapping[name] = self._convert(entry, (*key, name))
+            mapping[kept] = self._convert(entry, (*key, name))
         return mapping

@@ -9,7 +9,7 @@ from statistics import fmean
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from nightloop.models.canonical import description_length
+from nightloop.runs.code import Code
 from nightloop.runs.history import History
 from nightloop.runs.records import Candidate, Trial
 from nightloop.search.features import Features, recipe_features, setting_features
@@ -32,6 +32,7 @@ RANDOM_RECIPES = 16
 PATIENCE = 10
 """A proposer that has lost this many turns in a row gets the next, in case the surrogate underrates it."""
 WARP = 4.0
+_THREAD_POOLS = ThreadpoolController()
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,12 @@ class Offer:
     moves: tuple[Move, ...] = ()
 
 
-@ThreadpoolController().wrap(limits=1)  # idle BLAS threads spin, on cores that timed trials need
 def propose(situation: Situation) -> Proposal | None:
+    with _THREAD_POOLS.limit(limits=1):  # idle BLAS threads spin, on cores that timed trials need
+        return _auction(situation)
+
+
+def _auction(situation: Situation) -> Proposal | None:
     history = situation.history
     if history.leader() is None and not history.ranked(alike=False):
         return tune(situation)
@@ -63,7 +68,8 @@ def propose(situation: Situation) -> Proposal | None:
     winner = max(bids, key=lambda name: (waited.get(name, 0) >= PATIENCE, bids[name]))
     situation.news["waited"] = {name: 0 if name == winner else waited.get(name, 0) + 1 for name in ("mcmc", "optuna")}
     offer = best[winner][1]
-    edits = [move.describe() for move in offer.moves] + [recipe_edit(offer.parent, offer.design)]
+    edits = [move.describe() for move in offer.moves if move.source.setting != move.target.setting]
+    edits += [recipe_edit(offer.parent, offer.design)]
     return proposal_of(situation, offer.design, winner, offer.parent, "; ".join(filter(None, edits)))
 
 
@@ -72,7 +78,7 @@ def _misses(history: History, proposer: str) -> int:
     misses = 0
     for candidate in islice(reversed(history.candidates.values()), LATEST_KEPT):
         if candidate.proposer == proposer:
-            own, parents = history.mean(candidate.id), history.mean(candidate.parent or "")
+            own, parents = history.loss(candidate.id), history.loss(candidate.parent or "")
             if own is not None and parents is not None and own < parents:
                 break
             misses += 1
@@ -82,20 +88,11 @@ def _misses(history: History, proposer: str) -> int:
 def _learn(situation: Situation) -> tuple[Surrogate, list[Candidate]]:
     """The surrogate, and the candidates that it rates best."""
     history = situation.history
-    known, pending, points, means, seeds = (
-        list[Candidate](),
-        list[Features](),
-        list[Features](),
-        list[float](),
-        list[int](),
-    )
+    known, means, seeds = list[Candidate](), list[float](), list[int]()
+    points, pending = list[Features](), list[Features]()
     for candidate, trials in _results(history):
         point = _features(situation, situation.moves.design(candidate))
-        scores = [
-            math.inf if trial.score is None else trial.score
-            for trial in trials
-            if trial.score is not None or trial.at_fault
-        ]
+        scores = history.losses(trials) + [math.inf for trial in trials if trial.at_fault]
         if scores:
             known.append(candidate)
             points.append(point if history.is_alike(trials[0]) else point | {"other hardware": 1.0})
@@ -132,13 +129,13 @@ def _warped(means: Sequence[float]) -> np.ndarray:
 
 def _features(situation: Situation, design: Design) -> Features:
     config = situation.config
-    recipe = recipe_features(tuple(design.params.items()), tuple(config.space.items()))
-    return setting_features(design.setting, config.task.context) | recipe
+    own, recipe = design.setting, recipe_features(design.params, config.space)
+    return ({f"code={own.id}": 1.0} if isinstance(own, Code) else setting_features(own, config.lm.context)) | recipe
 
 
 def _promises(situation: Situation, surrogate: Surrogate, offers: Sequence[Offer]) -> list[float]:
     """As in the exact walk, a longer description has to earn its place."""
-    lengths = np.array([description_length(offer.design.setting) for offer in offers])
+    lengths = np.array([offer.design.length for offer in offers])
     promises = surrogate.promise([_features(situation, offer.design) for offer in offers])
     return (promises - situation.config.search.node_cost * lengths).tolist()
 
@@ -159,8 +156,7 @@ def _walk(
 ) -> Iterator[tuple[float, Offer]]:
     """Short chains from the leaders, with the best recipe. They step on the surrogate, so no step costs a trial."""
     rng = situation.rng("auto", len(situation.history.trials), effort)
-    space, choose, moves = situation.config.space, chooser(rng), situation.moves
-    recipe = {name: space[name].nearest(value) if name in space else value for name, value in leaders[0].params.items()}
+    choose, moves, recipe = chooser(rng), situation.moves, situation.within_space(leaders[0].params)
     origins = list({leader.setting_id: leader for leader in reversed(leaders[: LEADERS * effort])}.values())[::-1]
     parents = [origins[min(rng.randrange(len(origins)), rng.randrange(len(origins)))] for _ in range(WALKERS * effort)]
     offers = [Offer(Design(moves.design(parent).setting, recipe), "mcmc", parent) for parent in parents]

@@ -15,6 +15,7 @@ from nightloop.search.proposal import Proposal, Situation, proposal_of
 PATIENCE = 2000
 """A chain that meets nothing new in this many steps has ended."""
 DEFAULT_MODE = "default"
+BITS_TEMPERATURE = 0.02
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def _state(situation: Situation) -> dict[str, Any]:
     """An epoch freezes all that the target and the kernel depend on. In a new one, chains go on where they stood."""
     state = deepcopy(situation.saved.get("walk", {"chains": [], "earlier_chains": 0}))
     history, moves, origins = situation.history, situation.moves, [design.id for _, design in situation.starts]
-    epoch = [situation.config.search.model_dump(mode="json"), history.machine, origins]
+    epoch = [situation.config.search.model_dump(mode="json"), history.machine, origins, repr(situation.config.space)]
     if state.get("epoch") == epoch:
         return state
     first, chains = state["earlier_chains"] + len(state["chains"]), list[Chain]()
@@ -78,7 +79,10 @@ def _next_origin(situation: Situation, chains: list[Chain]) -> str | None:
 def _advance(chain: Chain, situation: Situation, modes: dict[str, dict[str, int]]) -> tuple[Chain, Proposal | None]:
     """The chain at the first step that lacks a score, and the trial that would give it."""
     history, search = situation.history, situation.config.search
-    kernel, score_of = Kernel(situation.moves, search.temperature, search.node_cost), partial(_first_score, history)
+    kernel, score_of = (
+        Kernel(situation.moves, _temperature(situation), search.node_cost),
+        partial(_first_score, history),
+    )
     position = Position(situation.moves.design(history.candidates[chain.current]), chain.mode, chain.steps_left)
     if score_of(position.design) is None:
         return chain, Proposal(history.candidates[chain.current], "mcmc")
@@ -97,6 +101,14 @@ def _advance(chain: Chain, situation: Situation, modes: dict[str, dict[str, int]
     return replace(chain, current=position.design.id, step=chain.step + PATIENCE, ended=True), None
 
 
+def _temperature(situation: Situation) -> float:
+    """Where the metric is the user's, so is its scale: a hundredth of the first score."""
+    history, stated = situation.history, situation.config.search.temperature
+    if stated or not history.objective.self_reported:
+        return stated or BITS_TEMPERATURE
+    return abs(next((trial.score for trial in history.trials.values() if trial.score), 1.0)) / 100
+
+
 def _in_flight(history: History, candidate: str) -> bool:
     return not all(trial.state.finished for trial in history.trials_of(candidate))
 
@@ -108,5 +120,5 @@ def _first_score(history: History, design: Design) -> float | None:
         if trial.at_fault:
             return math.inf
         if trial.score is not None or not trial.state.finished:
-            return trial.score
+            return next(iter(history.losses([trial])), None)
     return math.inf if len(trials) > 1 else None  # what the machine loses twice over is likely to be what breaks it

@@ -5,6 +5,7 @@ from statistics import fmean
 
 from nightloop.runs.history import History
 from nightloop.runs.leaderboard import interval
+from nightloop.runs.records import Objective
 from nightloop.search.moves import Design
 from nightloop.search.proposal import Proposal, Situation, proposal_of
 
@@ -37,7 +38,7 @@ class Entry:
     tokens: float
     """Read per trial."""
     difference: float | None = None
-    """From the first entry, on the seeds that both finished. Below 0 is better."""
+    """From the first entry, on the seeds that both finished."""
     difference_interval: tuple[float, float] | None = None
     verdict: str | None = None
 
@@ -47,7 +48,8 @@ def results(history: History, entries: list[tuple[str, Design]], search_seed: in
     wanted, rows, reference = _seeds(search_seed, seeds), list[Entry](), dict[int, float]()
     for name, design in entries:
         trials = [trial for trial in history.alike(design.id) if trial.seed in wanted and trial.state.finished]
-        by_seed = {trial.seed: trial.score for trial in trials if trial.score is not None}
+        foul = design.id in history.fouls
+        by_seed = {trial.seed: trial.score for trial in trials if trial.score is not None and not foul}
         scores, failures = list(by_seed.values()), [f"seed {t.seed}: {t.reason}" for t in trials if t.score is None]
         own = (name, design.id, fmean(scores) if scores else None, interval(scores), len(scores), failures)
         tokens = fmean([trial.tokens for trial in trials] or [0])
@@ -56,12 +58,13 @@ def results(history: History, entries: list[tuple[str, Design]], search_seed: in
             continue
         differences = [score - reference[seed] for seed, score in by_seed.items() if seed in reference]
         bounds = interval(differences, 1 - 0.05 / (len(entries) - 1))
-        verdict = "failed" if any(trial.at_fault for trial in trials) else _verdict(bounds)
+        verdict = "failed" if any(trial.at_fault for trial in trials) else _verdict(bounds, history.objective)
         rows.append(Entry(*own, tokens, fmean(differences) if differences else None, bounds, verdict))
     return rows
 
 
-def _verdict(bounds: tuple[float, float] | None) -> str:
+def _verdict(bounds: tuple[float, float] | None, objective: Objective) -> str:
     if bounds is None:
         return "too few seeds"
-    return "better" if bounds[1] < 0 else "worse" if bounds[0] > 0 else NO_DIFFERENCE
+    least, most = sorted(map(objective.loss, bounds))
+    return "better" if most < 0 else "worse" if least > 0 else NO_DIFFERENCE

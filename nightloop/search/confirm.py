@@ -7,10 +7,10 @@ from statistics import fmean, median
 
 from nightloop.runs.history import History
 from nightloop.runs.leaderboard import FRESH_SEEDS
-from nightloop.runs.records import CONFIRMING, Candidate, Verdict
+from nightloop.runs.records import CONFIRMING, Candidate, Trial, Verdict
 from nightloop.search.proposal import Proposal, Situation, unused_seed
-from nightloop.search.verdicts import MOST_PAIRS, pairs
 
+MOST_PAIRS = 16
 SHARE = 3
 """One trial in this many may be a rerun."""
 RESERVE = 24
@@ -25,7 +25,7 @@ RECENT = 6
 def rerun(situation: Situation, idle: bool = False) -> Proposal | None:
     """`idle` means that no proposer has anything to try, so that reruns cost nothing."""
     history = situation.history
-    if history.title is None:
+    if history.title is None or history.objective.exact:
         return None
     spent = sum(history.turns[name] for name in CONFIRMING)
     closing, allowed = _allowance(len(history.trials), spent, situation.horizon)
@@ -34,7 +34,7 @@ def rerun(situation: Situation, idle: bool = False) -> Proposal | None:
         closing, credit = True, situation.horizon - len(history.trials)
 
     if verdict := history.open_verdict:
-        return _next_of_pair(situation, verdict, credit, hurry=closing)
+        return next_of_pair(situation, verdict, credit, hurry=closing)
     if credit < 1:
         return None
     champion = history.candidates[history.title.challenger]
@@ -46,17 +46,26 @@ def rerun(situation: Situation, idle: bool = False) -> Proposal | None:
             return Proposal(challenger, "screen") if own[-1].state.finished or closing else None
         if not own[-1].state.finished:
             return None
-        test = history.verdicts[-1].test + 1 if history.verdicts[-1] is not history.title else 1
-        return _next_of_pair(
-            situation, Verdict(len(history.verdicts) + 1, challenger.id, champion.id, test), credit, False
-        )
+        return challenge(situation, challenger, credit)
     counted = sum(trial.at_fault or trial.score is not None or not trial.state.finished for trial in fresh)
     return Proposal(champion, "measure") if counted < FRESH_SEEDS else None
 
 
 def target_in_sight(situation: Situation) -> bool:
     history, target = situation.history, situation.config.target
-    return target is not None and any(fmean(history.scores(best.id)) <= target for best in history.ranked()[:1])
+    best = history.leader()
+    return target is not None and best is not None and _mean(history, best) <= history.objective.loss(target)
+
+
+def challenge(situation: Situation, challenger: Candidate, credit: float) -> Proposal | None:
+    history = situation.history
+    assert history.title
+    verdict = Verdict(len(history.verdicts) + 1, challenger.id, history.title.challenger, history.tests + 1)
+    return next_of_pair(situation, verdict, credit, hurry=False)
+
+
+def _mean(history: History, candidate: Candidate) -> float:
+    return fmean(history.losses(history.alike(candidate.id)))
 
 
 def _allowance(trials: int, spent: int, horizon: float) -> tuple[bool, float]:
@@ -72,7 +81,14 @@ def _allowance(trials: int, spent: int, horizon: float) -> tuple[bool, float]:
     return False, (budget - reserve) * min(1, (trials + 1) / (horizon - reserve))
 
 
-def _next_of_pair(situation: Situation, verdict: Verdict, credit: float, hurry: bool) -> Proposal | None:
+def pairs(history: History, verdict: Verdict) -> list[tuple[Trial | None, Trial | None]]:
+    """The challenger's and the champion's trial on each seed, where it has been proposed."""
+    sides = (history.trials_of(side or "") for side in (verdict.challenger, verdict.champion))
+    challenger, champion = ({trial.seed: trial for trial in trials} for trials in sides)
+    return [(challenger.get(seed), champion.get(seed)) for seed in verdict.seeds]
+
+
+def next_of_pair(situation: Situation, verdict: Verdict, credit: float, hurry: bool) -> Proposal | None:
     """Both sides of a pair take consecutive turns, in random order, so that drift favours neither."""
     history, sides = situation.history, [verdict.challenger, verdict.champion or ""]
     begun = pairs(history, verdict)
@@ -89,7 +105,7 @@ def _next_of_pair(situation: Situation, verdict: Verdict, credit: float, hurry: 
 def _challenger(history: History, champion: Candidate, margin: float) -> Candidate | None:
     """The candidate that is likeliest to win. This only orders the queue: the test itself assumes none of it."""
     recent = [trial for trial in history.alike(champion.id) if trial.state.finished][-RECENT:]
-    scores = [trial.score for trial in recent if trial.score is not None]
+    scores = history.losses(recent)
     if any(trial.at_fault for trial in recent):
         level = math.inf
     elif scores:
@@ -100,7 +116,7 @@ def _challenger(history: History, champion: Candidate, margin: float) -> Candida
     best = next((candidate for candidate in history.ranked() if candidate.id not in met), None)
     if best is None or any(trial.at_fault for trial in history.alike(best.id)):
         return None
-    return best if fmean(history.scores(best.id)) < level - margin * _noise(history) else None
+    return best if _mean(history, best) < level - margin * _noise(history) else None
 
 
 def _noise(history: History) -> float:

@@ -1,8 +1,6 @@
 """Everything that the walk can edit, by name, and the finite set of values that each may take."""
 
-import json
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -17,7 +15,8 @@ from nightloop.models.specs.residuals import RESIDUALS
 from nightloop.models.wiring import RESIDUAL_TYPE
 from nightloop.runs.recipe import Recipe
 from nightloop.runs.schema import BadKeyError, explain
-from nightloop.runs.yaml_file import Key
+from nightloop.runs.space import Space
+from nightloop.runs.yaml_file import Key, typed
 
 SLOTS = ("A", "M", "cell")
 FIXED, FREE = "fixed", "free"
@@ -53,11 +52,11 @@ STRUCTURES = (
 """Their values are layers and matrices of the setting at hand. They can be fixed, but take no list."""
 PARAMETERS = tuple(Recipe().params)
 """The walk leaves these alone unless they are given a domain."""
+NAMES = (*FIELDS, *STRUCTURES, *PARAMETERS)
 
 
-def names_matching(written: str, key: Key) -> list[str]:
+def names_matching(written: str, key: Key, known: Sequence[str]) -> list[str]:
     """A name or a pattern, in any letter case. `root.` may be left out."""
-    known = [*FIELDS, *STRUCTURES, *PARAMETERS]
     patterns = (written.lower(), f"root.{written.lower()}")
     if found := [name for name in known if any(fnmatchcase(name.lower(), pattern) for pattern in patterns)]:
         return found
@@ -71,6 +70,8 @@ class Domains:
     values: Mapping[str, tuple[Any, ...]]
     """None stands for leaving the field out."""
     fixed: frozenset[str] = frozenset()
+    names: tuple[str, ...] = NAMES
+    parameters: tuple[str, ...] = PARAMETERS
 
     def of(self, owner: str) -> dict[str, tuple[Any, ...]]:
         return {key: self.values.get(f"{owner}.{key}", (None,)) for key in OWNERS[owner]}
@@ -79,31 +80,35 @@ class Domains:
         return [] if name in self.fixed else [other for other in self.values.get(name, ()) if other != value]
 
 
-def read_domains(written: Mapping[str, Any], held: Iterable[tuple[str, Any]]) -> Domains:
+def read_domains(written: Mapping[str, Any], held: Iterable[tuple[str, Any]], space: Space | None = None) -> Domains:
     """The fields' own domains, the user's in their place, and in each the values `held` by the start candidates.
 
     No move could lead back to a value outside its domain, so none could leave it either.
     """
-    values, fixed = {name: field.domain for name, field in FIELDS.items()}, set()
+    usual = {name: own.domain for name, own in (FIELDS if space is None else space).items()}
+    names, parameters = (NAMES, PARAMETERS) if space is None else (tuple(space),) * 2
+    values, fixed = dict(usual), set()
     for pattern, entry in sorted(written.items(), key=lambda item: "*" not in item[0]):  # names outrank patterns
         key = ("search", "locks", "domains", pattern)
-        for name in names_matching(pattern, key):
+        for name in names_matching(pattern, key, names):
             if str(entry).lower() == FIXED:
                 fixed.add(name)
                 values[name] = ()
-            elif str(entry).lower() == FREE and name not in PARAMETERS:
+            elif str(entry).lower() == FREE and (name in usual or name in STRUCTURES):
                 fixed.discard(name)
-                values[name] = FIELDS[name].domain if name in FIELDS else ()
+                values[name] = usual.get(name, ())
             else:
                 fixed.discard(name)
-                values[name] = _read_values(name, entry, key)
-    values = {name: own for name, own in values.items() if own or name in FIELDS}
+                values[name] = _read_values(
+                    name, entry, key, _read_value if space is None else lambda _, text: typed(text)
+                )
+    values = {name: own for name, own in values.items() if own or name in usual}
     for name, value in held:
         if name in values and value not in values[name]:
             values[name] += (value,)
-    for name in fixed & FIELDS.keys():
-        values[name] = values[name] or (_usual(FIELDS[name]),)  # for a type that no start has
-    return Domains(values, frozenset(fixed))
+    for name in fixed & usual.keys():  # for a type, or a conditional parameter, that no start has
+        values[name] = values[name] or (_usual(FIELDS[name]) if space is None else space[name].first,)
+    return Domains(values, frozenset(fixed), names, parameters)
 
 
 def _usual(field: Field) -> Any:
@@ -112,7 +117,7 @@ def _usual(field: Field) -> Any:
     return None if callable(field.default) else field.default
 
 
-def _read_values(name: str, entry: Any, key: Key) -> tuple[Any, ...]:
+def _read_values(name: str, entry: Any, key: Key, read: Callable[[str, Any], Any]) -> tuple[Any, ...]:
     if name in STRUCTURES:
         raise BadKeyError(key, f"{name} takes no list, as its values depend on the setting. Write {FIXED} or {FREE}")
     if isinstance(entry, dict) or entry in (None, []):
@@ -120,7 +125,7 @@ def _read_values(name: str, entry: Any, key: Key) -> tuple[Any, ...]:
     values = []
     for text in entry if isinstance(entry, list) else [entry]:
         try:
-            value = _read_value(name, _typed(text))
+            value = read(name, text)
         except SettingError as error:
             raise BadKeyError(key, str(error).partition(": ")[2]) from None
         except ValidationError as invalid:
@@ -130,16 +135,8 @@ def _read_values(name: str, entry: Any, key: Key) -> tuple[Any, ...]:
     return tuple(values)
 
 
-def _read_value(name: str, value: Any) -> Any:
+def _read_value(name: str, text: Any) -> Any:
+    value = typed(str(text) if isinstance(text, str) else text)  # a number in quotes is still one
     if name in PARAMETERS:
         return Recipe.from_params({name: value}).params[name]
     return None if value is None and callable(FIELDS[name].default) else FIELDS[name].read(value, name)
-
-
-def _typed(text: Any) -> Any:
-    """loop.yaml's numbers arrive as text."""
-    if isinstance(text, list):
-        return list(map(_typed, text))
-    with suppress(ValueError, TypeError):
-        return json.loads(text)
-    return text

@@ -8,8 +8,8 @@ from typing import Any
 from nightloop.models.fields import Values
 from nightloop.models.setting import LayerLoop, Setting
 from nightloop.models.size import size
-from nightloop.runs.recipe import Value
-from nightloop.runs.space import Choices, Range
+from nightloop.runs.recipe import Params
+from nightloop.runs.space import Choices, Range, Space, is_number
 from nightloop.search.domains import OWNERS
 from nightloop.search.sites import spell
 
@@ -59,25 +59,24 @@ def setting_features(setting: Setting, context: int) -> Features:
 
 
 def _is_size(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and value > 0
+    return is_number(value) and value > 0
 
 
-@lru_cache(1024)
-def recipe_features(params: tuple[tuple[str, Value], ...], space: tuple[tuple[str, Range | Choices], ...]) -> Features:
+def recipe_features(params: Params, space: Space) -> Features:
     """Each parameter of the space spans about 1."""
     features: Features = {}
-    for name, value in params:
-        dimension = dict(space).get(name)
-        if isinstance(value, str) or dimension is None:
+    for name, value in params.items():
+        dimension = space.get(name)
+        ends = (
+            [dimension.low, dimension.high] if isinstance(dimension, Range) else dimension.domain if dimension else ()
+        )
+        if not (ends and all(map(is_number, (value, *ends)))):
             features[f"{name}={value}"] = math.sqrt(0.5)
             continue
+        low, high = min(ends), max(ends)
         if isinstance(dimension, Choices):
-            low, high = (bound(map(float, dimension.values)) for bound in (min, max))
-            log = low > 0
             features[f"{name}={value}"] = QUIRK
-        else:
-            low, high, log = dimension.low, dimension.high, dimension.log
-        if log and value > 0:
+        if value > 0 and (dimension.log if isinstance(dimension, Range) else low > 0):
             low, high, value = math.log(low), math.log(high), math.log(value)
         features[name] = (value - low) / (high - low or 1)
     return features

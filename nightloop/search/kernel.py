@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nightloop.models.canonical import description_length
 from nightloop.search.laws import Choose
 from nightloop.search.moves import Design, Move, Moves
 
@@ -62,4 +61,4 @@ class Kernel:
         return back and back / self.moves.chance(move.name, move.source, move.target, mode)
 
     def energy(self, design: Design, score: float) -> float:
-        return score / self.temperature + self.node_cost * description_length(design.setting)
+        return score / self.temperature + self.node_cost * design.length

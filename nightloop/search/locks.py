@@ -10,7 +10,7 @@ from nightloop.models.specs.base import Lock
 from nightloop.models.specs.frame import CACHE_SHARES
 from nightloop.runs.config import Locks
 from nightloop.runs.schema import BadKeyError
-from nightloop.search.domains import OWNERS, PARAMETERS, Domains, names_matching
+from nightloop.search.domains import NAMES, OWNERS, PARAMETERS, Domains, names_matching
 
 Groups = Mapping[str, Lock]
 BUILTIN: Groups = {
@@ -35,16 +35,17 @@ BUILTIN: Groups = {
 
 def read_groups(locks: Locks, domains: Domains) -> Groups:
     """The user's groups, beside the built-in ones or in place of one with the same name."""
+    without_values = set(domains.parameters) - domains.values.keys()
 
     def names(group: str, role: str, written: list[str]) -> Iterator[str]:
         for index, pattern in enumerate(written):
             key = ("search", "locks", "groups", group, role, index)
-            found = [name for name in names_matching(pattern, key) if name not in PARAMETERS or name in domains.values]
+            found = [name for name in names_matching(pattern, key, domains.names) if name not in without_values]
             if not found:
                 raise BadKeyError(key, f"the walk has no values for {pattern}. List them in search.locks.domains")
             yield from found
 
-    return (dict(BUILTIN) if locks.builtin else {}) | {
+    return (dict(BUILTIN) if locks.builtin and domains.names == NAMES else {}) | {
         name: Lock(tuple(names(name, "members", own.members)), tuple(names(name, "weak_lock", own.weak_lock)))
         for name, own in locks.groups.items()
     }

@@ -4,16 +4,20 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from math import prod
 from typing import Any
 
+from nightloop.models.canonical import description_length
 from nightloop.models.fields import SettingError
 from nightloop.models.parse import parse
 from nightloop.models.setting import Setting
 from nightloop.models.specs.frame import ROOT
+from nightloop.runs.code import Code
 from nightloop.runs.config import Locks
-from nightloop.runs.recipe import Params
+from nightloop.runs.recipe import Params, Value
 from nightloop.runs.records import Candidate, candidate_id
-from nightloop.search.domains import PARAMETERS, Domains, read_domains
+from nightloop.runs.space import Space
+from nightloop.search.domains import Domains, read_domains
 from nightloop.search.draft import Draft
 from nightloop.search.laws import Among, Choose, evenly
 from nightloop.search.locks import read_groups
@@ -25,7 +29,7 @@ from nightloop.search.structure import all_sites
 class Design:
     """A candidate that need not have been tried."""
 
-    setting: Setting
+    setting: Setting | Code
     params: Params
 
     def __hash__(self) -> int:
@@ -34,6 +38,15 @@ class Design:
     @cached_property
     def id(self) -> str:
         return candidate_id(self.setting.id, self.params)
+
+    @property
+    def length(self) -> int:
+        """The description length. No move changes code, so it need not have one."""
+        return 0 if isinstance(self.setting, Code) else description_length(self.setting)
+
+    @classmethod
+    def of(cls, candidate: Candidate) -> "Design":
+        return cls(candidate.code or parse(candidate.setting), candidate.params)
 
 
 @dataclass(frozen=True)
@@ -48,19 +61,22 @@ class Moves:
     """A move picks a name by its weight in the present mode, one site of that name, and a value by the site's law.
 
     A mode is a lock group's name, or None for default mode. Only caches change after construction.
+    Given a command's `space`, the names are its parameters.
     """
 
-    def __init__(self, locks: Locks, starts: Iterable[Design], context: int, remember: int = 512) -> None:
+    def __init__(
+        self, locks: Locks, starts: Iterable[Design], context: int, remember: int = 512, space: Space | None = None
+    ) -> None:
         held: list[tuple[str, Any]] = []
         for start in starts:
-            held += [(site.name, site.held) for site in all_sites(start.setting, read_domains({}, ()))]
+            held += [(site.name, site.held) for site in _sites_of(start.setting, read_domains({}, ()))]
             held += start.params.items()
-        self.domains: Domains = read_domains(locks.domains, held)
-        self.groups = read_groups(locks, self.domains)
+        self.domains: Domains = read_domains(locks.domains, held, space)
+        self.groups, self._space = read_groups(locks, self.domains), space or {}
         self.modes = Among([None, *self.groups], [1.0] + [locks.entry_weight] * len(self.groups))
         self.inner_steps, self._weak_weight, self._context = locks.inner_steps, locks.weak_weight, context
         self._locked = {name for lock in self.groups.values() for name in lock.members + lock.weak}
-        self._parameters = [name for name in PARAMETERS if len(self.domains.values.get(name, ())) > 1]
+        self._parameters = [name for name in self.domains.parameters if len(self.domains.values.get(name, ())) > 1]
         self._parsed = lru_cache(8 * remember)(self._parse)
         self._sites = lru_cache(remember)(self._bind)
         self._names = lru_cache(8 * remember)(self._weigh)
@@ -69,17 +85,17 @@ class Moves:
 
     def design(self, candidate: Candidate) -> Design:
         if candidate.id not in self._designs:
-            self._designs[candidate.id] = Design(parse(candidate.setting), candidate.params)
+            self._designs[candidate.id] = Design.of(candidate)
         return self._designs[candidate.id]
 
     def can_leave(self, design: Design) -> bool:
         """Whether every value is in its domain. No move leads back to one that is not, so none leads away."""
-        held = [(site.name, site.held) for site in all_sites(design.setting, self.domains)] + [*design.params.items()]
+        held = [(site.name, site.held) for site in _sites_of(design.setting, self.domains)] + [*design.params.items()]
         return all(value in self.domains.values.get(name, [value]) for name, value in held)
 
     def names(self, design: Design, mode: str | None) -> Among:
         """What a step in this mode may edit, with weights."""
-        return self._names(design.setting, mode)
+        return self._names(design.setting, tuple(name for name in self._parameters if name in design.params), mode)
 
     def propose(self, design: Design, mode: str | None, choose: Choose) -> Move | None:
         """None where the mode binds to nothing, or the result is illegal. A repair would change the distribution."""
@@ -90,7 +106,7 @@ class Moves:
         if name in self._parameters:
             held = design.params[name]
             value = evenly(self.domains.others(name, held)).draw(choose)
-            target = Design(design.setting, {**design.params, name: value})
+            target = Design(design.setting, self._settled({**design.params, name: value}, choose))
             return Move(name, design, target, lambda: f"{name} {held} -> {value}")
         site = evenly(self._sites(design.setting)[name]).draw(choose)
         value = site.law.draw(choose)
@@ -105,9 +121,10 @@ class Moves:
         if name not in picked.values:
             return 0.0
         if name in self._parameters:
-            return picked.chance(name) * evenly(self.domains.others(name, source.params[name])).chance(
-                target.params[name]
-            )
+            laws = {name: evenly(self.domains.others(name, source.params[name]))}
+            laws |= {new: evenly(self.domains.values[new]) for new in target.params.keys() - source.params.keys()}
+            return picked.chance(name) * prod(law.chance(target.params[key]) for key, law in sorted(laws.items()))
+        assert isinstance(target.setting, Setting)
         sites, draft, total = self._sites(source.setting)[name], Draft.of(target.setting), 0.0
         for site in sites:
             guesses = list(site.guesses(draft))
@@ -116,20 +133,29 @@ class Moves:
                     total += chance
         return picked.chance(name) * total / len(sites)
 
-    def _bind(self, setting: Setting) -> Mapping[str, list[Site]]:
+    def _settled(self, params: dict[str, Value], choose: Choose) -> Params:
+        """Conditional parameters come and go in the same move as what they depend on."""
+        for name, dimension in self._space.items():
+            if not dimension.applies(params):
+                params.pop(name, None)
+            elif name not in params:
+                params[name] = evenly(self.domains.values[name]).draw(choose)
+        return params
+
+    def _bind(self, setting: Setting | Code) -> Mapping[str, list[Site]]:
         sites: dict[str, list[Site]] = {}
-        for site in all_sites(setting, self.domains):
+        for site in _sites_of(setting, self.domains):
             if site.make_law:
                 sites.setdefault(site.name, []).append(site)
         return sites
 
-    def _weigh(self, setting: Setting, mode: str | None) -> Among:
+    def _weigh(self, setting: Setting | Code, parameters: tuple[str, ...], mode: str | None) -> Among:
         def weight(name: str) -> float:
             if mode is None:
                 return float(name not in self._locked)
             return 1.0 if name in self.groups[mode].members else self._weak_weight * (name in self.groups[mode].weak)
 
-        names = [name for name in [*self._sites(setting), *self._parameters] if weight(name)]
+        names = [name for name in [*self._sites(setting), *parameters] if weight(name)]
         return Among(names, list(map(weight, names)))
 
     def _apply(self, site: Site, keyed: "_Keyed") -> Setting | None:
@@ -143,6 +169,10 @@ class Moves:
             return parse(json.loads(text), context=self._context)
         except SettingError:
             return None
+
+
+def _sites_of(setting: Setting | Code, domains: Domains) -> Iterable[Site]:
+    return () if isinstance(setting, Code) else all_sites(setting, domains)
 
 
 class _Keyed(str):

@@ -3,15 +3,18 @@
 import math
 import random
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import count
 from typing import Any
 
 from nightloop.models.canonical import canonical
 from nightloop.models.size import size
+from nightloop.runs.code import Code
 from nightloop.runs.config import Config
 from nightloop.runs.history import History
+from nightloop.runs.recipe import Params, Value
 from nightloop.runs.records import Candidate, Trial, Verdict
+from nightloop.runs.space import within
 from nightloop.search.moves import Design, Moves
 
 
@@ -28,6 +31,9 @@ class Situation:
     """How many trials the search is expected to have at its end."""
     news: dict[str, Any] = field(default_factory=dict)
     """JSON that proposers want stored, in the same transaction as the trial if there is one."""
+
+    def within_space(self, wanted: Params) -> dict[str, Value]:
+        return within(self.config.space, wanted, self.config.usual_params)
 
     def rng(self, *labels: object) -> random.Random:
         """Randomness depends only on the search's seed and the labels, so a resumed search draws the same."""
@@ -71,27 +77,32 @@ def proposal_of(
     history = situation.history
     if known := history.candidates.get(design.id):
         return Proposal(known, proposer)
-    if isinstance(origin, Candidate):
-        stem, parent = origin.name.rpartition("~")[0] or origin.name, origin.id
+    if isinstance(origin, str):
+        return Proposal(candidate_of(situation.config, design, unused_name(history, origin), proposer), proposer)
+    name = f"{origin.name.rpartition('~')[0] or origin.name}~{len(history.trials) + 1}"
+    return Proposal(candidate_of(situation.config, design, name, proposer, origin, edit), proposer)
+
+
+def unused_name(history: History, stem: str) -> str:
+    taken = any(other.name == stem for other in history.candidates.values())
+    return f"{stem}~{len(history.trials) + 1}" if taken else stem
+
+
+def candidate_of(
+    config: Config, design: Design, name: str, proposer: str, parent: Candidate | None = None, edit: str = ""
+) -> Candidate:
+    own = design.setting
+    if isinstance(own, Code):
+        setting, parameters = asdict(own), parent.parameters if parent and parent.setting_id == own.id else 0
     else:
-        stem, parent = origin, None
-    plain = parent is None and all(other.name != stem for other in history.candidates.values())
-    candidate = Candidate(
-        id=design.id,
-        name=stem if plain else f"{stem}~{len(history.trials) + 1}",
-        setting_id=design.setting.id,
-        setting=canonical(design.setting),
-        params=design.params,
-        parameters=size(design.setting, situation.config.task.context).parameters,
-        proposer=proposer,
-        parent=parent,
-        edit=edit,
+        setting, parameters = canonical(own), size(own, config.lm.context).parameters
+    return Candidate(
+        design.id, name, own.id, setting, design.params, parameters, proposer, parent.id if parent else None, edit
     )
-    return Proposal(candidate, proposer)
 
 
 def recipe_edit(parent: Candidate, design: Design) -> str:
-    changed = {name: value for name, value in design.params.items() if value != parent.params.get(name)}
+    changed = {name: value for name, value in design.params.items() if (name, value) not in parent.params.items()}
     return ", ".join(f"{name.removeprefix('train.')} {value}" for name, value in changed.items())
 
 

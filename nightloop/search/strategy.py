@@ -1,7 +1,7 @@
 """Whose turn it is."""
 
 from nightloop.runs.history import History
-from nightloop.search import auto
+from nightloop.search import auto, submissions
 from nightloop.search.chains import walk
 from nightloop.search.confirm import rerun, target_in_sight
 from nightloop.search.proposal import Proposal, Proposer, Situation, proposal_of
@@ -20,14 +20,26 @@ CARRIED_OVER = 3
 
 
 def propose(situation: Situation) -> Proposal | None:
-    if proposal := _start(situation) or _carry_over(situation.history):
+    if proposal := owed(situation):
         return proposal
-    if proposer := PROPOSERS.get(situation.config.search.strategy):
+    proposer = PROPOSERS.get(situation.config.search.strategy)
+    if submissions.waiting(situation.history):  # no other verdict may hold theirs up
+        return proposer(situation) if proposer else None
+    if proposer:
         return rerun(situation) or proposer(situation) or rerun(situation, idle=True)
     # Under `none` nothing is rerun until there is something to decide.
     history = situation.history
-    undecided = len(history.verdicts) > 1 or history.leader() is not history.champion() or target_in_sight(situation)
+    undecided = (
+        history.tests or history.promotions or history.leader() is not history.champion() or target_in_sight(situation)
+    )
     return rerun(situation, idle=True) if undecided else None
+
+
+def owed(situation: Situation) -> Proposal | None:
+    """What runs under any strategy. A submission waits for the first champion, or it could be crowned on one seed."""
+    if proposal := _start(situation) or _carry_over(situation.history):
+        return proposal
+    return submissions.next_trial(situation) if situation.history.title or starts_done(situation) else None
 
 
 def starts_done(situation: Situation) -> bool:

@@ -21,23 +21,25 @@ def at_random(situation: Situation) -> Proposal | None:
 
 def on_grid(situation: Situation, proposer: str = "grid") -> Proposal | None:
     """The start candidates change fastest, then the last parameter."""
-    axes = {name: dimension.points for name, dimension in situation.config.space.items()}
+    axes = situation.config.space
     grid = repr((situation.config.space, [design.id for _, design in situation.starts]))
     last_grid, done = situation.saved.get("grid", (grid, 0))
-    for number in range(done if last_grid == grid else 0, len(situation.starts) * prod(map(len, axes.values()))):
+    for number in range(
+        done if last_grid == grid else 0, len(situation.starts) * prod(own.size for own in axes.values())
+    ):
         situation.news["grid"] = [grid, number + 1]
         rest, start = divmod(number, len(situation.starts))
         point = {}
-        for name, points in reversed(axes.items()):
-            rest, index = divmod(rest, len(points))
-            point[name] = points[index]
+        for name in reversed(list(axes)):
+            rest, index = divmod(rest, axes[name].size)
+            point[name] = axes[name].point(index)
         if proposal := _if_new(situation, situation.starts[start][1], point, proposer):
             return proposal
     return None
 
 
 def _if_new(situation: Situation, start: Design, point: Params, proposer: str) -> Proposal | None:
-    design, parent = Design(start.setting, {**start.params, **point}), situation.history.candidates[start.id]
+    design, parent = Design(start.setting, situation.within_space(point)), situation.history.candidates[start.id]
     if design.id in situation.history.candidates:
         return None
     return proposal_of(situation, design, proposer, parent, recipe_edit(parent, design))

@@ -1,5 +1,6 @@
 """Optuna's TPE over the recipe, for the setting in the lead. The study is rebuilt from the history each time."""
 
+import json
 import math
 from collections.abc import Iterator
 from itertools import tee
@@ -12,7 +13,7 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 from nightloop.runs.history import History
 from nightloop.runs.recipe import Params, Value
 from nightloop.runs.records import Candidate, State, candidate_id
-from nightloop.runs.space import Choices, Range, Space, starting_params
+from nightloop.runs.space import Choices, Range, Space
 from nightloop.search.moves import Design
 from nightloop.search.proposal import Proposal, Situation, best_of_each_setting, proposal_of, recipe_edit
 
@@ -23,7 +24,7 @@ LEADING_SETTINGS = 32
 
 def tune(situation: Situation) -> Proposal | None:
     history = situation.history
-    parents = (best_of_each_setting(history) or _failed_starts(history))[:LEADING_SETTINGS]
+    parents = (best_of_each_setting(history) or _unscored_starts(situation))[:LEADING_SETTINGS]
     for parent, recipes in zip(parents, tee(suggestions(situation, RANDOM_DRAWS), len(parents)), strict=True):
         for params in recipes:
             if candidate_id(parent.setting_id, params) not in history.candidates:
@@ -32,48 +33,55 @@ def tune(situation: Situation) -> Proposal | None:
     return None
 
 
-def _failed_starts(history: History) -> list[Candidate]:
-    """With no score at all, another recipe may yet rescue a setting that diverged. A few tries will tell."""
-    failed = [trial for trial in history.trials.values() if trial.state is State.FAILED and trial.at_fault]
-    if history.turns["optuna"] >= RANDOM_TRIALS:
-        return []
-    return [history.candidates[trial.candidate] for trial in failed if trial.proposer == "start"]
+def _unscored_starts(situation: Situation) -> list[Candidate]:
+    """While they run there is nothing else to tune, and another recipe may yet rescue one that has failed."""
+    history = situation.history
+    starts = [history.trials_of(design.id)[0] for _, design in situation.starts]
+    since = sum(trial.proposer == "optuna" and trial.id > starts[-1].id for trial in history.trials.values())
+    hopeful = [one for one in starts if not one.state.finished or (one.state is State.FAILED and one.at_fault)]
+    return [history.candidates[trial.candidate] for trial in hopeful if since < RANDOM_TRIALS]
 
 
 def suggestions(situation: Situation, random_draws: int) -> Iterator[Params]:
     """TPE's favourites. They may be known already, or all alike, so random draws follow."""
     space, rng = situation.config.space, situation.rng("optuna", len(situation.history.trials))
-    distributions, usual = {name: _distribution(dimension) for name, dimension in space.items()}, starting_params(space)
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    distributions = {name: _distribution(dimension) for name, dimension in space.items()}
+    optuna.logging.set_verbosity(optuna.logging.ERROR)  # it warns that a conditional parameter is sampled alone
     tpe = optuna.samplers.TPESampler(
         seed=rng.getrandbits(32), n_startup_trials=RANDOM_TRIALS, multivariate=True, constant_liar=True
     )
     study = optuna.create_study(direction="minimize", sampler=tpe)
     study.add_trials(_observations(situation.history, space, distributions))
     for _ in range(TPE_DRAWS):
-        yield usual | {name: _readable(value, space[name]) for name, value in study.ask(distributions).params.items()}
+        drawn = study.ask(distributions).params.items()
+        yield situation.within_space({name: _value(number, space[name]) for name, number in drawn})
     for _ in range(random_draws):
-        yield usual | {name: dimension.at(rng.random()) for name, dimension in space.items()}
+        yield situation.within_space({name: dimension.at(rng.random()) for name, dimension in space.items()})
 
 
-def _readable(value: Value, dimension: Range | Choices) -> Value:
-    return dimension.readable(float(value)) if isinstance(dimension, Range) else value
+def _value(number: float, dimension: Range | Choices) -> Value:
+    return dimension.readable(number) if isinstance(dimension, Range) else dimension.point(int(number))
 
 
 def _distribution(dimension: Range | Choices) -> BaseDistribution:
+    """Optuna gets a choice's index, as it takes no lists, and cannot tell 1 from true."""
     if isinstance(dimension, Choices):
-        return CategoricalDistribution(dimension.values)
-    if isinstance(dimension.low, int) and isinstance(dimension.high, int):
-        return IntDistribution(dimension.low, dimension.high, dimension.log)
+        return CategoricalDistribution(range(dimension.size))
+    if dimension.whole:
+        return IntDistribution(int(dimension.low), int(dimension.high), dimension.log)
     return FloatDistribution(dimension.low, dimension.high, dimension.log)
 
 
 def _observations(history: History, space: Space, distributions: dict[str, BaseDistribution]) -> Iterator[FrozenTrial]:
     for params, effect in recipe_effects(history):
-        if all(name in params and space[name].nearest(params[name]) == params[name] for name in space):
-            state = TrialState.RUNNING if effect is None else TrialState.COMPLETE
-            tuned = {name: params[name] for name in space}
-            yield create_trial(state=state, value=effect, params=tuned, distributions=distributions)
+        own = {name: space[name] for name in space if name in params}
+        if all(dimension.nearest(params[name]) == params[name] for name, dimension in own.items()):
+            yield create_trial(
+                state=TrialState.RUNNING if effect is None else TrialState.COMPLETE,
+                value=effect,
+                params={n: params[n] if isinstance(d, Range) else d.domain.index(params[n]) for n, d in own.items()},
+                distributions={name: distributions[name] for name in own},
+            )
 
 
 def recipe_effects(history: History) -> list[tuple[Params, float | None]]:
@@ -83,11 +91,13 @@ def recipe_effects(history: History) -> list[tuple[Params, float | None]]:
     known recipe, which gives its level; so what was learnt on earlier leaders carries over to the present one.
     """
     levels: dict[str, float] = {}
-    effects: dict[frozenset[tuple[str, Value]], float | None] = {}
+    effects: dict[str, float | None] = {}
     for candidate in history.candidates.values():
-        recipe, trials = frozenset(candidate.params.items()), history.alike(candidate.id)
+        recipe, trials = json.dumps(candidate.params, sort_keys=True), history.alike(candidate.id)
         known = effects.get(recipe)
-        if scores := history.scores(candidate.id):
+        if candidate.id in history.fouls:
+            continue
+        if scores := history.losses(trials):
             finite = known if known is not None and math.isfinite(known) else None
             level = levels.setdefault(candidate.setting_id, fmean(scores) - (finite or 0))
             effects[recipe] = fmean(scores) - level if finite is None else finite
@@ -95,4 +105,4 @@ def recipe_effects(history: History) -> list[tuple[Params, float | None]]:
             effects[recipe] = math.inf  # TPE would ignore a failed trial, and keep proposing near it
         elif not all(trial.state.finished for trial in trials):
             effects.setdefault(recipe, None)
-    return [(dict(recipe), effect) for recipe, effect in effects.items()]
+    return [(json.loads(recipe), effect) for recipe, effect in effects.items()]

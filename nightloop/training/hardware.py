@@ -6,11 +6,12 @@ import platform
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
+
+from nightloop.training.processor import cpu_facts, cpu_name
 
 PROBE_SECONDS = 0.015
 
@@ -30,7 +31,7 @@ class Hardware:
         torch.set_flush_denormal(True)  # vanishing gradients would otherwise slow a CPU many times over
         _keep_freed_memory()
         if gpu is None:
-            flags = _cpu_facts().get("flags", "").split()
+            flags = cpu_facts().get("flags", "").split()
             native = torch.backends.mkldnn.is_available() and ("avx512_bf16" in flags or "amx_bf16" in flags)
             return cls(torch.device("cpu"), torch.bfloat16 if native else torch.float32)
         torch.cuda.set_device(gpu)
@@ -38,18 +39,21 @@ class Hardware:
         device = torch.device("cuda", gpu)
         return cls(device, torch.bfloat16 if native else torch.float32, speed_probe(device))
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == torch.bfloat16)
+    @property
+    def is_bf16(self) -> bool:
+        return self.precision == torch.bfloat16
+
+    def autocast(self, enabled: bool = True) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled and self.is_bf16)
 
     def memory(self, host_share: int) -> int:
         """The bytes that a trial's tensors may take."""
         return host_share if self.device.type == "cpu" else torch.cuda.get_device_properties(self.device).total_memory
 
     def describe(self) -> dict[str, Any]:
-        cpu = _cpu_facts().get("model name") or platform.processor() or platform.machine()
         return {
-            "device": cpu if self.device.type == "cpu" else torch.cuda.get_device_name(self.device),
-            "precision": "bf16" if self.precision == torch.bfloat16 else "fp32",
+            "device": cpu_name() if self.device.type == "cpu" else torch.cuda.get_device_name(self.device),
+            "precision": "bf16" if self.is_bf16 else "fp32",
             "threads": torch.get_num_threads(),
             "torch": str(torch.__version__),
         }
@@ -73,9 +77,10 @@ def speed_probe(device: torch.device, width: int = 2048) -> Callable[[], float]:
     return lambda: seconds(products) / usual
 
 
-def gpu_ids() -> list[str]:
-    """One machine-wide id for each GPU that torch can see, CUDA or ROCm, in torch's order."""
-    return [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
+def gpu_names() -> dict[str, str]:
+    """Of each GPU that torch can see, CUDA or ROCm, by a machine-wide id and in torch's order."""
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return {str(gpu.uuid): gpu.name for gpu in gpus}
 
 
 def _keep_freed_memory() -> None:
@@ -84,10 +89,3 @@ def _keep_freed_memory() -> None:
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
         ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
-
-
-def _cpu_facts() -> dict[str, str]:
-    """Linux only. Elsewhere nothing is known, and fp32 is the safe choice."""
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().split("\n\n")[0].splitlines() if info.exists() else []
-    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}

@@ -1,6 +1,7 @@
 """What goes to a worker and what comes back. No torch, so the engine need not load it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,12 @@ from nightloop.runs.recipe import Params
 from nightloop.runs.records import Point, State
 from nightloop.training.data.corpus import Protocol
 
+HEARTBEAT_SECONDS = 0.5
+
 
 @dataclass(frozen=True)
 class TrialBudget:
-    """Exactly one of the two. Tokens are those that the model reads, prefix included."""
+    """One of the two, or for a command perhaps neither. Tokens are those that the model reads, prefix included."""
 
     seconds: float | None = None
     tokens: int | None = None
@@ -22,8 +25,14 @@ class TrialBudget:
 
 
 @dataclass(frozen=True)
+class ModelFile:
+    source: bytes
+    build_seconds: float
+
+
+@dataclass(frozen=True)
 class Job:
-    setting: dict[str, Any]
+    model: dict[str, Any] | ModelFile
     params: Params
     seed: int
     corpus: Path
@@ -36,6 +45,13 @@ class Job:
     """How much of a core the worker can expect, with all workers busy."""
     may_rerun: bool = False
     """Whether to give up as soon as the machine disturbs a timed trial. If not, the score carries a remark."""
+    rescore_seconds: float = 0.0
+    """For the longer audit that comes before a promotion."""
+
+    @property
+    def extra_seconds(self) -> float:
+        """Beyond its budget and the grace."""
+        return self.rescore_seconds + (self.model.build_seconds if isinstance(self.model, ModelFile) else 0)
 
 
 @dataclass(frozen=True)
@@ -51,3 +67,7 @@ class Outcome:
     reason: str | None = None
     machine_fault: bool = False
     """The trial was lost through no fault of the candidate, and is worth another attempt."""
+    seconds: float | None = None
+    curve: Sequence[Point] = ()
+    """A command's, which reports neither while it runs."""
+    parameters: int | None = None

@@ -58,14 +58,28 @@ def _wide(matrix: Tensor) -> Tensor:
     return stacked.mT if stacked.shape[1] > stacked.shape[2] else stacked
 
 
-def make_optimizers(model: nn.Module, recipe: Recipe, precision: torch.dtype) -> list[torch.optim.Optimizer]:
-    """Tables, the head and vectors take `embedding_lr` and no decay; hidden matrices take `lr`."""
-    hidden = {
-        id(module.weight): module.weight
-        for module in model.modules()
-        if isinstance(module, nn.Linear | StackedLinear) and module is not model.get_submodule("head.logits")
+def _hidden_matrices(model: nn.Module, vocab_size: int) -> dict[int, Tensor]:
+    """By their ids. The head is the last map to the vocabulary. An export has a StackedLinear of its own."""
+    modules = list(model.modules())
+    heads = [module for module in modules if isinstance(module, nn.Linear) and module.out_features == vocab_size]
+    tables = [module for module in modules if isinstance(module, nn.Embedding)]
+    apart = {id(module.weight) for module in (*heads[-1:], *tables)}
+    return {
+        id(weight): weight
+        for module in modules
+        if isinstance(module, nn.Linear | nn.RNNBase | nn.RNNCellBase | nn.MultiheadAttention)
+        or type(module).__name__ == StackedLinear.__name__
+        for weight in module.parameters(recurse=False)
+        if weight.ndim > 1 and weight.requires_grad and id(weight) not in apart
     }
-    others = [parameter for parameter in model.parameters() if id(parameter) not in hidden]
+
+
+def make_optimizers(
+    model: nn.Module, recipe: Recipe, precision: torch.dtype, vocab_size: int
+) -> list[torch.optim.Optimizer]:
+    """Tables, the head and vectors take `embedding_lr` and no decay; hidden matrices take `lr`."""
+    hidden = _hidden_matrices(model, vocab_size)
+    others = [weight for weight in model.parameters() if id(weight) not in hidden and weight.requires_grad]
     matrices = list(hidden.values())
     groups = [{"params": others, "lr": recipe.embedding_lr, "weight_decay": 0.0}]
     optimizers: list[torch.optim.Optimizer] = []

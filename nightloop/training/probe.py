@@ -9,15 +9,16 @@ from nightloop.runs.recipe import Recipe
 from nightloop.training.data.corpus import Protocol
 from nightloop.training.hardware import Hardware
 from nightloop.training.job import TrialBudget
+from nightloop.training.learner import LocalLearner
 from nightloop.training.optimizer import make_optimizers
 from nightloop.training.trainer import train
 
 
 def tokens_per_second(hardware: Hardware, protocol: Protocol, vocab_size: int, budget: TrialBudget) -> float:
     model, recipe = build(load(ANCHORS["llama"].path, vocab_size=vocab_size)).to(hardware.device), Recipe()
-    optimizers = make_optimizers(model, recipe, hardware.precision)
+    learner = LocalLearner(model, make_optimizers(model, recipe, hardware.precision, vocab_size), hardware, vocab_size)
     stream = np.random.default_rng(0).integers(vocab_size, size=16 * protocol.window)
-    *_, last = train(model, optimizers, stream, protocol, recipe, budget, 0, hardware)
+    *_, last = train(learner, stream, protocol, recipe, budget, 0)
     assert last
     return last.tokens / last.seconds
 

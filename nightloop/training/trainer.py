@@ -1,23 +1,18 @@
 """The training loop, with its learning-rate schedule laid over a budget of seconds or of tokens."""
 
 import time
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator
 
 import numpy as np
 import torch
-from torch import nn
 
-from nightloop.models.modules.model import LanguageModel
 from nightloop.runs.recipe import Recipe
 from nightloop.runs.records import Point
 from nightloop.training.data.corpus import Protocol, Tokens, windows_at
-from nightloop.training.hardware import Hardware
 from nightloop.training.job import TrialBudget
-from nightloop.training.scoring import output_nats
+from nightloop.training.learner import Learner
 
 CURVE_POINTS = 50
-GRADIENT_NORM = 1.0
 
 
 def rate_factor(progress: float, recipe: Recipe) -> float:
@@ -28,19 +23,10 @@ def rate_factor(progress: float, recipe: Recipe) -> float:
 
 
 def train(
-    model: LanguageModel,
-    optimizers: Sequence[torch.optim.Optimizer],
-    stream: Tokens,
-    protocol: Protocol,
-    recipe: Recipe,
-    budget: TrialBudget,
-    seed: int,
-    hardware: Hardware,
+    learner: Learner, stream: Tokens, protocol: Protocol, recipe: Recipe, budget: TrialBudget, seed: int
 ) -> Iterator[Point | None]:
     """Yields after every step: a point of the loss curve, or None between points. The last is a point."""
     rng = np.random.default_rng(seed)
-    groups = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
-    parameters = list(model.parameters())
     step_tokens = recipe.batch * (protocol.window - 1)
     steps, seconds, points = 0, 0.0, 0
     losses: list[torch.Tensor] = []
@@ -51,19 +37,9 @@ def train(
 
     while True:
         factor = rate_factor(min(used_after(0.5), 1), recipe)  # at the middle of the step, so never quite 0
-        for group, peak in groups:
-            group["lr"] = peak * factor
         starts = rng.integers(len(stream) - protocol.window + 1, size=recipe.batch)
-        windows = torch.from_numpy(windows_at(stream, starts, protocol.window)).to(hardware.device)
-        auxiliary: list[torch.Tensor] = []
-        loss = output_nats(partial(model, auxiliary=auxiliary), windows, protocol, hardware).mean()
-        sum(auxiliary, loss).backward()
-        nn.utils.clip_grad_norm_(parameters, GRADIENT_NORM, foreach=True)
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-        model.after_step()
-        losses.append(loss.detach())
+        windows = torch.from_numpy(windows_at(stream, starts, protocol.window))
+        losses.append(learner.step(windows, protocol.output, factor))
         steps, seconds = steps + 1, time.monotonic() - began
 
         spent = used_after(1) > 1  # a step that would overrun is not begun

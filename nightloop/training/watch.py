@@ -12,9 +12,11 @@ PROBES = 10
 class Watch:
     """`cpu_share` is what a worker can expect of a core. `slowdown` times a fixed piece of work on the GPU."""
 
-    def __init__(self, budget: float, cpu_share: float, slowdown: Callable[[], float] | None) -> None:
-        self._budget, self._cpu_share, self._slowdown = budget, cpu_share, slowdown
-        self._began, self._calendar, self._cpu = time.monotonic(), time.time(), time.thread_time()
+    def __init__(
+        self, budget: float, cpu_seconds: Callable[[], float], cpu_share: float, slowdown: Callable[[], float] | None
+    ) -> None:
+        self._budget, self._cpu_seconds, self._cpu_share, self._slowdown = budget, cpu_seconds, cpu_share, slowdown
+        self._began, self._calendar, self._cpu = time.monotonic(), time.time(), cpu_seconds()
         self._probes = self._slow_probes = 0
 
     def disturbance(self) -> str | None:
@@ -22,7 +24,7 @@ class Watch:
         # The monotonic clock stands still in a suspend. Where it does not, the sleep shows as lost CPU time.
         if (slept := time.time() - self._calendar - passed) > 2 * LEAST_SECONDS:
             return f"the machine slept for {slept:.0f} s"
-        lost = passed - (time.thread_time() - self._cpu) / self._cpu_share
+        lost = passed - (self._cpu_seconds() - self._cpu) / self._cpu_share
         if lost > max(TOLERANCE * self._budget, LEAST_SECONDS):
             return f"starved of CPU for {lost:.1f} of {passed:.1f} s"
         if self._slowdown and passed > self._budget * self._probes / PROBES:

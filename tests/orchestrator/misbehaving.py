@@ -1,4 +1,4 @@
-"""Run as a program: real Ray workers around an actor that does what its job's setting says."""
+"""Run as a program: real Ray workers around an actor that does what its job's model says."""
 
 import json
 import os
@@ -22,12 +22,12 @@ class Actor:
     def run(self, job):
         hoard = []
         for _ in range(300):
-            if job.setting == "behave":
+            if job.model == "behave":
                 yield Outcome(State.DONE, score=os.getpid(), reason=f"nice {os.nice(0)}")
                 return
-            if job.setting == "hoard":
+            if job.model == "hoard":
                 hoard.append(b"x" * 10**7)
-            if job.setting == "raise":
+            if job.model == "raise":
                 raise OSError("the disk is gone")
             yield Progress("training")
             time.sleep(0.05)
@@ -40,7 +40,12 @@ with local_ray(1, {}):
     for behaviour in sys.argv[1:]:
         while not (result := worker.poll()):
             if worker.idle:
-                worker.launch(0, SimpleNamespace(setting=behaviour, budget=TrialBudget(seconds=1)))
+                worker.launch(
+                    0,
+                    SimpleNamespace(
+                        model=behaviour, budget=TrialBudget(seconds=1), memory=400 * 10**6, extra_seconds=0
+                    ),
+                )
             wait_for_any([worker], 0.1)
         outcomes.append(vars(result[1]))
     print(json.dumps(outcomes))

@@ -21,18 +21,18 @@ def test_the_walk_climbs_and_trains_nothing_twice(tmp_path):
     wanted = ['"gated": true', '"qk_norm": true', '"tie_embedding": false']
 
     def three_steps_away(job):
-        return Outcome(State.DONE, 3 - 0.3 * sum(feature in json.dumps(job.setting) for feature in wanted))
+        return Outcome(State.DONE, 3 - 0.3 * sum(feature in json.dumps(job.model) for feature in wanted))
 
     walking(tmp_path, {"mlp.*": "free", "attention.*": "free", "lm_head.*": "free"})
     history = search(tmp_path, 120, three_steps_away).history
-    assert history.mean(history.champion().id) == pytest.approx(2.1)
+    assert history.loss(history.champion().id) == pytest.approx(2.1)
     assert len({candidate.setting_id for candidate in walked(history)}) == len(walked(history)) >= 80
     assert len({json.dumps(candidate.params) for candidate in walked(history)}) == 1
 
 
 def test_the_walk_never_stands_on_a_failure(tmp_path):
     def biases_diverge(job):
-        return Outcome(State.FAILED, reason="diverged") if "bias" in repr(job.setting) else Outcome(State.DONE, 2.0)
+        return Outcome(State.FAILED, reason="diverged") if "bias" in repr(job.model) else Outcome(State.DONE, 2.0)
 
     history = search(walking(tmp_path, {"mlp.*": "free", "lm_head.*": "free"}), 30, biases_diverge).history
     assert history.counts[State.FAILED] > 0

@@ -3,6 +3,7 @@
 import math
 import random
 from collections import defaultdict
+from copy import deepcopy
 from functools import cache
 
 import numpy as np
@@ -10,8 +11,10 @@ import pytest
 
 from nightloop.models.canonical import canonical, nodes
 from nightloop.models.parse import parse
+from nightloop.runs.code import Code
 from nightloop.runs.config import Locks
-from nightloop.runs.space import starting_params
+from nightloop.runs.space import DEFAULT_RECIPE, starting_params
+from nightloop.runs.space_reader import read_command_space
 from nightloop.search.kernel import Kernel, Position
 from nightloop.search.moves import Design, Moves
 from tests.support import ATTENTION, MLP, stack
@@ -67,6 +70,17 @@ SPACES = {
         {"layer_loop.repeats": [0, 1], "layer_loop.repeat_untie": "free"},
         {},
     ),
+    # A command's parameters, two of which come and go with another.
+    "command": (
+        {
+            "optimizer": ["adam", "sgd", "lion"],
+            "momentum": {"low": "0.5", "high": "0.9", "step": "0.2", "when": {"optimizer": ["sgd", "lion"]}},
+            "nesterov": {"values": ["true", "false"], "when": {"optimizer": "sgd"}},
+            "model": {"width": ["8", "16"]},
+        },
+        {"*": "free"},
+        {"steps": {"members": ["optimizer", "momentum"], "weak_lock": ["nesterov"]}},
+    ),
     "loops": (
         stack(MAMBA, MLP, depth=1),
         {"forward.loops": [1, 2], "time_loop.cells": [1, 2], "elman.bias": [True, False], "cell.override": "free"},
@@ -110,8 +124,13 @@ def enumerated(space, kernel_type):
     """The designs that the chain can reach, and the matrix from the start of one mode to the start of the next."""
     document, domains, groups = SPACES[space]
     locks = Locks(domains={"*": "fixed"} | domains, groups=groups, entry_weight=0.4, inner_steps=3)
-    start = Design(parse(document), starting_params({}))
-    moves = Moves(locks, [start], context=31)
+    parameters = read_command_space(deepcopy(document)) if space == "command" else None
+    start = (
+        Design(Code("a", "b"), starting_params(parameters, {}))
+        if parameters
+        else Design(parse(document), DEFAULT_RECIPE)
+    )
+    moves = Moves(locks, [start], context=31, space=parameters)
     moves.chance = cache(moves.chance)
     kernel, designs = kernel_type(moves, T, NODE_COST), {start.id: start}
 
@@ -135,7 +154,8 @@ def enumerated(space, kernel_type):
 
 def drift(designs, matrix):
     """In total variation: how far one sweep moves the target."""
-    target = np.array([math.exp(-score(one) / T - NODE_COST * nodes(canonical(one.setting))) for one in designs])
+    lengths = [0 if isinstance(one.setting, Code) else nodes(canonical(one.setting)) for one in designs]
+    target = np.exp(-np.array(list(map(score, designs))) / T - NODE_COST * np.array(lengths))
     target /= target.sum()
     assert matrix.sum(1) == pytest.approx(1)
     return np.abs(target @ matrix - target).sum() / 2

@@ -24,7 +24,7 @@ def test_auto_finds_both_the_rate_and_the_gate(tmp_path):
     make_workspace(tmp_path, space=space, search={"locks": locks})
     history = search(tmp_path, 48, lambda job: landscape(job, best_rate=1e-4)).history
     assert {step.proposer for step in history.lineage(history.champion())} == {"start", "mcmc", "optuna"}
-    assert history.mean(history.champion().id) < 1.85
+    assert history.loss(history.champion().id) < 1.85
 
 
 def test_auto_gives_the_trials_to_whichever_pays_off(tmp_path):
@@ -38,7 +38,7 @@ def test_auto_gives_the_trials_to_whichever_pays_off(tmp_path):
         )
 
     assert share_of_optuna("recipe", by_recipe) > 0.6
-    assert share_of_optuna("setting", lambda job: 9 - len(repr(job.setting)) / 200) < 0.3
+    assert share_of_optuna("setting", lambda job: 9 - len(repr(job.model)) / 200) < 0.3
 
 
 def test_auto_beats_random_search_on_the_table_of_real_trials():
@@ -94,7 +94,7 @@ def test_a_recipes_effect_is_separated_from_its_settings_level(tmp_path):
         return 0.1 * math.log(params["train.lr"])
 
     def additive(job):
-        return Outcome(State.DONE, 5 + effect(job.params) - 0.01 * len(repr(job.setting)))
+        return Outcome(State.DONE, 5 + effect(job.params) - 0.01 * len(repr(job.model)))
 
     history = search(make_workspace(tmp_path, space=RATES), 40, additive).history
     assert len({one.setting_id for one in history.candidates.values() if one.proposer == "optuna"}) > 1

@@ -10,14 +10,15 @@ from tokenizers import Tokenizer
 from nightloop.training.data import baselines
 from nightloop.training.data.corpus import Protocol
 from nightloop.training.hardware import Hardware
-from nightloop.training.scoring import output_nats, running_score
+from nightloop.training.learner import LocalLearner
+from nightloop.training.scoring import score_batches
 from tests.support import corpus_of, write_jsonl
 
 CPU = Hardware(torch.device("cpu"), torch.float32)
 
 
-def score(model, corpus, protocol, hardware=CPU, batch=3):
-    return list(running_score(model, corpus, protocol, hardware, batch))[-1]
+def score(model, corpus, protocol):
+    return list(score_batches(model, corpus, protocol))[-1].total
 
 
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
@@ -36,17 +37,17 @@ def test_a_uniform_model_scores_its_code_length_when_characters_span_tokens(tmp_
     def uniform(ids, last):
         return torch.full((len(ids), last, 264), 7.0, dtype=precision)
 
-    actual = score(uniform, corpus, protocol, Hardware(torch.device("cpu"), precision))
+    actual = score(uniform, corpus, protocol)
     assert actual == pytest.approx(math.log2(264) * protocol.output / raw_bytes, rel=1e-12)
 
 
 def test_the_q_protocol_reads_511_tokens_and_supervises_the_last_256():
-    def counting(ids, last):
-        assert (ids.tolist(), last) == ([list(range(511))], 256)
-        return 100.0 * torch.nn.functional.one_hot(ids[:, -last:] + 1, 512)
+    class Counting(torch.nn.Module):
+        def forward(self, ids):
+            assert (ids.tolist(), ids.untyped_storage().nbytes()) == ([list(range(511))], 511 * 8)
+            return 100.0 * torch.nn.functional.one_hot(torch.where(ids >= 255, ids + 1, 0), 512)
 
-    nats = output_nats(counting, torch.arange(512)[None], Protocol(256, 256, 256), CPU)
-    assert nats.tolist() == [[0.0] * 256]
+    assert LocalLearner(Counting(), [], CPU, 512).step(torch.arange(512)[None], 256, 1.0) == 0
 
 
 @pytest.mark.parametrize("score_tokens", [1, 100, 10**9])

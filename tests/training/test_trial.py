@@ -17,6 +17,7 @@ from nightloop.training.data.baselines import count_baselines
 from nightloop.training.data.corpus import Protocol
 from nightloop.training.hardware import Hardware
 from nightloop.training.job import Job, TrialBudget
+from nightloop.training.learner import LocalLearner
 from nightloop.training.optimizer import Muon, make_optimizers
 from tests.support import ATTENTION, MLP, stack
 
@@ -37,7 +38,7 @@ def run(job, on=CPU):
 @pytest.mark.parametrize("name", ANCHORS)
 def test_every_anchor_beats_the_unigram_baseline_in_this_machines_precision(job, corpus, name):
     setting = canonical(load(ANCHORS[name].path, vocab_size=300))
-    _, outcome = run(replace(job, setting=setting, budget=TrialBudget(tokens=2000)), Hardware.take(threads=1))
+    _, outcome = run(replace(job, model=setting, budget=TrialBudget(tokens=2000)), Hardware.take(threads=1))
     assert outcome.reason is None
     assert outcome.score < count_baselines(corpus, PROTOCOL)["unigram"]
 
@@ -58,7 +59,9 @@ def test_the_schedule_is_laid_over_the_budget(corpus, monkeypatch, budget):
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     optimizer.register_step_post_hook(lambda *_: rates.append(optimizer.param_groups[0]["lr"] / 1e-3))
     monkeypatch.setattr(trainer, "time", SimpleNamespace(monotonic=lambda: len(rates)))  # a second a step
-    *_, last = trainer.train(model, [optimizer], corpus.tokens("train"), PROTOCOL, recipe, budget, 0, CPU)
+    *_, last = trainer.train(
+        LocalLearner(model, [optimizer], CPU, 300), corpus.tokens("train"), PROTOCOL, recipe, budget, 0
+    )
     assert (last.tokens, last.seconds) == (6200, 100)
     assert rates[1:] == pytest.approx([min((step + 0.5) / 10, 1, (99.5 - step) / 50) for step in range(1, 100)])
 
@@ -85,13 +88,13 @@ def test_a_model_that_overflows_into_a_uniform_guess_has_diverged(job, monkeypat
 
 @pytest.mark.parametrize("width", [16, 128, 1024])
 def test_a_single_step_is_too_little_to_learn_from_but_no_divergence(job, width):
-    job = replace(job, setting=stack(depth=1, d_model=width, vocab_size=300), budget=TrialBudget(tokens=1))
+    job = replace(job, model=stack(depth=1, d_model=width, vocab_size=300), budget=TrialBudget(tokens=1))
     assert run(job)[1].state is State.DONE
 
 
 def test_too_large_a_model_is_refused_before_it_is_built(job, monkeypatch):
     monkeypatch.setattr(trial, "build", lambda setting: pytest.fail("it was built"))
-    _, outcome = run(replace(job, setting=stack(depth=64, d_model=65536, vocab_size=300)))
+    _, outcome = run(replace(job, model=stack(depth=64, d_model=65536, vocab_size=300)))
     assert outcome.state is State.REJECTED
     assert outcome.reason.startswith("too large: training needs about")
     assert run(replace(job, params={"train.batch": 65536}))[1].state is State.REJECTED
@@ -125,7 +128,9 @@ def test_muon_matches_torchs():
 
 def test_each_parameter_has_one_optimizer_and_tables_are_not_orthogonalised():
     model = build(parse(stack(ATTENTION, MLP, loop={"share_weights": True}, head={"tie_embedding": False})))
-    muon, adamw = ([p for g in o.param_groups for p in g["params"]] for o in make_optimizers(model, Recipe(), None))
+    muon, adamw = (
+        [p for g in o.param_groups for p in g["params"]] for o in make_optimizers(model, Recipe(), None, 1024)
+    )
     assert sorted(map(id, muon + adamw)) == sorted(map(id, model.parameters()))
     assert sorted(tuple(matrix.shape) for matrix in muon) == [(16, 16)] * 4 + [(16, 32), (32, 16)]
 
@@ -140,7 +145,7 @@ def test_each_parameter_has_one_optimizer_and_tables_are_not_orthogonalised():
     ],
 )
 def test_bf16_only_where_the_processor_has_it(monkeypatch, flags, precision):
-    monkeypatch.setattr(hardware, "_cpu_facts", lambda: {"flags": flags})
+    monkeypatch.setattr(hardware, "cpu_facts", lambda: {"flags": flags})
     assert Hardware.take(threads=1).precision == precision
 
 

@@ -1,7 +1,7 @@
 # A search over small language models. Start it with `nightloop run`; run it again to carry on.
 name: q-anchors              # the search, its folder runs/NAME/, and its MLflow experiment
 goal: Lower the validation bits per byte.
-# target: 1.8                # finish once the leader's mean over three seeds reaches this
+# target: 1.8                # finish once the champion reaches this on fresh seeds
 
 task:
   kind: lm
@@ -9,7 +9,7 @@ task:
   vocab_size: 1024
   prefix: 256                # tokens that a model only reads
   output: 256                # tokens that it must predict
-  start: [q]                 # anchors (see `nightloop anchors`), groups of them, or .json settings
+  start: [q]                 # anchors (see `nightloop anchors`), groups of them, .json settings or .py models
 
 budget:
   trial: 30s                 # training time per seed; or `tokens: 200000`, which is reproducible
@@ -21,7 +21,7 @@ budget:
 #   train.batch: [1, 2, 4]
 
 search:
-  strategy: auto             # auto | mcmc | optuna | none
+  strategy: auto             # auto | mcmc | optuna | random | grid | none
   seed: 0
 
 workers:

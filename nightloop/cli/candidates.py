@@ -1,0 +1,134 @@
+"""One candidate: entering it, looking at it, and getting its code back."""
+
+import json
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nightloop.cli.output import AsJson, complain, figure, print_facts, print_json, print_table, say
+from nightloop.cli.wording import print_trials, score_words, trial_json, verdict_json, verdict_line
+from nightloop.errors import InputError, NightloopError
+from nightloop.runs import checkout as code
+from nightloop.runs import leaderboard as ranking
+from nightloop.runs.leaderboard import snapshot
+from nightloop.runs.recipe import PREFIX
+from nightloop.runs.records import Ruling
+from nightloop.runs.workspace import Workspace, open_workspace
+
+commands = typer.Typer()
+Id = Annotated[str, typer.Argument(metavar="ID", help="An id or its start, a name, or `champion`.")]
+POLL_SECONDS = 1
+
+
+@commands.command()
+def submit(
+    context: typer.Context,
+    path: Annotated[str | None, typer.Argument(help="A setting or a model file. Default: the working tree.")] = None,
+    note: Annotated[str, typer.Option(metavar="TEXT", help="What you changed, and why.")] = "",
+    wait: Annotated[bool, typer.Option("--wait", help="For the verdict. With no engine up, run it here.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Enter a candidate of your own against the champion."""
+    from nightloop.orchestrator import intake
+
+    workspace = open_workspace(context.obj)
+    is_path = path and ((context.obj / path).is_file() or Path(path).suffix)
+    receipt = intake.submit(workspace, str((context.obj / path).absolute()) if is_path else path, note)
+    candidate, settled = receipt.candidate, receipt.settled
+    if settled and not (receipt.repeat or wait):
+        raise InputError(f"Rejected: {settled[1]}. Put it back, and submit again.")
+    verdict, reason = settled or (_await_verdict(workspace, candidate.id) if wait else (None, "it is in the queue"))
+    reason = f"a repeat of {candidate.name}: {reason}" if receipt.repeat else reason
+    if as_json:
+        return print_json({"candidate": candidate.id, "verdict": verdict, "reason": reason, "repeat": receipt.repeat})
+    if verdict:
+        return say(f"{candidate.id}: {verdict}: {reason}")
+    return say(f"{candidate.id}: {reason}. " + ("" if workspace.engine_running() else "`nightloop run` will try it."))
+
+
+def _await_verdict(workspace: Workspace, candidate: str) -> tuple[Ruling, str]:
+    from nightloop.cli.live import live_display
+    from nightloop.orchestrator.plan import submissions_plan
+    from nightloop.orchestrator.session import run_search
+    from nightloop.search.submissions import answer
+
+    stopped = None
+    while not (found := answer((search := snapshot(workspace)).history, candidate)):
+        if stopped:
+            raise NightloopError(f"{candidate} has no verdict yet: {stopped}. It stays in the queue.")
+        if search.running:
+            time.sleep(POLL_SECONDS)
+            continue
+        try:
+            with live_display(aside=True) as display:
+                stopped = run_search(submissions_plan(workspace), display, None, None).reason
+        except NightloopError:
+            if not workspace.engine_running():  # or else another got there first
+                raise
+    return found
+
+
+@commands.command()
+def show(context: typer.Context, name: Id, as_json: AsJson = False) -> None:
+    """One candidate: its trials, its lineage, and how it differs from its parent."""
+    workspace = open_workspace(context.obj)
+    history = snapshot(workspace).history
+    candidate = history.find(name)
+    lineage, own = history.lineage(candidate), history.trials_of(candidate.id)
+    row, command = ranking.row(history, candidate), history.objective.self_reported
+    met = [verdict for verdict in history.verdicts if candidate.id in (verdict.challenger, verdict.champion)]
+    diff = code.diff(workspace, lineage[-2], candidate) if candidate.parent else []
+    if as_json:
+        report = asdict(candidate) | (asdict(row) if row else {"candidate": candidate.id, "score": None})
+        report["lineage"] = [{"candidate": step.id, "name": step.name, "edit": step.edit} for step in lineage]
+        report["verdicts"] = [verdict_json(history, verdict) for verdict in met]
+        return print_json(report | {"diff": diff, "trials": [trial_json(history, trial) for trial in own]})
+    params = ", ".join(f"{key if command else key.removeprefix(PREFIX)} {x}" for key, x in candidate.params.items())
+    print_facts(
+        {
+            "Candidate": f"{candidate.name} ({candidate.id}){', the champion' if row and row.champion else ''}",
+            "Score": score_words(history, row) if row else "none",
+            "Size": f"{candidate.parameters:,} parameters" if candidate.parameters else None,
+            "Params": params or None,
+            "Setting": None if candidate.code else json.dumps(candidate.setting),
+            "Code": candidate.code
+            and f"{candidate.setting_id}: `nightloop checkout {candidate.id[:8]}` brings it back",
+            "Output": workspace.log_of(own[-1].id) if command and own else None,
+        }
+    )
+    say("\nTrials", style="bold")
+    print_trials(history, own)
+    if tail := next((trial.reason for trial in reversed(own) if "\n" in (trial.reason or "")), None):
+        say("\nThe end of its last failure's output", style="bold")
+        say(tail.partition("\n")[2])
+    if met:
+        say("\nVerdicts", style="bold")
+        say("\n".join(verdict_line(history, verdict) for verdict in met))
+    say("\nLineage", style="bold")
+    rows = [ranking.row(history, step) for step in lineage]
+    cells = [[s.name, s.proposer, row and figure(row.score), s.edit] for s, row in zip(lineage, rows, strict=True)]
+    print_table(["name", "proposer", f">{history.objective.metric}", "edit"], cells)
+    if diff:
+        say(f"\nChanges from {lineage[-2].name}", style="bold")
+    for line in diff:
+        say(line.replace("\x1b", "^["), style={"+": "green", "-": "red", "@": "dim"}.get(line[0]))
+    return None
+
+
+@commands.command()
+def checkout(
+    context: typer.Context,
+    name: Id,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write it here, not in the working tree.")] = None,
+) -> None:
+    """Bring a candidate's code back. Unsaved work is never overwritten."""
+    workspace = open_workspace(context.obj)
+    history = snapshot(workspace).history
+    candidate = history.find(name)
+    changes = code.check_out(workspace, history, candidate, out and context.obj / out)
+    say("\n".join(changes) or f"The code of {candidate.name} is there already.")
+    if candidate.params:
+        complain(f"Its parameters are not in the code: {json.dumps(candidate.params)}", style=None)

@@ -1,0 +1,117 @@
+"""A candidate's own code, kept by content: a model file, or the files of a working tree."""
+
+import ast
+import difflib
+import hashlib
+import json
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from nightloop.errors import NightloopError
+
+FORMAT = 1
+
+
+class Entry(NamedTuple):
+    digest: str
+    kind: Literal["file", "program", "link"] = "file"
+    """A link's content is its target."""
+
+
+Files = Mapping[str, Entry]
+"""By their path from the root, with forward slashes."""
+
+
+@dataclass(frozen=True)
+class Code:
+    """Stands where other candidates have a setting."""
+
+    id: str
+    """The same for every spelling."""
+    snapshot: str
+    attempt: int = 0
+    """Above 0 if the search began anew, because none of that many trials had got a score."""
+
+
+def digest_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def essence(source: bytes) -> bytes:
+    """Python without its comments, docstrings and layout. Raises SyntaxError."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source)
+        if b"__doc__" not in source:
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
+                    del node.body[0]
+        return ast.unparse(tree).encode(errors="backslashreplace")
+    except (ValueError, RecursionError, MemoryError) as error:
+        raise SyntaxError(f"it is not Python text ({error})") from None
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def put(self, content: bytes) -> str:
+        if not (path := self.folder / digest_of(content)).exists():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())  # the ledger is about to refer to it
+            Path(file.name).replace(path)
+        return path.name
+
+    def get(self, digest: str) -> bytes:
+        with suppress(FileNotFoundError):
+            if digest_of(content := (self.folder / digest).read_bytes()) == digest:
+                return content
+        raise NightloopError(f"{self.folder / digest} is missing or damaged. Restore that folder from a copy.")
+
+    def put_table(self, rows: Mapping[str, Any]) -> str:
+        return self.put(json.dumps({"format": FORMAT, "files": rows}, sort_keys=True).encode())
+
+    def table(self, digest: str) -> dict[str, Any]:
+        stored = json.loads(self.get(digest))
+        if stored["format"] > FORMAT:
+            raise NightloopError(f"{self.folder} was written by a newer nightloop. Upgrade to open it.")
+        return stored["files"]
+
+    def files(self, code: Code) -> Files:
+        return {name: Entry(*row) for name, row in self.table(code.snapshot).items()}
+
+    def model_source(self, code: Code) -> bytes:
+        [entry] = self.files(code).values()
+        return self.get(entry.digest)
+
+    def write(self, entry: Entry, path: Path) -> None:
+        content = self.get(entry.digest)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)  # never through a link
+        if entry.kind == "link":
+            path.symlink_to(os.fsdecode(content))
+        else:
+            path.touch(0o777 if entry.kind == "program" else 0o666)
+            path.write_bytes(content)
+
+    def diff(self, old: Files, new: Files) -> Iterator[str]:
+        for name in sorted(old.keys() | new.keys()):
+            if old.get(name) != new.get(name):
+                before, after = (self.get(side[name].digest) if name in side else b"" for side in (old, new))
+                yield from text_diff(before, after, name) or [f"@@ {name} differs @@"]
+
+
+def text_diff(before: bytes, after: bytes, name: str) -> list[str]:
+    if b"\0" in before + after:
+        return []
+    old, new = (content.decode("utf-8-sig", "replace").splitlines() for content in (before, after))
+    return list(difflib.unified_diff(old, new, f"a/{name}", f"b/{name}", lineterm="", n=2))

@@ -1,0 +1,1 @@
+"""Trials of the user's own program. No torch."""

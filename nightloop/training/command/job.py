@@ -1,0 +1,34 @@
+"""What a worker needs to run a command."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nightloop.runs.code import Code, Store
+from nightloop.runs.config import CommandTask
+from nightloop.runs.recipe import Params
+from nightloop.runs.tree import Tree
+from nightloop.training.job import TrialBudget
+
+SETUP_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class CommandJob:
+    task: CommandTask
+    code: Code
+    params: Params
+    seed: int
+    budget: TrialBudget
+    grace: float
+    tree: Tree
+    store: Store
+    seals: str
+    """The table of protected files, in the store."""
+    log: Path
+    folder: Path
+    environment: Mapping[str, str] = field(repr=False)
+    memory: int | None = None
+    may_rerun: bool = False
+    extra_seconds: float = SETUP_SECONDS
+    """The worker keeps the deadline itself, so as to report the log. The engine's is for a worker that hangs."""

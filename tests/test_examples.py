@@ -1,0 +1,29 @@
+"""The examples, as they are written."""
+
+import shutil
+from pathlib import Path
+
+from tests.support import nightloop, report
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def copy_of(name, folder):
+    return shutil.copytree(EXAMPLES / name, folder / name, ignore=shutil.ignore_patterns("runs"))
+
+
+def test_own_script(tmp_path):
+    folder = copy_of("own-script", tmp_path)
+    nightloop(folder, "run")
+    trials, rows = report(folder, "trials"), report(folder, "leaderboard")
+    assert len(trials) == 48
+    assert min(row["score"] for row in rows) < trials[0]["score"] / 2
+
+
+def test_own_model(tmp_path):
+    folder = copy_of("own-model", tmp_path)
+    nightloop(folder, "run")
+    rows = {row["name"]: row for row in report(folder, "leaderboard")}
+    assert rows.keys() == {"llama", "model"}
+    assert rows["model"]["parameters"] == 1024 * 128 + 2 * (128 + 5 * 128 + 129 * 512 + 257 * 128) + 128
+    assert rows["model"]["score"] < report(folder, "status")["baselines"]["unigram"]
