@@ -12,7 +12,7 @@ from nightloop.models.parse import parse
 from nightloop.models.specs import MECHANISMS
 from nightloop.models.specs.frame import LM_HEAD, ROOT
 from nightloop.models.specs.residuals import RESIDUALS
-from nightloop.runs.config import Config, load_config
+from nightloop.runs.config import CommandTask, Config, LmTask, load_config
 from nightloop.runs.recipe import Recipe
 
 REPOSITORY = Path(__file__).parents[1]
@@ -47,7 +47,8 @@ def keys(model, prefix=""):
 
 
 def test_every_key_and_default_recipe_value_is_documented():
-    assert [key for key in keys(Config) if f"`{key}`" not in page("configuration.md")] == []
+    every_key = {*keys(Config), *keys(LmTask, "task."), *keys(CommandTask, "task.")} - {"task"}
+    assert [key for key in every_key if f"`{key}`" not in page("configuration.md")] == []
     assert [
         name for name, value in Recipe().params.items() if f"| `{name}` | {value} |" not in page("training.md")
     ] == []

@@ -46,10 +46,11 @@ class Engine:
         self.history, self.facts = ledger.history(), ledger.facts()
         self._queue = [trial.id for trial in self.history.trials.values() if trial.state is State.QUEUED]
         self._clock_zero: float | None = None
-        self._proposers_dry = False
         self._lost_in_a_row = 0
         self._hopeless_at = self.history.finished + len(self._queue) + len(plan.starts) + FAILURES_TO_GIVE_UP
         self._judge()  # a kill may have come between a result and its ruling
+        # So that no worker is started for a search that is over.
+        self._proposers_dry = not self._queue and plan.propose(self._situation(limits.trials)) is None
 
     @property
     def elapsed(self) -> float:

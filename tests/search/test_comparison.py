@@ -46,7 +46,7 @@ def test_the_command_leaves_the_search_alone_and_does_not_train_twice(tmp_path):
     assert (tiny["seeds"], narrow["seeds"], narrow["verdict"]) == (3, 3, "worse")
     again = nightloop(tmp_path, *arguments)
     assert f"{narrow['difference']:+.4f}" in again.stdout
-    assert "compare" not in again.stderr
+    assert not again.stderr.strip()
     assert not history_of(tmp_path).trials
     held_out = report(tmp_path, "compare", "tiny.json", "--seeds", "3", "--test")
     assert held_out["split"] == "test"
