@@ -70,7 +70,7 @@ def print_trials(history: History, listed: list[Trial]) -> None:
             trial.seed,
             trial.proposer,
             trial_result(trial),
-            compact(getattr(trial, work)) if getattr(trial, work) else None,
+            f"{trial.seconds:.1f}" if work == "seconds" else compact(trial.tokens) if trial.tokens else None,
             trial_note(history, trial),
         ]
         for trial in listed

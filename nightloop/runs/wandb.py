@@ -4,6 +4,7 @@ import json
 import math
 import re
 import tempfile
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -54,8 +55,9 @@ class _Sweep:
             self.notes.append("`early_terminate` is left out: every trial runs to its end.")
         direction = self._word(metric.get("goal") or "minimize", ("metric", "goal"), ("minimize", "maximize"))
         task = {"kind": "command", "run": list(self._command(list(space), seeded))}
+        name = unicodedata.normalize("NFC", str(top.get("name") or ""))
         sections = {
-            "name": re.sub(r"[^\w-]+", "-", str(top.get("name") or "")).strip("-")[:64] or "sweep",
+            "name": re.sub(r"[^\w-]+", "-", name).strip("-")[:64] or "sweep",
             "goal": top.get("description"),
             "target": typed(metric.get("target")),
             "task": task | {"metric": metric["name"], "direction": direction},

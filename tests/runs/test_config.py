@@ -113,7 +113,10 @@ def test_yaml_1_1_surprises_are_gone(read):
         (f"{LM}tracking_uri: localhost:5000", ":2: tracking_uri: not an MLflow server or database"),
         (f"{LM}space:\n  lr: [1]", ":3: space.lr: unknown parameter. Did you mean train.lr?"),
         (f"{LM}space:\n  train.lr: {{low: 2, high: 1}}", ":3: space.train.lr: low, 2, is above high, 1. Swap them."),
-        (f"{LM}space:\n  train.lr:\n    min: 1", ":4: space.train.lr.min: unknown key. Use one of: low, high, log, step"),
+        (
+            f"{LM}space:\n  train.lr:\n    min: 1",
+            ":4: space.train.lr.min: unknown key. Use one of: low, high, log, step",
+        ),
         (f"{LM}space:\n  train.warmup: {{low: 0, high: 1, log: true}}", "a log range cannot reach 0"),
         (f"{LM}space:\n  train.batch: [1, 0]", ":3: space.train.batch: 0 is not allowed"),
         (f"{LM}space:\n  train.batch:", ":3: space.train.batch: a value is missing"),
