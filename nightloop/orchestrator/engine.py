@@ -9,7 +9,7 @@ from statistics import median
 from typing import TYPE_CHECKING, Any
 
 from nightloop.orchestrator.plan import Plan
-from nightloop.orchestrator.task import ReadyTask
+from nightloop.orchestrator.task import ReadyLm, ReadyTask
 from nightloop.runs.history import machine_of
 from nightloop.runs.ledger import Ledger
 from nightloop.runs.records import Point, State, Trial
@@ -45,6 +45,7 @@ class Engine:
         ledger.requeue_interrupted()
         self.history, self.facts = ledger.history(), ledger.facts()
         self._queue = [trial.id for trial in self.history.trials.values() if trial.state is State.QUEUED]
+        self._fixed_seconds = (task.budget.seconds or 0) * isinstance(task, ReadyLm)  # a command's is only a deadline
         self._clock_zero: float | None = None
         self._lost_in_a_row = 0
         self._hopeless_at = self.history.finished + len(self._queue) + len(plan.starts) + FAILURES_TO_GIVE_UP
@@ -68,7 +69,7 @@ class Engine:
             return f"the machine lost {LOST_IN_A_ROW} trials in a row"
         idle = self.history.counts[State.RUNNING] == 0
         # A wall-clock trial in flight was begun because it fits. Any other's length is unknown, so it is cut.
-        if not self._time_for_a_trial() and (idle or not self.task.budget.seconds):
+        if not self._time_for_a_trial() and (idle or not self._fixed_seconds):
             return f"no further trial fits the limit of {format_duration(self.limits.seconds)}"
         if idle and self._proposers_dry and not self._queue:
             return self._plan.when_dry
@@ -103,7 +104,7 @@ class Engine:
         self._ledger.note(self._remember(elapsed=self.elapsed, stopped=reason))
 
     def _time_for_a_trial(self) -> bool:
-        return self.elapsed + (self.task.budget.seconds or 0) <= self.limits.seconds
+        return self.elapsed + self._fixed_seconds <= self.limits.seconds
 
     def _may_launch(self) -> bool:
         room = self.history.finished + self.history.counts[State.RUNNING] < self.limits.trials
@@ -122,7 +123,7 @@ class Engine:
         """How many trials the search will have at its limit, so that some can be kept for a closing verdict."""
         latest = islice(reversed(self.history.trials.values()), PACE_TRIALS)
         lengths = [trial.ended - trial.started for trial in latest if trial.ended and trial.started]
-        length = median(lengths) if lengths else self.task.budget.seconds or 0
+        length = median(lengths) if lengths else self._fixed_seconds
         if math.isinf(self.limits.seconds) or length <= 0:
             return self.limits.trials
         return min(

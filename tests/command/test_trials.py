@@ -122,8 +122,9 @@ def test_a_workspace_below_the_repositorys_root_gets_all_of_it_and_no_live_code(
 
 def test_data_too_large_to_copy_is_linked_and_writing_to_it_is_noticed(tmp_path, monkeypatch):
     monkeypatch.setattr(folder_module, "COPIED_BYTES", 1000)
-    script = "import os; assert os.path.islink('big'); open('big', 'a').write('x'); print('loss: 1')"
-    trial = first_trial(make_project(tmp_path, script, {".gitignore": "big", "big": "x" * 2000}))
+    script = "open('big.pt', 'w'); open('big', 'a').write('x'); print('loss: 1')"
+    trial = first_trial(make_project(tmp_path, script, {".gitignore": "big*", "big": "x" * 2000, "big.pt": "x" * 3000}))
+    assert (tmp_path / "big.pt").stat().st_size == 3000
     assert (trial.score, f"{tmp_path / 'big'} was written to" in trial.reason) == (None, True)
 
 
@@ -169,6 +170,11 @@ def test_a_script_that_ignores_its_seed_has_an_unconfirmed_champion(tmp_path, cl
     [row] = json.loads(cli(tmp_path, "leaderboard", "--json"))
     assert (row["standing"], row["seeds"], row["self_reported"]) == (standing, seeds, True)
     assert "self-reported" in cli(tmp_path, "status")
+
+
+def test_a_long_deadline_does_not_keep_a_quick_command_from_a_short_search(tmp_path):
+    engine = search(make_project(tmp_path, SEEDED, budget={"trial": "2h"}), formula=really, seconds=3600)
+    assert engine.history.finished == 4
 
 
 def test_a_deterministic_objective_needs_no_reruns(tmp_path):

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections import deque
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 
 from nightloop.runs.code import Files, Store
@@ -12,6 +13,9 @@ from nightloop.runs.tree import LITTER, Tree, entries_of, is_environment
 
 COPIED_BYTES, COPIED_ENTRIES = 2**30, 5000
 """Data is copied up to here, smallest first, as a script may write over it. The rest is linked."""
+CHECKPOINT_BYTES = 2**33
+CHECKPOINTS = {".pt", ".pth", ".ckpt", ".safetensors", ".h5", ".keras", ".msgpack", ".pkl"}
+"""These are what a script most often writes over, so they have room of their own, newest first."""
 
 
 class TrialFolder:
@@ -53,7 +57,7 @@ class TrialFolder:
 
     def _bring_data(self) -> None:
         pending = deque(path for path, is_code in self._tree.survey() if not is_code)
-        sizes, entries_left, bytes_left = dict[Path, int](), COPIED_ENTRIES, COPIED_BYTES
+        files, entries_left = dict[Path, os.stat_result](), COPIED_ENTRIES
         while pending:
             source = pending.popleft()
             target = self.here(source)
@@ -64,14 +68,17 @@ class TrialFolder:
                 if source.is_symlink():
                     self._link(source, str(source.readlink()))
                 elif source.is_file() and os.access(source, os.R_OK):
-                    sizes[source] = source.stat().st_size
+                    files[source] = source.stat()
                 elif inner is not None and (target.is_dir() or len(inner) <= entries_left):
                     target.mkdir(parents=True, exist_ok=True)
                     pending, entries_left = pending + deque(inner), entries_left - len(inner)
                 elif not target.is_dir():
                     self._link(source)
-        for source in sorted(sizes, key=sizes.__getitem__):
-            if (bytes_left := bytes_left - sizes[source]) < 0:
+        smallest = sorted(files, key=lambda path: files[path].st_size)
+        newest = sorted((path for path in files if path.suffix in CHECKPOINTS), key=lambda path: -files[path].st_mtime)
+        copied = _fitting(smallest, files, COPIED_BYTES) | _fitting(newest, files, CHECKPOINT_BYTES)
+        for source in files:
+            if source not in copied:
                 self._link(source)
                 self._shared[source] = stamp_of(source)
                 continue
@@ -89,3 +96,8 @@ class TrialFolder:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.symlink_to(self.here(Path(os.path.normpath(source.parent / written))) if written else source)
         self._placed[path] = None
+
+
+def _fitting(order: list[Path], files: dict[Path, os.stat_result], room: int) -> set[Path]:
+    totals = accumulate(files[path].st_size for path in order)
+    return {path for path, total in zip(order, totals, strict=True) if total <= room}
