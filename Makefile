@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test install
+.PHONY: run test install clients
 
 run: install
 	$(BIN)/nightloop run
@@ -21,3 +21,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+# The tests' own copies of Codex and Gemini CLI: some 600 MB.
+clients:
+	npm install --prefix tests/clients --ignore-scripts --no-package-lock --no-audit --no-fund --loglevel error

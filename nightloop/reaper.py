@@ -66,10 +66,10 @@ def _ours(variable: str, mark: str) -> list[psutil.Process]:
             marked = process.create_time() >= myself.create_time() and process.environ().get(variable) == mark
             if marked and process not in found:
                 found |= {process, *process.children(recursive=True)}
-    return sorted(filter(_alive, found - {myself}), key=psutil.Process.create_time, reverse=True)
+    return sorted(filter(is_alive, found - {myself}), key=psutil.Process.create_time, reverse=True)
 
 
-def _alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return process.status() != psutil.STATUS_ZOMBIE
     return False

@@ -1,26 +1,29 @@
 """One candidate: entering it, looking at it, and getting its code back."""
 
 import json
-import time
-from dataclasses import asdict
+import math
+import os
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from nightloop.cli.output import AsJson, complain, figure, print_facts, print_json, print_table, say
-from nightloop.cli.wording import print_trials, score_words, trial_json, verdict_json, verdict_line
+from nightloop.cli.output import AsJson, complain, print_facts, print_json, print_table, say
+from nightloop.cli.reports import print_trials
 from nightloop.errors import InputError, NightloopError
 from nightloop.runs import checkout as code
 from nightloop.runs import leaderboard as ranking
+from nightloop.runs import switch as switches
+from nightloop.runs.history import History
 from nightloop.runs.leaderboard import snapshot
 from nightloop.runs.recipe import PREFIX
-from nightloop.runs.records import Ruling
+from nightloop.runs.records import Candidate, Verdict
+from nightloop.runs.wording import figure, score_words, trial_json, verdict_json, verdict_line
 from nightloop.runs.workspace import Workspace, open_workspace
 
 commands = typer.Typer()
 Id = Annotated[str, typer.Argument(metavar="ID", help="An id or its start, a name, or `champion`.")]
-POLL_SECONDS = 1
 
 
 @commands.command()
@@ -33,42 +36,58 @@ def submit(
 ) -> None:
     """Enter a candidate of your own against the champion."""
     from nightloop.orchestrator import intake
+    from nightloop.search.submissions import answer
 
     workspace = open_workspace(context.obj)
     is_path = path and ((context.obj / path).is_file() or Path(path).suffix)
     receipt = intake.submit(workspace, str((context.obj / path).absolute()) if is_path else path, note)
-    candidate, settled = receipt.candidate, receipt.settled
-    if settled and not (receipt.repeat or wait):
-        raise InputError(f"Rejected: {settled[1]}. Put it back, and submit again.")
-    verdict, reason = settled or (_await_verdict(workspace, candidate.id) if wait else (None, "it is in the queue"))
-    reason = f"a repeat of {candidate.name}: {reason}" if receipt.repeat else reason
+    if receipt.settled and not (receipt.repeat or wait):
+        raise InputError(f"Rejected: {receipt.settled[1]}. Put it back, and submit again.")
+    if wait and not receipt.settled:
+        await_verdicts(workspace)
+        receipt = replace(receipt, settled=answer(snapshot(workspace).history, receipt.candidate.id))
+    report = receipt.as_json()
     if as_json:
-        return print_json({"candidate": candidate.id, "verdict": verdict, "reason": reason, "repeat": receipt.repeat})
-    if verdict:
-        return say(f"{candidate.id}: {verdict}: {reason}")
-    return say(f"{candidate.id}: {reason}. " + ("" if workspace.engine_running() else "`nightloop run` will try it."))
+        return print_json(report)
+    if receipt.settled:
+        return say("{candidate}: {verdict}: {reason}".format(**report))
+    next_step = "`nightloop wait` gives its verdict" if intake.is_attended(workspace) else "`nightloop run` will try it"
+    return say(f"{receipt.candidate.id}: {report['reason']}. {next_step}.")
 
 
-def _await_verdict(workspace: Workspace, candidate: str) -> tuple[Ruling, str]:
+def await_verdicts(workspace: Workspace) -> None:
+    """With no engine up they are run here, unless this is a loop's search: that would pass its limits."""
     from nightloop.cli.live import live_display
+    from nightloop.orchestrator import intake
     from nightloop.orchestrator.plan import submissions_plan
     from nightloop.orchestrator.session import run_search
-    from nightloop.search.submissions import answer
 
-    stopped = None
-    while not (found := answer((search := snapshot(workspace)).history, candidate)):
+    looping, stopped = switches.read(workspace.root).enabled or switches.AGENT_MARK in os.environ, None
+    while not intake.wait(workspace, math.inf):
+        if looping:
+            switch = switches.read(workspace.root)
+            stopped = "the service is not running; try `nightloop resume`" if switch.enabled else switch.why
         if stopped:
-            raise NightloopError(f"{candidate} has no verdict yet: {stopped}. It stays in the queue.")
-        if search.running:
-            time.sleep(POLL_SECONDS)
-            continue
+            raise NightloopError(f"There is no verdict yet: {stopped}. The submission stays in the queue.")
         try:
             with live_display(aside=True) as display:
                 stopped = run_search(submissions_plan(workspace), display, None, None).reason
         except NightloopError:
             if not workspace.engine_running():  # or else another got there first
                 raise
-    return found
+
+
+def candidate_json(workspace: Workspace, history: History, candidate: Candidate) -> dict[str, Any]:
+    lineage, row = history.lineage(candidate), ranking.row(history, candidate)
+    report = asdict(candidate) | (asdict(row) if row else {"candidate": candidate.id, "score": None})
+    report["lineage"] = [{"candidate": step.id, "name": step.name, "edit": step.edit} for step in lineage]
+    report["verdicts"] = [verdict_json(history, verdict) for verdict in _verdicts_of(history, candidate)]
+    report["diff"] = code.diff(workspace, lineage[-2], candidate) if candidate.parent else []
+    return report | {"trials": [trial_json(history, trial) for trial in history.trials_of(candidate.id)]}
+
+
+def _verdicts_of(history: History, candidate: Candidate) -> list[Verdict]:
+    return [verdict for verdict in history.verdicts if candidate.id in (verdict.challenger, verdict.champion)]
 
 
 @commands.command()
@@ -77,15 +96,11 @@ def show(context: typer.Context, name: Id, as_json: AsJson = False) -> None:
     workspace = open_workspace(context.obj)
     history = snapshot(workspace).history
     candidate = history.find(name)
-    lineage, own = history.lineage(candidate), history.trials_of(candidate.id)
-    row, command = ranking.row(history, candidate), history.objective.self_reported
-    met = [verdict for verdict in history.verdicts if candidate.id in (verdict.challenger, verdict.champion)]
-    diff = code.diff(workspace, lineage[-2], candidate) if candidate.parent else []
+    report = candidate_json(workspace, history, candidate)
     if as_json:
-        report = asdict(candidate) | (asdict(row) if row else {"candidate": candidate.id, "score": None})
-        report["lineage"] = [{"candidate": step.id, "name": step.name, "edit": step.edit} for step in lineage]
-        report["verdicts"] = [verdict_json(history, verdict) for verdict in met]
-        return print_json(report | {"diff": diff, "trials": [trial_json(history, trial) for trial in own]})
+        return print_json(report)
+    lineage, own, diff = history.lineage(candidate), history.trials_of(candidate.id), report["diff"]
+    row, command = ranking.row(history, candidate), history.objective.self_reported
     params = ", ".join(f"{key if command else key.removeprefix(PREFIX)} {x}" for key, x in candidate.params.items())
     print_facts(
         {
@@ -104,7 +119,7 @@ def show(context: typer.Context, name: Id, as_json: AsJson = False) -> None:
     if tail := next((trial.reason for trial in reversed(own) if "\n" in (trial.reason or "")), None):
         say("\nThe end of its last failure's output", style="bold")
         say(tail.partition("\n")[2])
-    if met:
+    if met := _verdicts_of(history, candidate):
         say("\nVerdicts", style="bold")
         say("\n".join(verdict_line(history, verdict) for verdict in met))
     say("\nLineage", style="bold")

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nightloop.cli.output import AsJson, compact, figure, format_scores, print_json, print_table, say
+from nightloop.cli.output import AsJson, compact, format_scores, print_json, print_table, say
 from nightloop.cli.search import seconds_in
 from nightloop.errors import InputError, NightloopError
 from nightloop.runs.leaderboard import snapshot
+from nightloop.runs.wording import figure
 from nightloop.runs.workspace import Workspace, open_workspace
 
 if TYPE_CHECKING:
@@ -29,6 +30,9 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Train each on the same fresh seeds, and give its difference from the first with an interval."""
+    from nightloop.orchestrator.control import refuse_an_agent
+
+    refuse_an_agent("`compare`")
     if trial and tokens:
         raise InputError("Give --trial or --tokens, not both.")
     workspace = open_workspace(context.obj)

@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 from nightloop.cli.output import AsJson, format_scores, print_facts, print_json, progress_console
+from nightloop.runs import switch as switches
 from nightloop.runs.units import format_duration
-from nightloop.runs.workspace import find_root, open_workspace
+from nightloop.runs.workspace import find_root, open_workspace, service_running
 
 commands = typer.Typer()
 
@@ -18,11 +19,16 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """The hardware, its precision, and how much a trial's budget teaches on it."""
+    from nightloop.hooks.install import installed
     from nightloop.orchestrator.checkup import FEW_STEPS, check_up
 
     workspace = open_workspace(context.obj) if trial or find_root(context.obj) else None
     with progress_console.status("Timing llama on this machine"):
         report = check_up(workspace, trial)
+    if workspace:
+        switch = switches.read(workspace.root)
+        report["loop"] = {"enabled": switch.enabled, "service": service_running(workspace.root), "boot": switch.boot}
+        report["hook"] = {"installed": installed(workspace.root), "has_fired": bool(switch.hook_fired)}
     if as_json:
         return print_json(report)
     hardware, lesson = report["hardware"], report["trial"]
@@ -35,8 +41,22 @@ def doctor(
             "Speed": f"llama trains at {report['tokens_per_second']:,.0f} tokens/s on one worker",
             "One trial": f"{format_duration(lesson['seconds'])}: {lesson['tokens']:,} tokens, {lesson['steps']} steps",
             "Bits/byte": format_scores(report.get("scores", {})) or None,
+            "Loop": _loop_line(**report["loop"]) if workspace else None,
+            "Hook": _hook_line(**report["hook"]) if workspace else None,
             "Advice": f"under {FEW_STEPS} steps, the fastest model wins whatever its design: raise the trial's budget"
             if lesson["steps"] < FEW_STEPS
             else None,
         }
     )
+
+
+def _loop_line(enabled: bool, service: bool, boot: str | None) -> str:
+    return (
+        f"on; service {'running' if service else 'NOT running'}; boot service: {boot or 'none'}" if enabled else "off"
+    )
+
+
+def _hook_line(installed: list[str], has_fired: bool) -> str:
+    if not installed:
+        return "not installed"
+    return f"installed for {', '.join(installed)}" + "; it has never fired, so it may lack approval" * (not has_fired)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from nightloop.cli import candidates, compare, data, doctor, reports, search, settings, ui
+from nightloop.cli import agent, candidates, compare, data, doctor, loop, reports, search, settings, status, ui
 from nightloop.cli.output import complain
 from nightloop.errors import InputError, NightloopError
 
@@ -21,12 +21,12 @@ def options(
     folder: Annotated[Path, typer.Option("-C", metavar="DIR", help="Act as if started in DIR.")] = Path(),
 ) -> None:
     """Leave a machine searching overnight for a better language model."""
-    if not folder.is_dir() and context.invoked_subcommand != "init":
+    if not folder.is_dir() and context.invoked_subcommand not in ("init", "service"):
         raise InputError(f"-C {folder}: there is no such folder.")
     context.obj = folder
 
 
-for group in (search, compare, reports, candidates, ui, settings, data, doctor):
+for group in (search, loop, status, compare, reports, candidates, agent, ui, settings, data, doctor):
     app.add_typer(group.commands)
 
 
@@ -34,12 +34,12 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that both unwind, and stop what we started
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a name that the terminal cannot show must not end a search
-    status = _exit_status()
+    code = _exit_status()
     if threading.active_count() > 1:
         # A mirror that we stopped waiting for may be inside a C library, and would crash the interpreter's teardown.
         sys.stdout.flush()
-        os._exit(status)
-    sys.exit(status)
+        os._exit(code)
+    sys.exit(code)
 
 
 def _exit_status() -> int:

@@ -60,11 +60,6 @@ def format_scores(scores: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {score:.4f}" for name, score in scores.items())
 
 
-def figure(score: float, sign: str = "") -> str:
-    """Four decimals, unless that would hide a small score or bloat a large one."""
-    return f"{score:{sign}.4f}" if 0.1 <= abs(score) < 1e4 else f"{score:{sign}.5g}"
-
-
 def compact(number: float) -> str:
     for scale, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
         if number >= 0.9995 * scale:

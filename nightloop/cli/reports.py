@@ -1,70 +1,20 @@
 """Looking at a search, running or not."""
 
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from nightloop.cli.output import AsJson, compact, figure, format_scores, print_facts, print_json, print_table, say
-from nightloop.cli.wording import print_trials, score_words, trial_json, verdict_json, verdict_line
+from nightloop.cli.output import AsJson, compact, format_scores, print_json, print_table, say
 from nightloop.runs import leaderboard as ranking
+from nightloop.runs.history import History
 from nightloop.runs.leaderboard import Row, Snapshot, Standing, snapshot
-from nightloop.runs.records import State
-from nightloop.runs.units import format_duration
+from nightloop.runs.records import Trial
+from nightloop.runs.wording import figure, trial_json, trial_note, trial_result, verdict_json, verdict_line
 from nightloop.runs.workspace import open_workspace
 
 commands = typer.Typer()
 TOP = 20
-
-
-@commands.command()
-def status(context: typer.Context, as_json: AsJson = False) -> None:
-    """Whether the search is running, how far it is, and who leads."""
-    workspace = open_workspace(context.obj)
-    config, search = workspace.config, snapshot(workspace)
-    history, top = search.history, ranking.leaderboard(search.history, top=TOP)
-    champion, leader = next(iter(top), None), next((row for row in top if row.standing is Standing.LEADER), None)
-    last, walk = history.verdicts[-1] if history.verdicts else None, _walk(search)
-    counts, elapsed = ({state.value: search.history.counts[state] for state in State}, search.facts.get("elapsed", 0))
-    stopped = None if search.running or not search.history.trials else search.facts.get("stopped") or "it was killed"
-    if as_json:
-        report = {"name": config.name, "goal": config.goal, "enabled": False, "running": search.running, "rounds": 0}
-        report |= {"promotions": history.promotions, "trials": counts, "elapsed": elapsed}
-        report |= {"stopped": stopped, "baselines": search.facts.get("baselines")}
-        report |= {"champion": champion and asdict(champion), "leader": leader and asdict(leader)}
-        return print_json(report | {"last_verdict": last and verdict_json(history, last), "walk": walk})
-    idle = f"stopped: {stopped}" if stopped else "not started: try `nightloop run`"
-    total = f" of {format_duration(config.budget.total)}" if config.budget.total else ""
-    print_facts(
-        {
-            "Search": f"{config.name}, {'running' if search.running else idle}",
-            "Goal": config.goal,
-            "Champion": champion and f"{champion.name} ({champion.candidate}), {score_words(history, champion)}",
-            "Leader": leader and f"{leader.name} ({leader.candidate}), {score_words(history, leader)}",
-            "Verdict": last and verdict_line(history, last),
-            "Target": config.target,
-            "Baselines": format_scores(search.facts.get("baselines", {})) or None,
-            "Trials": ", ".join(f"{count} {state}" for state, count in counts.items() if count) or "none",
-            "Time": format_duration(int(elapsed)) + total,
-            "Chains": walk and f"{walk['chains']}, of which {walk['ended']} ended, having found nothing new",
-        }
-    )
-    if walk and walk["modes"]:
-        say()
-        cells = [
-            [mode, *tally.values(), f"{tally['accepted'] / tally['steps']:.0%}"]
-            for mode, tally in walk["modes"].items()
-        ]
-        print_table(["mode", ">steps", ">legal", ">accepted", ">of steps"], cells)
-    return None
-
-
-def _walk(search: Snapshot) -> dict[str, Any] | None:
-    """The exact walk's present epoch."""
-    if (state := search.facts.get("walk")) is None:
-        return None
-    ended = sum(chain["ended"] for chain in state["chains"])
-    return {"chains": len(state["chains"]), "ended": ended, "modes": dict(sorted(state["modes"].items()))}
 
 
 @commands.command()
@@ -134,3 +84,21 @@ def verdicts(context: typer.Context, as_json: AsJson = False) -> None:
     if as_json:
         return print_json([verdict_json(history, verdict) for verdict in history.verdicts])
     return say("\n".join(verdict_line(history, verdict) for verdict in history.verdicts) or "No verdicts yet.")
+
+
+def print_trials(history: History, listed: list[Trial]) -> None:
+    work = "seconds" if history.objective.self_reported else "tokens"
+    cells = [
+        [
+            trial.id,
+            trial.candidate[:8],
+            history.candidates[trial.candidate].name,
+            trial.seed,
+            trial.proposer,
+            trial_result(trial),
+            f"{trial.seconds:.1f}" if work == "seconds" else compact(trial.tokens) if trial.tokens else None,
+            trial_note(history, trial),
+        ]
+        for trial in listed
+    ]
+    print_table([">trial", "candidate", "name", ">seed", "proposer", "result", f">{work}", "edit or reason"], cells)

@@ -11,15 +11,18 @@ import typer
 from nightloop.cli.output import complain, print_facts, say
 from nightloop.cli.reports import print_leaderboard
 from nightloop.errors import InputError, NightloopError
+from nightloop.runs import switch as switches
 from nightloop.runs import wandb
 from nightloop.runs.config import CommandTask
 from nightloop.runs.history import History
 from nightloop.runs.leaderboard import snapshot
 from nightloop.runs.records import State
 from nightloop.runs.units import parse_duration
-from nightloop.runs.workspace import Workspace, open_workspace, write_config, write_template
+from nightloop.runs.workspace import Workspace, open_workspace, require_root, write_config, write_template
 
 commands = typer.Typer()
+Trials = Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop at N trials in all.")]
+Duration = Annotated[str | None, typer.Option("--for", metavar="2h", help="Stop after this much more.")]
 
 
 @commands.command()
@@ -36,20 +39,30 @@ def init(
     say("\n".join([*notes, f"Wrote {path}. Look it over, then start with `nightloop run`."]))
 
 
-@commands.command("resume", help="Carry on after a stop or a reboot, as run does.")
 @commands.command()
-def run(
-    context: typer.Context,
-    trials: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop at N trials in all.")] = None,
-    duration: Annotated[str | None, typer.Option("--for", metavar="2h", help="Stop after this much more.")] = None,
-) -> None:
+def resume(context: typer.Context, trials: Trials = None, duration: Duration = None) -> None:
+    """Carry on after a stop or a reboot: in the background if the loop is on, or else as run does."""
+    from nightloop.orchestrator.control import start_service
+
+    if trials or duration or not switches.read(root := require_root(context.obj)).enabled:
+        return run(context, trials, duration)
+    start_service(root)
+    return say("The loop is on, and its service is running. Follow it with `nightloop status`.")
+
+
+@commands.command()
+def run(context: typer.Context, trials: Trials = None, duration: Duration = None) -> None:
     """Search until a limit, or until Ctrl-C. Run again, it carries on."""
     seconds, workspace = seconds_in(duration, "--for"), open_workspace(context.obj)
 
     from nightloop.cli.live import live_display
+    from nightloop.orchestrator.control import refuse_an_agent
     from nightloop.orchestrator.plan import search_plan
     from nightloop.orchestrator.session import run_search
 
+    refuse_an_agent("`run`")
+    if switches.read(workspace.root).enabled:
+        raise InputError("The loop is on, and runs this search. See `nightloop status`, or `nightloop disable` first.")
     if isinstance(workspace.config.task, CommandTask):
         _mention_edits(workspace, snapshot(workspace).history)
     with live_display() as display:
@@ -93,6 +106,7 @@ def _suggest_next_steps(trials_at_limit: int | None, command: bool) -> None:
             f"  {program} show champion": f"its {'parameters' if command else 'setting'}, and the edits behind it",
             f"  {program} ui": "every trial's curve, in MLflow",
             f"  {program} run --for 8h{more_trials}": "carry on overnight",
+            f"  {program} enable": "or in the background, through reboots, to the limits in loop.yaml",
             f"  {program} submit --wait": "after an edit to your code, whether it helps" if command else None,
             "  edit loop.yaml": None if command else "your own text in task.data, and a new name",
         }

@@ -1,11 +1,18 @@
-"""Taking in a submission. What is malformed, forbidden or known is turned away before it costs a trial."""
+"""Submissions and notes. What is malformed, forbidden or known is turned away before it costs a trial."""
 
+import os
+import time
+import unicodedata
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from nightloop.errors import InputError
+from nightloop.hooks.rounds import count_submissions
 from nightloop.orchestrator.plan import designs_named, first_code, script_name, working_tree
+from nightloop.orchestrator.steward import write_brief
 from nightloop.orchestrator.task import present_seals, require_same_task
+from nightloop.runs import switch as switches
 from nightloop.runs.code import Code, essence
 from nightloop.runs.config import CommandTask
 from nightloop.runs.leaderboard import Snapshot, snapshot
@@ -14,12 +21,13 @@ from nightloop.runs.model_file import checked_essence
 from nightloop.runs.protect import Seal, breach
 from nightloop.runs.records import Candidate, Ruling, State
 from nightloop.runs.space import starting_params, within
-from nightloop.runs.workspace import Workspace
+from nightloop.runs.workspace import Workspace, service_running
 from nightloop.search.moves import Design
 from nightloop.search.proposal import candidate_of
 from nightloop.search.submissions import answer
 
-LONGEST_NOTE = 2000
+LONGEST_NOTE = 1500
+POLL_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -29,19 +37,21 @@ class Receipt:
     settled: tuple[Ruling, str] | None = None
     """The verdict, if none need be waited for."""
 
+    def as_json(self) -> dict[str, Any]:
+        verdict, reason = self.settled or (None, "it is in the queue")
+        reason = f"a repeat of {self.candidate.name}: {reason}" if self.repeat else reason
+        return {"candidate": self.candidate.id, "verdict": verdict, "reason": reason, "repeat": self.repeat}
+
 
 def submit(workspace: Workspace, entry: str | None, note: str) -> Receipt:
     """It gets the champion's parameters, so that only the code or the setting is on trial."""
-    if len(note) > LONGEST_NOTE:
-        raise InputError(f"--note has {len(note):,} characters. Keep it to {LONGEST_NOTE:,}.")
-    config, search = workspace.config, snapshot(workspace)
+    config, search, note = workspace.config, snapshot(workspace), _printable(note)
     history, champion = search.history, search.history.champion()
     require_same_task(workspace, history, search.facts)
     workspace.create_storage()
     name, design = _read(workspace, entry)
     if champion:
         design = replace(design, params=within(config.space, champion.params, config.usual_params))
-    note = "".join(sign if sign.isprintable() else " " for sign in note)
     candidate = candidate_of(config, design, name, "submit", champion, note)
     if isinstance(config.task, CommandTask) and (reason := _forbidden(workspace, search)):
         return Receipt(candidate, settled=(Ruling.REJECTED, reason))
@@ -65,6 +75,51 @@ def submit(workspace: Workspace, entry: str | None, note: str) -> Receipt:
         with open_ledger(workspace.ledger, create=True) as ledger:
             ledger.submit(candidate)
     return Receipt(candidate, repeat=known is not None)
+
+
+def leave_note(workspace: Workspace, text: str) -> None:
+    if not (text := _printable(text).strip()):
+        raise InputError("The note is empty.")
+    workspace.create_storage()
+    with open_ledger(workspace.ledger, create=True) as ledger:
+        ledger.add_note(text)
+    write_brief(workspace)
+
+
+def _printable(note: str) -> str:
+    if len(note) > LONGEST_NOTE:
+        raise InputError(f"The note has {len(note):,} characters. Keep it to {LONGEST_NOTE:,}.")
+    return "".join(" " if unicodedata.category(sign) in ("Cc", "Cs") else sign for sign in note)
+
+
+def is_attended(workspace: Workspace) -> bool:
+    """Whether an engine is running, or a service is about to start one."""
+    root = workspace.root
+    return workspace.engine_running() or (switches.read(root).enabled and service_running(root))
+
+
+def wait(workspace: Workspace, seconds: float) -> bool:
+    """Whether every submission has its verdict. It returns early if nobody is there to give one."""
+    deadline = time.monotonic() + seconds
+    while pending := workspace.ledger.exists() and _pending(workspace):
+        if time.monotonic() >= deadline or not is_attended(workspace):
+            pending = _pending(workspace)
+            break
+        time.sleep(POLL_SECONDS)
+    if switches.read(workspace.root).enabled and switches.AGENT_MARK not in os.environ:
+        with switches.editing(workspace.root) as switch:
+            switch.reminders, switch.owner_seen = 0, time.time()
+    return not pending
+
+
+def _pending(workspace: Workspace) -> bool:
+    with open_ledger(workspace.ledger):  # for its upgrade, and its errors
+        return count_submissions(str(workspace.ledger))[1] > 0
+
+
+def last_answer(workspace: Workspace) -> dict[str, Any] | None:
+    history = snapshot(workspace).history
+    return next((Receipt(one, settled=answer(history, one.id)).as_json() for one in history.submissions[-1:]), None)
 
 
 def _read(workspace: Workspace, entry: str | None) -> tuple[str, Design]:

@@ -3,7 +3,7 @@
 import math
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 INTERRUPTED = "it was interrupted"
 TURN_SECONDS = 0.1
+StopReason = Callable[[Engine], str | None]
 
 
 class Display(Protocol):
@@ -39,7 +40,13 @@ class Ending:
     mlflow_fault: str | None
 
 
-def run_search(plan: Plan, display: Display, trials: int | None, more_seconds: float | None) -> Ending:
+def run_search(
+    plan: Plan,
+    display: Display,
+    trials: int | None,
+    more_seconds: float | None,
+    stop_reason: StopReason = Engine.stop_reason,
+) -> Ending:
     """`trials` replaces budget.trials, and `more_seconds` what is left of budget.total."""
     workspace, config = plan.workspace, plan.workspace.config
     with workspace.engine_lock(), open_ledger(workspace.ledger, create=True) as ledger:
@@ -50,7 +57,7 @@ def run_search(plan: Plan, display: Display, trials: int | None, more_seconds: f
         finished_before = engine.history.finished
         ledger.note({"stopped": None})  # and so it stays if we are killed
         try:
-            reason = engine.stop_reason() or _search(workspace, engine, mirror, display)
+            reason = stop_reason(engine) or _search(workspace, engine, mirror, display, stop_reason)
         except KeyboardInterrupt:
             reason = INTERRUPTED
         except NightloopError as error:
@@ -64,7 +71,9 @@ def run_search(plan: Plan, display: Display, trials: int | None, more_seconds: f
     return Ending(reason, engine.broken or (nothing_scored and reason != INTERRUPTED), mirror.fault)
 
 
-def _search(workspace: Workspace, engine: Engine, mirror: BackgroundMirror, display: Display) -> str:
+def _search(
+    workspace: Workspace, engine: Engine, mirror: BackgroundMirror, display: Display, stop_reason: StopReason
+) -> str:
     display.phase("Starting the workers")
     with take_seats(workspace.config.workers) as seats, local_ray(len(seats), worker_environment(seats[0])) as cluster:
         from nightloop.orchestrator.workers import Worker, wait_for_any  # imports Ray, so only now that it is set up
@@ -74,7 +83,7 @@ def _search(workspace: Workspace, engine: Engine, mirror: BackgroundMirror, disp
         mirror.start()
         mirror.loaded.wait(timeout=30)  # its start-up would take CPU time from the first trials
         with _stop_signals() as stop:
-            while (reason := engine.stop_reason()) is None and not stop.is_set():
+            while (reason := stop_reason(engine)) is None and not stop.is_set():
                 cluster.require_alive()
                 finished = engine.turn(workers)
                 if finished:

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from nightloop.errors import InputError
+from nightloop.errors import InputError, suggest
 from nightloop.runs.arguments import check_placeholders, read_words
 from nightloop.runs.recipe import Params
 from nightloop.runs.records import Objective
@@ -39,6 +39,8 @@ from nightloop.runs.yaml_file import YamlFile
 
 DEFAULT_TRIAL_SECONDS = 30.0
 LEAST_GRACE = 15.0
+AGENTS = ("claude", "codex", "cursor", "gemini", "grok")
+_VERBATIM = [("space",), ("task", "run"), ("task", "env"), ("loop", "agent"), ("loop", "args")]
 Weight = Annotated[Real, Field(ge=0, le=1e6)]
 
 
@@ -134,15 +136,24 @@ class Workers(Section):
     address: Word[Literal["local"]] = "local"
 
 
+def _read_agent(written: Any) -> str | list[str]:
+    words = read_words(written)
+    if not (isinstance(words, list) and all(isinstance(word, str) for word in words)):
+        raise ValueError("not a client's name or a list of words. Write one of them, or null")
+    if any("{prompt}" in word for word in words):
+        return list(map(str, words))
+    if len(words) == 1 and words[0].lower() in AGENTS:
+        return words[0].lower()
+    raise ValueError(f'neither a client, nor a command with "{{prompt}}" in it. {suggest("".join(words), AGENTS)}')
+
+
 class Loop(Section):
     every: Duration = 3600.0
-    agent: None = None
+    agent: Annotated[str | list[str], PlainValidator(_read_agent)] | None = None
+    args: Annotated[list[str], BeforeValidator(read_words)] = Field(default=[])
+    deadline: Duration = 3600.0
     max_rounds: Count = 100
-
-    @field_validator("agent", mode="before")
-    @classmethod
-    def _no_agent(cls, agent: Any) -> None:
-        raise ValueError("this version cannot drive an agent. Write null, or remove the key")
+    max_spend: Annotated[Real, Field(gt=0)] = 25.0
 
 
 def _read_space(written: object, info: ValidationInfo) -> Space:
@@ -223,7 +234,7 @@ class Config(Section):
 
 def load_config(path: Path) -> tuple[Config, YamlFile]:
     """The validated file, and the file itself, so that later checks can point at a line too."""
-    file = YamlFile(path, verbatim=[("space",), ("task", "run"), ("task", "env")])
+    file = YamlFile(path, _VERBATIM)
     if file.content is None:
         raise file.error((), "the file is empty. It needs at least `task: {kind: lm}`.")
     try:

@@ -31,6 +31,7 @@ CREATE TABLE IF NOT EXISTS verdicts (
     id INTEGER PRIMARY KEY, challenger TEXT NOT NULL REFERENCES candidates, champion TEXT REFERENCES candidates,
     test INTEGER NOT NULL, seeds TEXT NOT NULL, ruling TEXT NOT NULL, reason TEXT NOT NULL, trials INTEGER NOT NULL);
 CREATE TABLE IF NOT EXISTS submissions (id INTEGER PRIMARY KEY, candidate TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS notes (id INTEGER PRIMARY KEY, text TEXT NOT NULL);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
@@ -38,7 +39,7 @@ _JSON_COLUMNS = ("setting", "params", "hardware", "seeds")
 
 
 class Ledger:
-    """Open one per thread, with `open_ledger`. Only the engine writes, but for submissions."""
+    """Open one per thread, with `open_ledger`. Only the engine writes, but for submissions and notes."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._db = connection
@@ -61,6 +62,13 @@ class Ledger:
     def submit(self, candidate: Candidate) -> None:
         with self._db:
             self._insert("INTO submissions", {"candidate": json.dumps(asdict(candidate))})
+
+    def notes(self, latest: int = 10) -> list[str]:
+        return [row["text"] for row in self._rows("notes ORDER BY id DESC LIMIT ?", latest)][::-1]
+
+    def add_note(self, text: str) -> None:
+        with self._db:
+            self._insert("INTO notes", {"text": text})
 
     def resize(self, candidate: Candidate) -> None:
         """A model file's size is known only once it has been built."""

@@ -16,6 +16,7 @@ MOST_FILES, MOST_BYTES = 20_000, 2**29
 CROWD = 1000
 """A folder with more entries than this is data, unless git says otherwise."""
 LITTER = {".git", "__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis", ".DS_Store"}
+LITTER |= {".nightloop", ".claude", ".codex", ".cursor", ".gemini", ".grok", ".mcp.json"}
 
 
 def git(folder: Path, *arguments: str) -> str | None:

@@ -10,6 +10,7 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 
 from nightloop.errors import InputError, NightloopError, suggest
+from nightloop.runs import switch as switches
 from nightloop.runs.code import Store
 from nightloop.runs.config import load_config
 from nightloop.runs.tree import Tree, repository_of
@@ -18,9 +19,9 @@ CONFIG_NAME = "loop.yaml"
 
 
 class Workspace:
-    def __init__(self, root: Path) -> None:
-        self.root = root.resolve()
-        self.config, self.file = load_config(self.root / CONFIG_NAME)
+    def __init__(self, root: Path, config: Path | None = None) -> None:
+        self.root, self.stamp = root.resolve(), switches.stamp_of_config(root)
+        self.config, self.file = load_config(config or self.root / CONFIG_NAME)
         self.storage = (self.root / Path(self.config.storage).expanduser()).resolve()
         if self.root.is_relative_to(self.storage) or self.storage.is_file():
             raise self.file.error(("storage",), "state needs a folder of its own. Name one, such as runs.")
@@ -83,24 +84,60 @@ class Workspace:
             lock.release()
 
     def engine_running(self) -> bool:
-        if not self._engine_lock.exists():
+        return _is_held(self._engine_lock)
+
+
+def service_lock(root: Path) -> FileLock:
+    return FileLock(switches.path_in(root, "service.lock"))
+
+
+def service_running(root: Path) -> bool:
+    return _is_held(Path(service_lock(root).lock_file))
+
+
+def _is_held(lock: Path) -> bool:
+    if not lock.exists():
+        return False
+    try:
+        with FileLock(lock, timeout=0.05, poll_interval=0.01):
             return False
-        try:
-            with FileLock(self._engine_lock, timeout=0.05, poll_interval=0.01):
-                return False
-        except Timeout:
-            return True
+    except Timeout:
+        return True
+
+
+def enabled_copy(root: Path) -> Path:
+    return Path(switches.path_in(root, "enabled.yaml"))
 
 
 def find_root(start: Path) -> Path | None:
     start = start.resolve()
-    return next((folder for folder in (start, *start.parents) if (folder / CONFIG_NAME).exists()), None)
+    found = (one for one in (start, *start.parents) if (one / CONFIG_NAME).exists() or enabled_copy(one).exists())
+    return next(found, None)
+
+
+def require_root(start: Path) -> Path:
+    if root := find_root(start):
+        return root
+    raise InputError(f"There is no {CONFIG_NAME} in {start.resolve()} or above it. Write one with `nightloop init`.")
 
 
 def open_workspace(start: Path) -> Workspace:
-    if root := find_root(start):
+    """While the loop is on, loop.yaml is as it was at `enable`, but for a new goal and for limits that are lower."""
+    root = require_root(start)
+    if not switches.read(root).enabled:
         return Workspace(root)
-    raise InputError(f"There is no {CONFIG_NAME} in {start.resolve()} or above it. Write one with `nightloop init`.")
+    workspace = Workspace(root, enabled_copy(root))
+    try:
+        config, (edited, _) = workspace.config, load_config(root / CONFIG_NAME)
+    except InputError:
+        return workspace
+    budget = config.budget.model_copy(update=_lower(config.budget, edited.budget, "trials", "total"))
+    loop = config.loop.model_copy(update=_lower(config.loop, edited.loop, "max_rounds", "max_spend"))
+    return workspace.changed(goal=edited.goal, budget=budget, loop=loop)
+
+
+def _lower(one: object, other: object, *limits: str) -> dict[str, float | None]:
+    return {key: min(filter(None, (getattr(one, key), getattr(other, key))), default=None) for key in limits}
 
 
 def write_template(folder: Path, template: str) -> Path:

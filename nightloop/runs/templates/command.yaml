@@ -23,3 +23,7 @@ space:
 
 workers:
   count: auto                # one per GPU, or else one per core
+
+# loop:                      # for `nightloop enable`, which searches in the background
+#   agent: claude            # let a coding agent edit the code: claude | codex | gemini | cursor | grok
+#   max_rounds: 100

@@ -26,3 +26,7 @@ search:
 
 workers:
   count: auto                # one per GPU, or else one per core
+
+# loop:                      # for `nightloop enable`, which searches in the background
+#   agent: claude            # also let a coding agent propose: claude | codex | gemini | cursor | grok
+#   max_rounds: 100

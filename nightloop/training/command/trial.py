@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -13,7 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import TypeVar
 
 from nightloop.reaper import keeping
 from nightloop.runs.arguments import as_json, filled
@@ -22,12 +21,11 @@ from nightloop.runs.records import FOUL, State
 from nightloop.runs.units import format_duration
 from nightloop.training.command.folder import TrialFolder
 from nightloop.training.command.job import CommandJob
-from nightloop.training.command.log import CappedLog
+from nightloop.training.command.log import PIECE_BYTES, CappedLog, drain
 from nightloop.training.command.metric import MetricError, MetricReader
 from nightloop.training.job import HEARTBEAT_SECONDS, Outcome, Progress
 from nightloop.training.watch import Watch
 
-PIECE_BYTES = 2**16
 WHOLE_RESULT_BYTES = 2**22
 T = TypeVar("T")
 
@@ -78,12 +76,7 @@ def _run(job: CommandJob, folder: TrialFolder, home: Path) -> Generator[Progress
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0}
     failure = None
     with keeping(_arguments(job, folder, home), _environment(job, folder, home), cwd=home, **pipes) as keeper:
-        readers = [
-            threading.Thread(target=_drain, args=(pipe, log, metric), daemon=True)
-            for pipe, metric in ((keeper.stdout, printed), (keeper.stderr, warned))
-        ]
-        for reader in readers:
-            reader.start()
+        readers = [drain(keeper.stdout, log.add, printed.feed), drain(keeper.stderr, log.add, warned.feed)]
         while not failure and (status := _status(keeper)) is None:
             log.save()
             yield Progress("running")
@@ -112,14 +105,6 @@ def _status(keeper: "subprocess.Popen[bytes]") -> int | None:
     with suppress(subprocess.TimeoutExpired):
         return keeper.wait(HEARTBEAT_SECONDS)
     return None
-
-
-def _drain(pipe: IO[bytes], log: CappedLog, metric: MetricReader) -> None:
-    with suppress(ValueError, OSError):  # the pipe is closed under us when a trial is killed
-        while piece := pipe.read(PIECE_BYTES):
-            log.add(piece)
-            metric.feed(piece)
-    metric.feed(b"")
 
 
 def _ending(status: int, lines: list[str]) -> str:

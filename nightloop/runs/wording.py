@@ -1,9 +1,8 @@
-"""Scores, trials and verdicts, as the commands put them in words, tables and JSON."""
+"""Scores, trials and verdicts, in words and as JSON."""
 
 from dataclasses import asdict
 from typing import Any
 
-from nightloop.cli.output import compact, figure, print_table
 from nightloop.runs.history import History
 from nightloop.runs.leaderboard import Row, Standing
 from nightloop.runs.records import Ruling, Trial, Verdict
@@ -14,6 +13,11 @@ _RULINGS = {
     Ruling.TIE: "is not proven better than",
     Ruling.FAILED: "loses to",
 }
+
+
+def figure(score: float, sign: str = "") -> str:
+    """Four decimals, unless that would hide a small score or bloat a large one."""
+    return f"{score:{sign}.4f}" if 0.1 <= abs(score) < 1e4 else f"{score:{sign}.5g}"
 
 
 def score_words(history: History, row: Row) -> str:
@@ -58,21 +62,3 @@ def trial_json(history: History, trial: Trial) -> dict[str, Any]:
     candidate = history.candidates[trial.candidate]
     own = {"name": candidate.name, "params": candidate.params, "self_reported": history.objective.self_reported}
     return asdict(trial) | own
-
-
-def print_trials(history: History, listed: list[Trial]) -> None:
-    work = "seconds" if history.objective.self_reported else "tokens"
-    cells = [
-        [
-            trial.id,
-            trial.candidate[:8],
-            history.candidates[trial.candidate].name,
-            trial.seed,
-            trial.proposer,
-            trial_result(trial),
-            f"{trial.seconds:.1f}" if work == "seconds" else compact(trial.tokens) if trial.tokens else None,
-            trial_note(history, trial),
-        ]
-        for trial in listed
-    ]
-    print_table([">trial", "candidate", "name", ">seed", "proposer", "result", f">{work}", "edit or reason"], cells)

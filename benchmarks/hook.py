@@ -1,0 +1,59 @@
+"""The stop hook's time over that of `python -c pass`, with 100,000 trials and 1,000 submissions on record.
+
+python -m benchmarks.hook    # half a minute
+"""
+
+import json
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+
+from nightloop.hooks.install import HOOK
+from nightloop.runs import switch as switches
+from nightloop.runs.ledger import open_ledger
+
+TRIALS, SUBMISSIONS, REPEATS = 100_000, 1000, 100
+
+
+def fill(ledger: Path) -> None:
+    with open_ledger(ledger, create=True), closing(sqlite3.connect(ledger)) as db, db:
+        trial = "INSERT INTO trials VALUES (?, ?, 0, 'mcmc', 'done', 2.0, NULL, 1, 30.0, 0, 0, '{}', 0, 30)"
+        db.executemany(trial, ((number, str(number)) for number in range(TRIALS)))
+        for number in range(SUBMISSIONS):
+            db.execute("INSERT INTO submissions VALUES (NULL, ?)", [json.dumps({"id": str(number), "edit": "x" * 800})])
+            db.execute("INSERT INTO verdicts VALUES (NULL, ?, '0', 0, '[]', 'worse', 'behind', 0)", [str(number)])
+
+
+def timed(*arguments: str) -> tuple[float, bytes]:
+    began = time.perf_counter()
+    printed = subprocess.check_output([sys.executable, *arguments], input=b'{"session_id": "mine"}')
+    return time.perf_counter() - began, printed
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        root, hook, bare = Path(folder).resolve(), [], []
+        fill(root / "ledger.db")
+        for _ in range(REPEATS):
+            with switches.editing(root) as switch:
+                switch.enabled, switch.root, switch.ledger, switch.owner = (
+                    True,
+                    str(root),
+                    str(root / "ledger.db"),
+                    "mine",
+                )
+                switch.brief, switch.barren, switch.max_rounds, switch.max_spend = "x" * 7500, 0, REPEATS, 1
+            seconds, printed = timed("-P", "-m", HOOK, "claude", str(root))
+            assert json.loads(printed)["decision"] == "block"
+            hook.append(seconds)
+            bare.append(timed("-c", "pass")[0])
+    print(f"{1000 * median(hook):.0f} ms against {1000 * median(bare):.0f} ms: {median(hook) / median(bare):.1f} times")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+from nightloop.cli.main import main
+
+main()

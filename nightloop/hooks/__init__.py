@@ -1,0 +1,1 @@
+"""The stop hook, its clients, and the brief."""

@@ -1,0 +1,121 @@
+"""The brief: all that a fresh agent needs to carry on. The goal comes first, as clients cut long prompts."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from statistics import median, stdev
+
+from nightloop.models.parse import parse
+from nightloop.runs.config import CommandTask, Config
+from nightloop.runs.history import History
+from nightloop.runs.leaderboard import row
+from nightloop.runs.records import Ruling
+from nightloop.runs.space import is_number
+from nightloop.runs.units import format_duration
+from nightloop.runs.wording import figure, score_words, verdict_line
+from nightloop.search.locks import Groups, bound_paths
+
+MOST_BYTES = 7500
+LISTED, LEADERS, LINE, RECENT_TRIALS = 5, 10, 300, 500
+
+
+def brief(config: Config, history: History, groups: Groups, notes: Sequence[str]) -> str:
+    """The goal and the instructions are never cut. The rest loses lines from its longest list until all fits."""
+    sections = {
+        "Where it stands": list(_standing(config, history)),
+        "Last verdicts": [verdict_line(history, verdict) for verdict in history.verdicts[: -LISTED - 1 : -1]],
+        "Tried, and no better": list(_misses(history)),
+        "What the optimisers favour": list(_favourites(config, history)),
+        "Lock groups, to be changed together": list(_locks(history, groups)),
+        "Your notes, latest first": list(reversed(notes)),
+    }
+    for title, lines in sections.items():
+        longest = 5 * LINE if title in ("Where it stands", "Your notes, latest first") else LINE
+        sections[title] = [line[:longest] + "..." * (len(line) > longest) for line in map(_one_line, lines)]
+    while True:
+        body = ["\n- ".join([f"{title}:", *lines]) for title, lines in sections.items() if lines]
+        text = "\n\n".join([f"Goal: {config.goal}", *body, _how_to_submit(config)])
+        if len(text.encode(errors="replace")) <= MOST_BYTES or not body:
+            return text
+        max(sections.values(), key=lambda lines: len("".join(lines[1:]).encode(errors="replace")) + bool(lines)).pop()
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _standing(config: Config, history: History) -> Iterator[str]:
+    objective, champion, budget = history.objective, history.champion(), config.budget
+    if champion and (own := row(history, champion)):
+        yield f"Champion: {champion.name} ({champion.id}), {score_words(history, own)}."
+        if len(scores := history.scores(champion.id)) > 1:
+            yield f"Noise: {stdev(scores):.2g} from seed to seed. A smaller gain is seldom promoted."
+    else:
+        yield "No champion yet: the start candidates are running."
+    target = "" if config.target is None else f" The target is {figure(config.target)}."
+    yield f"{'Higher' if config.objective.maximize else 'Lower'} {config.objective.metric} is better.{target}"
+    each = format_duration(budget.trial) if budget.trial else budget.tokens and f"{budget.tokens:,} tokens"
+    limit = f" of {budget.trials}" if budget.trials else ""
+    yield f"{history.finished}{limit} trials have run." + (f" Each has {each}." if each else "")
+    if champion and champion.params:
+        yield f"Its parameters, which a submission gets too: {json.dumps(champion.params)}"
+    if champion and not (champion.code or objective.self_reported):
+        yield f"Its setting: {json.dumps(champion.setting)}"
+
+
+def _misses(history: History) -> Iterator[str]:
+    rulings = {verdict.challenger: verdict.ruling for verdict in history.verdicts}
+    lost = [one for one in history.submissions if not rulings.get(one.id, Ruling.BETTER).crowns]
+    for candidate in lost[: -2 * LISTED - 1 : -1]:
+        ruling = rulings[candidate.id]
+        yield f"{candidate.id}, {'being judged' if ruling is Ruling.OPEN else ruling}: {candidate.edit or 'no note'}"
+    recent = islice(reversed(history.trials.values()), RECENT_TRIALS)
+    failures = {(trial.reason or "")[:12]: trial for trial in reversed(list(recent)) if trial.at_fault}
+    for trial in islice(reversed(failures.values()), LISTED):
+        headline = (trial.reason or "").partition("\n")[0]
+        yield f"{trial.candidate}, {headline}; after {history.candidates[trial.candidate].edit or 'no edit'}"
+
+
+def _favourites(config: Config, history: History) -> Iterator[str]:
+    best = history.ranked()[:LEADERS]
+    if len(best) < 2:
+        return
+    if typical := [
+        f"{name} {_typical(one.params[name] for one in best if name in one.params)}" for name in config.space
+    ]:
+        yield f"Typical of the best {len(best)}: {', '.join(typical)}"
+    for step in [step for step in history.lineage(best[0]) if step.edit][: -LISTED - 1 : -1]:
+        yield f"On the way to the leader, {best[0].name}: {step.edit}"
+
+
+def _typical(values: Iterable[object]) -> str:
+    listed = list(values)
+    if listed and len(numbers := list(filter(is_number, listed))) == len(listed):
+        return f"{median(numbers):.3g}"
+    return next((value for value, _ in Counter(map(str, listed)).most_common(1)), "unused")
+
+
+def _locks(history: History, groups: Groups) -> Iterator[str]:
+    champion = history.champion()
+    bound = bound_paths(parse(champion.setting), groups) if champion and not champion.code else groups
+    for name in bound if history.objective.self_reported or (champion and not champion.code) else ():
+        yield f"{name}: {', '.join(groups[name].members)}"
+
+
+def _how_to_submit(config: Config) -> str:
+    if isinstance(task := config.task, CommandTask):
+        what = f"Edit the code that `{' '.join(task.run)[:LINE]}` runs, and submit the working tree, with no path."
+        what += " Your edits stay there whatever the verdict; `checkout champion` undoes them."
+        what += f" Never change {', '.join(task.protect)[:LINE]}." * bool(task.protect)
+    else:
+        what = (
+            "Write a setting (JSON like the champion's) or a Python file with `build(vocab_size)`, and submit its path."
+        )
+        what += " `check` validates a setting. A model that sees later tokens is rejected."
+    return (
+        f"How to submit: try one idea at a time. {what} Use the nightloop MCP tools (submit, wait, show, leaderboard, "
+        'check, checkout, note), or the commands: `nightloop submit [PATH] --note "the idea"`, `nightloop wait`, '
+        '`nightloop note "what to remember"`. Do not train it yourself: that would slow the timed trials. '
+        "Only a measured result ends the search, so saying that you are done does not."
+    )

@@ -1,0 +1,15 @@
+from nightloop.hooks.clients.base import Client, Payload
+
+
+class Claude(Client):
+    name = program = "claude"
+    hook_file, mcp_file = ".claude/settings.json", ".mcp.json"
+    approval = "trust this folder, and approve the nightloop MCP server"
+
+    def sent(self, payload: Payload) -> bool:
+        return "session_crons" in payload
+
+    def headless(self, prompt: str, session: str, dollars: float, extra: list[str]) -> list[str]:
+        limits = ["--permission-mode", "acceptEdits", "--allowedTools", "mcp__nightloop"]
+        limits += ["--max-budget-usd", f"{max(dollars, 0.01):.2f}"]
+        return ["-p", prompt, "--output-format", "json", *limits, *["--resume", session] * bool(session), *extra]

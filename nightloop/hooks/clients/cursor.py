@@ -1,0 +1,31 @@
+from nightloop.hooks.clients.base import HOOK_SECONDS, Client, Payload, text_at
+
+
+class Cursor(Client):
+    """Its hook is said not to fire in a headless run. The service then begins every round."""
+
+    name, program = "cursor", "cursor-agent"
+    hook_file, mcp_file = ".cursor/hooks.json", ".cursor/mcp.json"
+    event = "stop"
+    approval = "trust this workspace, approve the nightloop MCP server, and restart Cursor if the hook does not load"
+
+    def sent(self, payload: Payload) -> bool:
+        return "conversation_id" in payload
+
+    def headless(self, prompt: str, session: str, dollars: float, extra: list[str]) -> list[str]:
+        return ["-p", prompt, "--output-format", "json", "--trust", *["--resume", session] * bool(session), *extra]
+
+    def session(self, payload: Payload) -> str:
+        return text_at(payload, "conversation_id")
+
+    def finished_its_turn(self, payload: Payload) -> bool:
+        return super().finished_its_turn(payload) and payload.get("status") == "completed"  # it also fires on an abort
+
+    def block(self, text: str) -> dict[str, str]:
+        return {"followup_message": text}
+
+    def hook_entry(self, command: str) -> dict[str, object]:
+        return {"command": command, "timeout": HOOK_SECONDS, "loop_limit": None}  # its own limit is 5
+
+    def hook_preamble(self) -> dict[str, object]:
+        return {"version": 1}

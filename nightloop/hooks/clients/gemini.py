@@ -1,0 +1,21 @@
+from nightloop.hooks.clients.base import HOOK_SECONDS, Client, Payload
+
+
+class Gemini(Client):
+    name = program = "gemini"
+    hook_file = mcp_file = ".gemini/settings.json"
+    event = "AfterAgent"
+    approval = "trust this folder, and restart Gemini if it is open"
+
+    def sent(self, payload: Payload) -> bool:
+        return payload.get("hook_event_name") == self.event
+
+    def headless(self, prompt: str, session: str, dollars: float, extra: list[str]) -> list[str]:
+        resume = ["--resume", session] * bool(session)
+        return ["-o", "json", "--approval-mode", "auto_edit", *resume, *extra, "-p", prompt]
+
+    def hook_entry(self, command: str) -> dict[str, object]:
+        return {"hooks": [{"type": "command", "name": "nightloop", "command": command, "timeout": 1000 * HOOK_SECONDS}]}
+
+    def mcp_options(self) -> dict[str, object]:
+        return {"trust": True}  # or a headless run is not offered the tools

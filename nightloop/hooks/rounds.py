@@ -1,0 +1,57 @@
+"""Whether the goal is reissued once more. The hook and the service share these rules, and only the standard library."""
+
+import os
+import sqlite3
+import time
+from contextlib import closing, suppress
+
+from nightloop.runs.switch import Switch
+
+BARREN_ROUNDS = 3
+_PENDING = """
+SELECT count(*), total(json_extract(candidate, '$.id') NOT IN (SELECT challenger FROM verdicts WHERE ruling != 'open'))
+FROM submissions
+"""
+
+
+def count_submissions(ledger: str) -> tuple[int, int]:
+    """All, and those without a verdict. It reads no trial, so it is quick however many there are."""
+    os.stat(ledger)  # or connecting would make one
+    with closing(sqlite3.connect(ledger, timeout=5)) as db:
+        count, pending = db.execute(_PENDING).fetchone()
+    return count, int(pending)
+
+
+def used_up(switch: Switch) -> str:
+    if switch.rounds >= switch.max_rounds:
+        return f"the limit of {switch.max_rounds} rounds is reached"
+    return f"the limit of ${switch.max_spend:g} is reached" if switch.spent >= switch.max_spend else ""
+
+
+def begin_round(switch: Switch, submissions: int) -> str:
+    """Counts a round, or returns why there is none."""
+    if submissions != switch.submissions:
+        switch.submissions, switch.barren = submissions, 0
+    switch.retired = used_up(switch)
+    if switch.retired:
+        return switch.retired
+    if switch.barren >= BARREN_ROUNDS:
+        return f"{BARREN_ROUNDS} rounds brought no new submission; the next tick tries again"
+    switch.rounds, switch.barren, switch.round_began = switch.rounds + 1, switch.barren + 1, time.time()
+    return ""
+
+
+def prompt(switch: Switch, headless: bool) -> str:
+    waiting = (
+        "After you submit, end your turn: you will be resumed with the verdict."
+        if headless
+        else "After you submit, call `nightloop wait`, which blocks until the verdict."
+    )
+    return f"Round {switch.rounds} of {switch.max_rounds}, sent by nightloop. {waiting}\n\n{switch.brief}"
+
+
+def owner_shows_life(switch: Switch) -> bool:
+    seen = switch.owner_seen
+    with suppress(OSError, ValueError):
+        seen = max(seen, os.stat(switch.transcript).st_mtime)
+    return bool(switch.owner or switch.attach) and time.time() - seen < switch.patience

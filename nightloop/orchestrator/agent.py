@@ -1,0 +1,122 @@
+"""Headless rounds: one run of the agent at a time, under a deadline, resuming its conversation."""
+
+import os
+import re
+import secrets
+import subprocess
+import threading
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from nightloop.hooks import rounds
+from nightloop.hooks.clients import CLIENTS
+from nightloop.orchestrator.steward import write_brief
+from nightloop.reaper import keeping
+from nightloop.runs import switch as switches
+from nightloop.runs.config import Loop
+from nightloop.runs.ledger import open_ledger
+from nightloop.runs.switch import Switch
+from nightloop.runs.units import format_duration
+from nightloop.runs.workspace import open_workspace
+from nightloop.training.command.log import CappedLog, drain
+
+FIRST_DELAY, LONGEST_DELAY = 30, 4 * 3600
+FAILURES_TO_START_AFRESH = 3
+# Within a JSON string the quotes are escaped, so nothing that the model says can match these.
+_SESSION = re.compile(r'"(?:session_id|thread_id|sessionId)":\s*"(\w[\w.-]*)"')
+_COST = re.compile(r'"total_cost_usd":\s*([0-9]+(?:\.[0-9]+)?(?:[eE]-[0-9]+)?)')
+_ERROR = re.compile(r'"is_error":\s*true|"type":\s*"turn\.failed"')
+
+
+def agent_command(loop: Loop, switch: Switch) -> list[str]:
+    prompt = rounds.prompt(switch, headless=True).replace("\0", " ")
+    if isinstance(loop.agent, list):
+        return [word.replace("{prompt}", prompt) for word in loop.agent] + loop.args
+    client, session = CLIENTS[loop.agent or ""], switch.conversation
+    session = session if re.fullmatch(r"\w[\w.-]*", session) else ""
+    return [client.program, *client.headless(prompt, session, switch.max_spend - switch.spent, loop.args)]
+
+
+@dataclass
+class _Run:
+    process: "subprocess.Popen[bytes]"
+    reader: threading.Thread
+    log: CappedLog
+    submissions: int
+
+
+class Agent:
+    def __init__(self, root: Path, loop: Loop) -> None:
+        self._root, self._loop = root, loop
+        self._stack, self._due = ExitStack(), False
+        self._run: _Run | None = None
+
+    def tick(self) -> None:
+        if self._run is None:
+            self._due = True
+            with switches.editing(self._root) as switch:
+                switch.barren %= rounds.BARREN_ROUNDS
+
+    def poll(self, switch: Switch) -> None:
+        if self._run:
+            self._run.log.save()
+            late = time.time() - switch.round_began > self._loop.deadline
+            if late or self._run.process.poll() is not None:
+                self._finish(self._run, switch.ledger)
+        elif self._loop.agent and not switch.retired and not rounds.owner_shows_life(switch):
+            submissions, pending = rounds.count_submissions(switch.ledger)
+            wanted = self._due or submissions != switch.submissions or rounds.used_up(switch)
+            if wanted and not pending and time.time() >= switch.not_before:
+                self._start(submissions)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _start(self, submissions: int) -> None:
+        workspace = open_workspace(self._root)
+        with open_ledger(workspace.ledger) as ledger:
+            if not ledger.has_trials():  # its edits must not get into the search's first snapshot
+                return
+        write_brief(workspace)
+        with switches.editing(self._root) as switch:
+            refusal = rounds.begin_round(switch, submissions) if switch.enabled else "the loop is off"
+            switch.token, self._due = "" if refusal else secrets.token_hex(8), False
+        switches.log(self._root, f"agent: {refusal or f'round {switch.rounds} begins'}")
+        if refusal:
+            return
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "bufsize": 0}
+        environment = os.environ | {switches.AGENT_MARK: switch.token, "PWD": str(self._root)}
+        process = self._stack.enter_context(
+            keeping(agent_command(self._loop, switch), environment, cwd=self._root, **pipes)
+        )
+        log = CappedLog(Path(switches.path_in(self._root, "agent.log")))
+        self._run = _Run(process, drain(process.stdout, log.add), log, submissions)
+
+    def _finish(self, run: _Run, ledger: str) -> None:
+        if (status := run.process.poll()) is not None:
+            run.reader.join(5)
+        self._stack.close()
+        self._run, output = None, run.log.text()
+        run.log.save()
+        late = f"it was killed after {format_duration(self._loop.deadline)} (loop.deadline)"
+        failure = (
+            late if status is None else f"exit status {status}" if status else _ERROR.search(output) and "an error"
+        )
+        with switches.editing(self._root) as switch:
+            switch.token, switch.conversation = "", (_SESSION.findall(output) or [switch.conversation])[0]
+            switch.spent += float((_COST.findall(output) or [0])[-1])
+            switch.failures = switch.failures + 1 if failure else 0
+            if failure:
+                delay = min(min(FIRST_DELAY, self._loop.every) * 2 ** min(switch.failures - 1, 20), LONGEST_DELAY)
+                switch.not_before, switch.barren = time.time() + delay, max(0, switch.barren - 1)
+                if switch.failures % FAILURES_TO_START_AFRESH == 0:  # the conversation itself may be what is broken
+                    switch.conversation = ""
+        if failure:
+            last = "".join(run.log.last_lines()[-1:])
+            switches.log(self._root, f"agent: failed, {failure}: {last}; the next try is in {format_duration(delay)}")
+        else:
+            switches.log(self._root, "agent: its turn has ended")
+        productive = rounds.count_submissions(ledger)[0] != run.submissions
+        self._due = bool(failure) or productive

@@ -1,0 +1,170 @@
+"""Turning the loop on and off."""
+
+import os
+import shutil
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from filelock import FileLock
+
+from nightloop.errors import InputError, NightloopError
+from nightloop.hooks.clients import Client
+from nightloop.orchestrator import boot
+from nightloop.reaper import is_alive
+from nightloop.runs import switch as switches
+from nightloop.runs.ledger import open_ledger
+from nightloop.runs.switch import Switch
+from nightloop.runs.workspace import CONFIG_NAME, Workspace, enabled_copy, open_workspace, service_running
+
+REMEMBERED = (
+    *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LC_ALL", "TMPDIR", "XDG_CONFIG_HOME", "XDG_CACHE_HOME"),
+    *("VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "PYTHONPATH", "LD_LIBRARY_PATH", "HF_HOME"),
+    *("CUDA_HOME", "CUDA_VISIBLE_DEVICES", "CODEX_HOME", "CLAUDE_CONFIG_DIR", "GEMINI_CLI_HOME", "GROK_HOME"),
+)
+"""For after a reboot. None is a secret."""
+START_SECONDS, STOP_SECONDS = 30, 10
+
+
+def refuse_an_agent(what: str) -> None:
+    if switches.AGENT_MARK in os.environ:
+        raise InputError(f"{what} is for the user, not for the loop's own agent.")
+
+
+def control_lock(root: Path) -> FileLock:
+    return FileLock(switches.path_in(root, "control.lock"))
+
+
+def enable(root: Path, attach: Client | None, session: str, with_boot: bool) -> Workspace:
+    """Everything is checked first. A loop that is on already is restarted only if loop.yaml has changed."""
+    from nightloop.hooks.install import client_named, install
+    from nightloop.orchestrator.plan import search_plan
+    from nightloop.orchestrator.steward import write_brief
+    from nightloop.orchestrator.task import require_same_task
+
+    refuse_an_agent("`enable`")
+    workspace, text = Workspace(root), (root / CONFIG_NAME).read_bytes()
+    loop, was = workspace.config.loop, switches.read(root)
+    client = client_named(loop.agent) if isinstance(loop.agent, str) else None
+    if loop.agent and not _is_program(program := client.program if client else loop.agent[0], root):
+        raise workspace.file.error(("loop", "agent"), f"{program} is not on the PATH. Install it, or write null.")
+    workspace.create_storage()
+    with open_ledger(workspace.ledger, create=True) as ledger:
+        require_same_task(workspace, ledger.history(), ledger.facts())
+    search_plan(workspace)
+    if workspace.engine_running() and not _process(was.engine_pid, root, "engine"):
+        raise NightloopError("The search is running in the foreground. Stop it there with Ctrl-C, then enable.")
+    for wanted in filter(None, (client, attach)):
+        install(wanted, root)
+
+    with switches.editing(root):
+        pass  # makes the folder that the lock is in
+    with control_lock(root):
+        if not (switches.read(root).enabled and enabled_copy(root).read_bytes() == text):
+            _stop(root, "it is being restarted")
+            enabled_copy(root).touch(0o600)
+            with enabled_copy(root).open("wb") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+        brief = write_brief(workspace)
+        with switches.editing(root) as switch:
+            _turn_on(switch, workspace, attach, session)
+            switch.brief, switch.brief_stamp = brief, workspace.stamp
+        switches.log(root, "on")
+        start_service(root)
+        if not with_boot:
+            boot.unregister(root, switch.boot)
+        registered = boot.register(root) if with_boot else (None, "it will not start by itself: run `nightloop resume`")
+        with switches.editing(root) as switch:
+            switch.boot, switch.boot_note = registered
+        remove_boot_service(root)  # if the search has ended already
+    return open_workspace(root)
+
+
+def _is_program(name: str, root: Path) -> bool:
+    return bool(shutil.which(root / name if os.sep in name else name))
+
+
+def _turn_on(switch: Switch, workspace: Workspace, attach: Client | None, session: str) -> None:
+    loop = workspace.config.loop
+    if switch.ledger != str(workspace.ledger):  # rounds and spend belong to a search
+        switch.rounds, switch.spent, switch.conversation = 0, 0.0, ""
+    if attach or session or not switch.enabled:
+        switch.attach, switch.owner, switch.transcript = attach.name if attach else "", session, ""
+        switch.owner_seen = time.time()
+    switch.enabled, switch.why, switch.root, switch.ledger = True, "", str(workspace.root), str(workspace.ledger)
+    switch.environment = {name: os.environ[name] for name in REMEMBERED if name in os.environ}
+    switch.max_rounds, switch.max_spend, switch.patience = loop.max_rounds, loop.max_spend, loop.every
+    switch.headless, switch.retired, switch.last_stop = bool(loop.agent), "", None
+    switch.barren = switch.reminders = switch.failures = 0
+    switch.not_before = 0.0
+
+
+def start_service(root: Path) -> None:
+    if service_running(root):
+        return
+    with Path(switches.path_in(root, "loop.log")).open("ab") as log:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        detached = getattr(subprocess, "DETACHED_PROCESS", 0)
+        service = psutil.Popen(
+            boot.service_command(root), cwd=root, start_new_session=True, creationflags=detached, **streams
+        )
+    deadline = time.monotonic() + START_SECONDS
+    while not service_running(root) and switches.read(root).enabled:
+        if service.poll() or time.monotonic() > deadline:
+            raise NightloopError("The service did not start. See `nightloop logs`.")
+        time.sleep(0.05)
+
+
+def disable(root: Path) -> bool:
+    """Returns whether it was on. The switch comes first, so whatever is not stopped here stops by itself."""
+    was_on = switches.read(root).enabled
+    if Path(switches.path_in(root, "")).is_dir():
+        switches.switch_off(root, "it was disabled")
+        with control_lock(root):
+            _stop(root, "it was disabled")
+            remove_boot_service(root)
+    return was_on
+
+
+def _stop(root: Path, why: str) -> None:
+    switches.switch_off(root, why)
+    switch = switches.read(root)
+    ours = list(
+        filter(None, [_process(switch.service_pid, root, "service"), _process(switch.engine_pid, root, "engine")])
+    )
+    family = list(ours)
+    for process in ours:
+        with suppress(psutil.Error):
+            family += process.children(recursive=True)
+            process.terminate()
+    for patience in (STOP_SECONDS, 1):
+        deadline = time.monotonic() + patience
+        while (family := list(filter(is_alive, family))) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        for process in family:
+            with suppress(psutil.Error):
+                process.kill()
+
+
+def _process(pid: int, root: Path, role: str) -> psutil.Process | None:
+    """After a reboot the number may be somebody else's."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        if pid and process.cmdline()[1:7] == [*switches.PROGRAM, "-C", str(root), role]:
+            return process
+    return None
+
+
+def remove_boot_service(root: Path) -> None:
+    switch = switches.read(root)
+    if switch.boot and not switch.enabled:
+        try:
+            boot.unregister(root, switch.boot)
+        except NightloopError as error:
+            raise NightloopError(f"The loop is off, but its idle boot service is still registered: {error}.") from None
+        with switches.editing(root) as switch:
+            switch.boot, switch.boot_note = None, ""

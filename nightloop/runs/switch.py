@@ -1,0 +1,136 @@
+"""The loop's switch, and what the service, the engine and the stop hook tell each other.
+
+It has one place in a workspace, whatever loop.yaml says, so that a broken or edited file cannot hide it from `disable`.
+The hook imports this, so it imports little.
+"""
+
+import json
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+
+FORMAT = 1
+FOLDER = ".nightloop"
+AGENT_MARK = "NIGHTLOOP_AGENT_RUN"
+"""In the environment of an agent that the service started."""
+PROGRAM = ("-P", "-m", "nightloop")
+Folder = str | os.PathLike[str]
+
+
+class Switch:
+    format = FORMAT
+    enabled = False
+    why = "it has not been enabled"
+    root = ""
+    ledger = ""
+    environment: dict[str, str] | None = None
+    boot: str | None = None
+    """The service manager that has our boot service."""
+    boot_note = ""
+    service_pid = engine_pid = 0
+    next_tick = 0.0
+
+    brief = ""
+    brief_stamp = ""
+    """Of the loop.yaml that the brief has its goal from."""
+    rounds = max_rounds = 0
+    spent = max_spend = 0.0
+    submissions = 0
+    """As many as there were when the last round began."""
+    barren = 0
+    """Rounds since the last new one."""
+    round_began = 0.0
+    retired = ""
+    """Why there will be no more rounds."""
+
+    headless = False
+    """Whether the service has an agent to start."""
+    token = ""
+    """Of the headless run in progress."""
+    conversation = bound_token = ""
+    failures = 0
+    not_before = 0.0
+
+    attach = ""
+    """The client whose next conversation to stop becomes the owner."""
+    owner = transcript = ""
+    owner_seen = 0.0
+    patience = 0.0
+    """For how long a sign of life counts."""
+    reminders = 0
+
+    hook_fired = hook_released = 0.0
+    release_reason = ""
+    last_stop: tuple[str, list[str], str] | None = None
+    """A session, the hook entries that have reported this stop, and what they were told."""
+
+
+def path_in(root: Folder, name: str) -> str:
+    return os.path.join(root, FOLDER, name)
+
+
+def stamp_of_config(root: Folder) -> str:
+    with suppress(OSError):
+        status = os.stat(os.path.join(root, "loop.yaml"))
+        return f"{status.st_mtime_ns} {status.st_size}"
+    return ""
+
+
+def read(root: Folder) -> Switch:
+    if not os.path.exists(path_in(root, "loop.db")):
+        return Switch()
+    with closing(sqlite3.connect(path_in(root, "loop.db"), timeout=10)) as db:
+        return _load(db, root)
+
+
+@contextmanager
+def editing(root: Folder) -> Iterator[Switch]:
+    """One transaction."""
+    if not os.path.isdir(path_in(root, "")):
+        os.mkdir(path_in(root, ""))
+        with open(path_in(root, ".gitignore"), "w") as file:
+            file.write("*\n")
+    if read(root).why is _DAMAGED:
+        os.remove(path_in(root, "loop.db"))
+    with closing(sqlite3.connect(path_in(root, "loop.db"), timeout=10)) as db, db:
+        db.execute("BEGIN IMMEDIATE")
+        db.execute("CREATE TABLE IF NOT EXISTS switch (id INTEGER PRIMARY KEY, state TEXT NOT NULL)")
+        switch = _load(db, root)
+        before = json.dumps(vars(switch))
+        yield switch
+        if (after := json.dumps(vars(switch) | {"format": switch.format})) != before:
+            db.execute("INSERT OR REPLACE INTO switch VALUES (1, ?)", (after,))
+
+
+_DAMAGED = "its state file is damaged"
+
+
+def _load(db: sqlite3.Connection, root: Folder) -> Switch:
+    switch = Switch()
+    try:
+        if db.execute("SELECT 1 FROM sqlite_master").fetchone():
+            vars(switch).update(*(json.loads(state) for [state] in db.execute("SELECT state FROM switch")))
+    except sqlite3.OperationalError:
+        raise
+    except (sqlite3.DatabaseError, ValueError):
+        switch.why = _DAMAGED
+    if switch.format > FORMAT:
+        raise OSError(f"{path_in(root, 'loop.db')} was written by a newer nightloop. Upgrade to open it.")
+    if switch.root and switch.root != os.path.realpath(root):  # its processes and boot service are the original's
+        switch = Switch()
+        switch.why = "the workspace has been moved or copied"
+    return switch
+
+
+def switch_off(root: Folder, why: str) -> None:
+    with editing(root) as switch:
+        if switch.enabled:
+            switch.enabled, switch.why = False, why
+            log(root, f"off: {why}")
+
+
+def log(root: Folder, line: str) -> None:
+    with suppress(OSError), open(path_in(root, "loop.log"), "a", encoding="utf-8", errors="replace") as file:
+        file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}\n")

@@ -1,0 +1,76 @@
+"""The real service and engine."""
+
+import shlex
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+
+from nightloop.runs import switch as switches
+from tests.loop.project import ENDLESS, processes_of, project
+from tests.support import history_of, nightloop, report, until
+
+AGENT = """
+import pathlib, subprocess, sys
+with open(pathlib.Path.home() / "prompts", "a") as file:
+    print(repr(sys.argv[1]), file=file)
+pathlib.Path("lib.py").write_text("BONUS = 1")
+subprocess.run(["nightloop", "submit"], check=True)
+"""
+
+
+def progress(root, more=2):
+    before = history_of(root).finished
+    until(lambda: history_of(root).finished >= before + more)
+
+
+def test_it_goes_on_through_a_crash_and_a_reboot_until_it_is_disabled(root, home, monkeypatch):
+    monkeypatch.setenv("SECRET_KEY", "hunter2")
+    (home / "bin/my-python").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+    (home / "bin/my-python").chmod(0o755)
+    project(root, **ENDLESS | {"task": ENDLESS["task"] | {"run": "my-python train.py"}}, budget={"total": "2h"})
+    assert all(part in nightloop(root, "enable").stdout for part in ("2h", "about ", "systemd"))
+    progress(root)
+    assert "systemd-inhibit --what=idle" in (home / "calls").read_text()
+    assert "The loop is on" in nightloop(root, "run", status=2).stderr
+    status = report(root, "status")
+    assert (status["enabled"], status["running"], status["loop"]["service"]) == (True, True, True)
+
+    psutil.Process(first := switches.read(root).engine_pid).kill()
+    until(lambda: switches.read(root).engine_pid != first)
+    progress(root)
+
+    while processes := processes_of(home):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    assert "its service is not running" in nightloop(root, "status").stdout
+    finished = {trial.id: trial for trial in history_of(root).trials.values() if trial.state.finished}
+    [unit] = (home / ".config/systemd/user").iterdir()
+    command = shlex.split(unit.read_text().partition("ExecStart=")[2].partition("\n")[0].replace("%%", "%"))
+    with subprocess.Popen(command, env={}, cwd="/") as service:
+        try:
+            progress(root)
+        finally:
+            nightloop(root, "disable")
+    assert (service.returncode, processes_of(home), unit.exists()) == (0, [], False)
+    trials = history_of(root).trials
+    assert finished.items() <= trials.items()
+    assert all(trial.score for trial in trials.values() if trial.state.finished)
+    assert not any(b"hunter2" in path.read_bytes() for path in (root / ".nightloop").iterdir())
+
+    subprocess.run(command, env={}, check=True, timeout=60)
+    assert (processes_of(home), report(root, "status")["enabled"]) == ([], False)
+
+
+def test_an_agent_of_your_own_reaches_the_target_and_the_loop_ends_by_itself(root, home):
+    (home / "agent.py").write_text(AGENT)
+    loop = {"agent": [sys.executable, str(home / "agent.py"), "{prompt}"]}
+    nightloop(project(root, target=1.5, loop=loop), "enable")
+    until(lambda: not switches.read(root).enabled and not processes_of(home))
+    status = report(root, "status")
+    assert (status["loop"]["why"], status["promotions"]) == ("the target of 1.5 is reached", 1)
+    assert (status["loop"]["boot"], list((home / ".config/systemd/user").iterdir())) == (None, [])
+    assert "Round 1 of 100" in (home / "prompts").read_text()
+    assert "replaces train" in nightloop(root, "logs").stdout
