@@ -91,12 +91,16 @@ def _save(path: Path, text: str, root: Path) -> None:
     draft.replace(real)
 
 
-def _at(document: Any, place: jsonc.Place, kind: type) -> Any:
-    for depth in range(len(place) + 1):
-        if not isinstance(document, kind if depth == len(place) else dict):
-            raise ValueError(f"{'.'.join(map(str, place[:depth])) or 'it'} is not of the kind that the client expects")
-        if depth < len(place) and (document := document.get(place[depth], ...)) is ...:
-            return kind()
+def _at(document: Any, place: list[str], kind: type) -> Any:
+    """An empty one if it is missing."""
+    for depth, wanted in enumerate([dict] * len(place) + [kind]):
+        if not isinstance(document, wanted):
+            raise ValueError(f"{'.'.join(place[:depth]) or 'it'} is not of the kind that the client expects")
+        if depth < len(place):
+            holder: Any = document
+            if place[depth] not in holder:
+                return kind()
+            document = holder[place[depth]]
     return document
 
 
@@ -131,7 +135,8 @@ def _our_hooks(text: str, client: Client) -> Iterator[list[str | int]]:
         if ours(entry) or (isinstance(handlers, list) and handlers and all(map(ours, handlers))):
             yield ["hooks", client.event, index]
         elif isinstance(handlers, list):
-            yield from (["hooks", client.event, index, "hooks", at] for at, one in enumerate(handlers) if ours(one))
+            for at in (at for at, one in enumerate(handlers) if ours(one)):
+                yield ["hooks", client.event, index, "hooks", at]
 
 
 def _without_hook(text: str, client: Client) -> str:

@@ -42,7 +42,7 @@ def enable(root: Path, attach: Client | None, session: str, with_boot: bool) -> 
     from nightloop.hooks.install import client_named, install
     from nightloop.orchestrator.plan import search_plan
     from nightloop.orchestrator.steward import write_brief
-    from nightloop.orchestrator.task import require_same_task
+    from nightloop.orchestrator.task import check_inputs, require_same_task
 
     refuse_an_agent("`enable`")
     workspace, text = Workspace(root), (root / CONFIG_NAME).read_bytes()
@@ -53,6 +53,7 @@ def enable(root: Path, attach: Client | None, session: str, with_boot: bool) -> 
     workspace.create_storage()
     with open_ledger(workspace.ledger, create=True) as ledger:
         require_same_task(workspace, ledger.history(), ledger.facts())
+    check_inputs(workspace)
     search_plan(workspace)
     if workspace.engine_running() and not _process(was.engine_pid, root, "engine"):
         raise NightloopError("The search is running in the foreground. Stop it there with Ctrl-C, then enable.")

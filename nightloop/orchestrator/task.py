@@ -3,6 +3,7 @@
 import os
 import uuid
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from nightloop.errors import InputError
@@ -103,8 +104,10 @@ def open_task(workspace: Workspace, ledger: Ledger, report: Report, split: str =
     news: dict[str, Any] = {"objective": asdict(config.objective), "fingerprint": recorded | _fingerprint(workspace)}
     news["search_id"] = facts.get("search_id") or uuid.uuid4().hex
     if isinstance(config.task, CommandTask):
-        report("Sealing the protected files")
-        seals = facts["seals"] if recorded else workspace.store.put_table(present_seals(workspace, {}, required=True))
+        if not recorded:
+            check_inputs(workspace)
+            report("Sealing the protected files")
+        seals = facts["seals"] if recorded else workspace.store.put_table(present_seals(workspace, {}))
         ledger.note(news | {"seals": seals, "parameters": sorted({*facts.get("parameters", ()), *config.space})})
         return ReadyCommand(workspace, config.task, workspace.tree, seals, TrialBudget(config.budget.trial))
 
@@ -121,15 +124,27 @@ def open_task(workspace: Workspace, ledger: Ledger, report: Report, split: str =
     return task
 
 
-def present_seals(workspace: Workspace, known: Seals, required: bool = False) -> dict[str, Seal]:
-    task, names = workspace.config.task, set[str]()
+def check_inputs(workspace: Workspace) -> None:
+    """That the files which loop.yaml names are there. Nothing is read or fetched."""
+    task, root = workspace.config.task, workspace.root
+    if isinstance(task, CommandTask):
+        for index, pattern in enumerate(task.protect):
+            if not any(files_under(root, pattern, workspace.storage)):
+                raise workspace.file.error(("task", "protect", index), f"no file matches {pattern}. Check the path.")
+    elif own := [entry for entry in task.data if not is_named(entry)]:
+        try:
+            find_sources(own, root, workspace.storage, workspace.downloads, lambda text: None)
+        except InputError as error:
+            raise workspace.file.error(("task", "data"), str(error)) from None
+
+
+def present_seals(workspace: Workspace, known: Seals) -> dict[str, Seal]:
+    """A name that leaves the tree is made a full path, as it means nothing from a trial's folder."""
+    task, root, top = workspace.config.task, workspace.root, workspace.tree.root
     assert isinstance(task, CommandTask)
-    for index, pattern in enumerate(task.protect):
-        found = set(files_under(workspace.root, pattern, workspace.storage))
-        if required and not found:
-            raise workspace.file.error(("task", "protect", index), f"no file matches {pattern}. Check the path.")
-        names |= found
-    return seal(workspace.root, names, known)
+    names = {name for pattern in task.protect for name in files_under(root, pattern, workspace.storage)}
+    paths = {name: Path(os.path.normpath(root / name)) for name in names}
+    return seal(root, (name if path.is_relative_to(top) else str(path) for name, path in paths.items()), known)
 
 
 def require_same_task(workspace: Workspace, history: History, facts: dict[str, Any]) -> dict[str, Any]:

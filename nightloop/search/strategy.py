@@ -29,10 +29,8 @@ def propose(situation: Situation) -> Proposal | None:
         return rerun(situation) or proposer(situation) or rerun(situation, idle=True)
     # Under `none` nothing is rerun until there is something to decide.
     history = situation.history
-    undecided = (
-        history.tests or history.promotions or history.leader() is not history.champion() or target_in_sight(situation)
-    )
-    return rerun(situation, idle=True) if undecided else None
+    contested = history.tests or history.promotions or history.leader() is not history.champion()
+    return rerun(situation, idle=True) if contested or target_in_sight(situation) else None
 
 
 def owed(situation: Situation) -> Proposal | None:

@@ -49,9 +49,8 @@ def _decide(history: History, verdict: Verdict) -> tuple[Ruling, str] | None:
     if foul := history.fouls.get(verdict.challenger):
         return Ruling.REJECTED, foul.reason or ""
     if verdict.champion in history.fouls or history.objective.exact:
-        return Ruling.TIE, "the test was called off, as " + (
-            "the champion was rejected" if history.title is None else "no seed matters"
-        )
+        cause = "no seed matters" if history.title else "the champion was rejected"
+        return Ruling.TIE, f"the test was called off, as {cause}"
     for number, (challenger, champion) in enumerate(pairs(history, verdict), 1):
         if challenger and challenger.at_fault:
             return Ruling.FAILED, f"it failed on seed {challenger.seed}: {challenger.reason}"

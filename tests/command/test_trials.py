@@ -136,6 +136,11 @@ def test_a_run_that_changes_a_protected_file_is_rejected(tmp_path):
     assert trial.reason == "foul play: the protected file data/val.txt was changed while it ran"
 
 
+def test_a_protected_file_may_lie_outside_the_tree(tmp_path):
+    (tmp_path / "labels").write_text("true")
+    assert first_trial(make_project(tmp_path / "project", SEEDED, task={"protect": "../labels"})).score == 1
+
+
 def test_protected_data_that_changes_under_a_search_stops_it_and_blames_no_candidate(tmp_path):
     make_project(tmp_path, SEEDED, {".gitignore": "data", "data/val.txt": "hard"}, task={"protect": "data/*.txt"})
     first_trial(tmp_path)

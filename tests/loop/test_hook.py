@@ -77,6 +77,21 @@ def test_one_stop_that_reaches_us_through_three_files_is_one_round(looping, cli)
     assert status(looping, cli)["rounds"] == 2
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"loop": {"agent": ["no-such-agent", "{prompt}"]}}, "loop.agent: no-such-agent is not on the PATH"),
+        ({"loop": {"agent": "cladue"}}, "Did you mean claude"),
+        ({"task": {"data": "nowhere/"}}, "task.data: nothing matches"),
+        ({"task": {"start": "lama"}}, "is no anchor"),
+    ],
+)
+def test_a_mistake_is_met_before_the_user_walks_away(root, cli, changes, message):
+    with pytest.raises(InputError, match=message):
+        cli(make_workspace(root, **changes), "enable")
+    assert not switches.read(root).enabled
+
+
 def test_simultaneous_hooks_agree_on_one_owner(root, cli):
     cli(project(root), "enable", "--attach", "claude", "--no-boot")
     with ThreadPoolExecutor(12) as pool:

@@ -92,6 +92,15 @@ def test_a_single_step_is_too_little_to_learn_from_but_no_divergence(job, width)
     assert run(job)[1].state is State.DONE
 
 
+def test_a_starved_trial_is_given_up_while_it_may_be_rerun_and_else_scored_with_a_remark(job, monkeypatch):
+    monkeypatch.setattr(LocalLearner, "cpu_seconds", lambda self: 0.0)
+    monkeypatch.setattr("nightloop.training.watch.LEAST_SECONDS", 0.1)
+    job = replace(job, budget=TrialBudget(seconds=1))
+    (_, early), (_, last) = run(replace(job, may_rerun=True)), run(job)
+    assert (early.machine_fault, early.score, last.state) == (True, None, State.DONE)
+    assert early.reason[:14] == last.reason[:14] == "starved of CPU"
+
+
 def test_too_large_a_model_is_refused_before_it_is_built(job, monkeypatch):
     monkeypatch.setattr(trial, "build", lambda setting: pytest.fail("it was built"))
     _, outcome = run(replace(job, model=stack(depth=64, d_model=65536, vocab_size=300)))
