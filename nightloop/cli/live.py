@@ -46,7 +46,8 @@ class LiveDisplay:
             each = format_duration(budget.seconds) if budget.seconds else budget.tokens and f"{budget.tokens:,} tokens"
             device = hardware["device"] + (f" ({hardware['precision']})" if "precision" in hardware else "")
             self._say(f"{engine.config.name}: {engine.config.goal}", style="bold")
-            self._say(f"{len(workers)} x {device}, {f'{each} a trial' if each else 'no deadline'}. Ctrl-C stops.")
+            pace, hint = f"{each} a trial" if each else "no deadline", " Ctrl-C stops." * self._live.console.is_terminal
+            self._say(f"{len(workers)} x {device}, {pace}.{hint}")
         for trial in finished:
             self._say(*_result(engine, trial))
         closed = [verdict for verdict in engine.history.verdicts if verdict.ruling is not Ruling.OPEN]

@@ -56,7 +56,8 @@ def enable(
             "Reboot": switch.boot_note,
         }
     )
-    for own in dict.fromkeys(filter(None, [client, isinstance(loop.agent, str) and client_named(loop.agent)])):
+    headless = client_named(loop.agent) if isinstance(loop.agent, str) else None
+    for own in dict.fromkeys(filter(None, [client, headless])):
         say(f"\nIn {own.name}, once: {own.approval}.")
     if client:
         say(f"Then open {client.name} in {workspace.root}, and type:\n  {FIRST_PROMPT}")

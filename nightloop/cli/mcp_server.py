@@ -14,7 +14,7 @@ from mcp_types import ToolAnnotations
 from nightloop.cli.candidates import candidate_json
 from nightloop.errors import InputError, NightloopError
 from nightloop.models.describe import summary
-from nightloop.models.files import load, read_document
+from nightloop.models.files import read_document
 from nightloop.models.parse import parse
 from nightloop.orchestrator import intake
 from nightloop.orchestrator.steward import write_brief
@@ -75,9 +75,8 @@ def server_for(root: Path) -> MCPServer:
         """Validate a setting, from a file or given here, and get its id and size. It costs no trial."""
         task = open_workspace(root).config.lm
         options = {"vocab_size": task.vocab_size, "context": task.context}
-        if setting is not None:
-            return summary(setting, parse(setting, **options))
-        return summary(read_document(inside(path)), load(inside(path), **options))
+        document: Any = read_document(inside(path)) if setting is None else setting
+        return summary(document, parse(document, **options))
 
     @tool(read_only=False)
     def submit(path: str = "", note: str = "") -> object:

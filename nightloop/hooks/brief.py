@@ -109,10 +109,8 @@ def _how_to_submit(config: Config) -> str:
         what += " Your edits stay there whatever the verdict; `checkout champion` undoes them."
         what += f" Never change {', '.join(task.protect)[:LINE]}." * bool(task.protect)
     else:
-        what = (
-            "Write a setting (JSON like the champion's) or a Python file with `build(vocab_size)`, and submit its path."
-        )
-        what += " `check` validates a setting. A model that sees later tokens is rejected."
+        what = "Write a setting (JSON) or a Python file with `build(vocab_size)`, and submit its path."
+        what += " `checkout champion` gives you one to start from. A model that sees later tokens is rejected."
     return (
         f"How to submit: try one idea at a time. {what} Use the nightloop MCP tools (submit, wait, show, leaderboard, "
         'check, checkout, note), or the commands: `nightloop submit [PATH] --note "the idea"`, `nightloop wait`, '

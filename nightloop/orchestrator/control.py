@@ -6,6 +6,7 @@ import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 from filelock import FileLock
@@ -108,7 +109,7 @@ def start_service(root: Path) -> None:
     if service_running(root):
         return
     with Path(switches.path_in(root, "loop.log")).open("ab") as log:
-        streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
         detached = getattr(subprocess, "DETACHED_PROCESS", 0)
         service = psutil.Popen(
             boot.service_command(root), cwd=root, start_new_session=True, creationflags=detached, **streams

@@ -2,6 +2,7 @@
 
 import math
 import time
+from functools import partial
 from pathlib import Path
 
 from nightloop.errors import InputError, NightloopError
@@ -36,7 +37,7 @@ def run_engine(root: Path, display: Display) -> None:
         return
     try:
         plan = search_plan(open_workspace(root))
-        with staying_awake():
+        with staying_awake(partial(switches.log, root)):
             ending = run_search(plan, display, None, None, _Steward(plan).stop_reason)
     except InputError as error:  # another try would end the same way
         switches.switch_off(root, str(error).removesuffix("."))

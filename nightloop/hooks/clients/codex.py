@@ -1,5 +1,8 @@
+import json
+import sys
+
 from nightloop.hooks.clients.base import Client, Payload
-from nightloop.runs.switch import AGENT_MARK
+from nightloop.runs.switch import AGENT_MARK, PROGRAM
 
 
 class Codex(Client):
@@ -11,8 +14,12 @@ class Codex(Client):
         return "turn_id" in payload
 
     def headless(self, prompt: str, session: str, dollars: float, extra: list[str]) -> list[str]:
-        options = ["--json", "--sandbox", "workspace-write", "--skip-git-repo-check", *extra]
-        return ["exec", *options, *["resume", session] * bool(session), prompt]
+        # Unless a server is required, a turn begins without its tools. In the project's file that could break Codex.
+        server = {"command": sys.executable, "args": [*PROGRAM, "mcp"], "required": True} | self.mcp_options()
+        options = ["--json", "--sandbox", "workspace-write", "--skip-git-repo-check"]
+        for key, value in server.items():
+            options += ["-c", f"mcp_servers.nightloop.{key}={json.dumps(value, ensure_ascii=False)}"]
+        return ["exec", *options, *extra, *["resume", session] * bool(session), prompt]
 
     def mcp_options(self) -> dict[str, object]:
         """Headless, it cancels a call that would need approval. It hands a server only the variables named."""
