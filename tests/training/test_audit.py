@@ -90,6 +90,8 @@ def test_rounding_is_no_cheating(run, precision, model):
 @PRECISIONS
 @pytest.mark.parametrize("name", ANCHORS)
 def test_no_anchor_raises_a_false_alarm(run, precision, name):
+    if precision == torch.bfloat16 and not Hardware.take(threads=1).is_bf16:
+        pytest.skip("this processor emulates bf16, which takes minutes, and no trial here would use it")
     setting = canonical(load(ANCHORS[name].path, vocab_size=300))
     outcome = run(setting, precision, probes=4, rescored=6, tokens=800)
     assert (outcome.state, outcome.reason) == (State.DONE, None)
