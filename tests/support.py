@@ -6,15 +6,19 @@ import random
 import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
 import pytest
 import yaml
 
+from nightloop.connectome.graph import write_graph
+from nightloop.connectome.synthetic import synthetic
 from nightloop.runs.ledger import open_ledger
 from nightloop.runs.tracking import load_mlflow, tracking_uri
 from nightloop.runs.workspace import Workspace
@@ -42,10 +46,41 @@ def stack(*body, depth=2, loop=None, head=None, **root):
     return {"d_model": 16, **root, "forward": [{"layer_loop": layer_loop}, {"lm_head": head or {}}]}
 
 
+def mt_lnn(attention=None, liquid=None, workspace=None, coherence=None):
+    """A small one, with changes to each part's fields."""
+    attention = {"type": "mt_attention", "n_heads": 2, **(attention or {})}
+    liquid = {"type": "mt_lnn", "protofilaments": 3, "map_hidden_dim": 8, **(liquid or {})}
+    document = stack(attention, liquid, norm="pre_layer_norm", head={"norm": "layer_norm"})
+    document["forward"][1:1] = [{"workspace": {"ratio": 2, **(workspace or {})}}, {"coherence": coherence or {}}]
+    return document
+
+
 def shared_text(name):
     if not (SHARED_TEXT / name).exists():
         pytest.skip(f"the real text {name} is not beside this checkout")
     return SHARED_TEXT / name
+
+
+def shared_wiring(name):
+    if not (path := SHARED_TEXT.with_name("connectome") / name).exists():
+        pytest.skip(f"the real wiring {name} is not beside this checkout")
+    return path
+
+
+_GRAPHS = tempfile.TemporaryDirectory()
+SMALL_BRAIN = synthetic(400, 3000).about.sizes
+
+
+@cache
+def graph_file(*size):
+    """A generated graph. Without (neurons, edges), of the size that settings assume."""
+    write_graph(synthetic(*size), path := Path(_GRAPHS.name, f"{size}.graph"))
+    return path
+
+
+def graph_for(setting):
+    small = any(setting.root[name] == value for name, value in SMALL_BRAIN.items())
+    return (graph_file(400, 3000) if small else graph_file()) if setting.wired else None
 
 
 def program(name):

@@ -59,11 +59,14 @@ def compare(
     done = snapshot(plan.workspace)
     rows = results(done.history, entries, workspace.config.search.seed, seeds)
     if as_json:
-        print_json({"split": split, "baselines": done.facts.get("baselines"), "entries": list(map(asdict, rows))})
+        facts = {key: done.facts.get(key) for key in ("baselines", "wiring")}
+        print_json({"split": split, **facts, "entries": list(map(asdict, rows))})
     else:
         _print_results(rows, done.history.objective.metric)
         baselines = format_scores(done.facts.get("baselines", {}))
         say(f"Count baselines on the {split} split: {baselines}." if baselines else "Scores are self-reported.")
+        if wiring := done.facts.get("wiring"):
+            say(f"Wiring: {wiring}.")
     if ending.failed:
         raise NightloopError(
             f"The comparison is not complete. {next(row.failures for row in rows if row.failures)[-1]}."

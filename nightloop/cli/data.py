@@ -1,9 +1,8 @@
 """Corpora."""
 
 import typer
-from rich.text import Text
 
-from nightloop.cli.output import AsJson, format_scores, print_facts, print_json, print_table, progress_console, say
+from nightloop.cli.output import AsJson, format_scores, print_facts, print_json, print_table, say, working
 from nightloop.runs.workspace import open_workspace
 from nightloop.training.data.datasets import DATA_SETS
 
@@ -18,8 +17,8 @@ def prepare(context: typer.Context, as_json: AsJson = False) -> None:
     from nightloop.training.data.baselines import count_baselines
 
     workspace = open_workspace(context.obj)
-    with progress_console.status("Preparing") as spinner:
-        task = prepare_task(workspace, lambda text: spinner.update(Text(text)))
+    with working("Preparing") as report:
+        task = prepare_task(workspace, report)
         baselines = count_baselines(task.corpus, task.protocol)
     manifest = task.corpus.manifest
     if as_json:

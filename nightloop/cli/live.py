@@ -48,6 +48,8 @@ class LiveDisplay:
             self._say(f"{engine.config.name}: {engine.config.goal}", style="bold")
             pace, hint = f"{each} a trial" if each else "no deadline", " Ctrl-C stops." * self._live.console.is_terminal
             self._say(f"{len(workers)} x {device}, {pace}.{hint}")
+            if wiring := engine.facts.get("wiring"):
+                self._say(f"Wiring: {wiring}.")
         for trial in finished:
             self._say(*_result(engine, trial))
         closed = [verdict for verdict in engine.history.verdicts if verdict.ruling is not Ruling.OPEN]

@@ -8,7 +8,20 @@ from typing import Annotated
 
 import typer
 
-from nightloop.cli import agent, candidates, compare, data, doctor, loop, reports, search, settings, status, ui
+from nightloop.cli import (
+    agent,
+    candidates,
+    compare,
+    connectome,
+    data,
+    doctor,
+    loop,
+    reports,
+    search,
+    settings,
+    status,
+    ui,
+)
 from nightloop.cli.output import complain
 from nightloop.errors import InputError, NightloopError
 
@@ -26,7 +39,7 @@ def options(
     context.obj = folder
 
 
-for group in (search, loop, status, compare, reports, candidates, agent, ui, settings, data, doctor):
+for group in (search, loop, status, compare, reports, candidates, agent, ui, settings, data, connectome, doctor):
     app.add_typer(group.commands)
 
 

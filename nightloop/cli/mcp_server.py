@@ -73,10 +73,8 @@ def server_for(root: Path) -> MCPServer:
     @tool(read_only=True)
     def check(path: str = "", setting: dict[str, Any] | None = None) -> object:
         """Validate a setting, from a file or given here, and get its id and size. It costs no trial."""
-        task = open_workspace(root).config.lm
-        options = {"vocab_size": task.vocab_size, "context": task.context}
         document: Any = read_document(inside(path)) if setting is None else setting
-        return summary(document, parse(document, **options))
+        return summary(document, parse(document, **open_workspace(root).demands))
 
     @tool(read_only=False)
     def submit(path: str = "", note: str = "") -> object:

@@ -2,12 +2,14 @@
 
 import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
 
@@ -21,6 +23,13 @@ def say(text: str = "", style: str | None = None) -> None:
 
 def complain(text: str, style: str | None = "red") -> None:
     progress_console.print(text, style=style, soft_wrap=True)
+
+
+@contextmanager
+def working(text: str = "Working") -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal, and the function that changes its words."""
+    with progress_console.status(Text(text)) as spinner:
+        yield lambda news: spinner.update(Text(news))
 
 
 def print_json(value: object) -> None:

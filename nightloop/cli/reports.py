@@ -54,6 +54,8 @@ def print_leaderboard(search: Snapshot, top: int) -> None:
     baselines = format_scores(search.facts.get("baselines", {}))
     remark = "Scores are self-reported." if objective.self_reported else f"Count baselines: {baselines}."
     say(f"{remark} Showing {len(rows)} of {len(ranking.in_order(search.history))} candidates.")
+    if wiring := search.facts.get("wiring"):
+        say(f"Wiring: {wiring}.")
     if rows[0].standing is Standing.UNSEEDED:
         say("Every seed gave one score. Have the script use NIGHTLOOP_SEED, or set `task.deterministic: true`.")
     return None

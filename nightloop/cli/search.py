@@ -28,7 +28,9 @@ Duration = Annotated[str | None, typer.Option("--for", metavar="2h", help="Stop 
 @commands.command()
 def init(
     context: typer.Context,
-    template: Annotated[str | None, typer.Argument(help="q (the default), or command for your own program.")] = None,
+    template: Annotated[
+        str | None, typer.Argument(help="q (the default), fly, mt-lnn, or command for your own program.")
+    ] = None,
     sweep: Annotated[Path | None, typer.Option("--from", metavar="FILE", help="A Weights & Biases sweep.")] = None,
 ) -> None:
     """Write a commented loop.yaml."""

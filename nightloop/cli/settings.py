@@ -1,6 +1,7 @@
 """The setting language."""
 
 import json
+import shutil
 from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from nightloop.cli.output import AsJson, compact, print_facts, print_json, print_table, say
+from nightloop.connectome.about import SUFFIX, read_about
 from nightloop.errors import InputError
 from nightloop.models import export as exporter
 from nightloop.models.anchors import ANCHORS, setting_files
@@ -139,10 +141,21 @@ def export(
             save(load(anchor.path), context.obj / name / f"{anchor.name}.py", force)
         say(f"Wrote {len(ANCHORS)} files in {name}.")
     elif out:
-        save(_resolve(name, context.obj)[1], context.obj / out, force)
+        save(setting := _resolve(name, context.obj)[1], context.obj / out, force)
         say(f"Wrote {out}.")
+        if setting.wired and out.suffix.lower() == ".py":
+            _put_graph_beside(context.obj / out, context.obj)
     else:
         print(exporter.export(_resolve(name, context.obj)[1]), end="")
+
+
+def _put_graph_beside(file: Path, folder: Path) -> None:
+    root, target = find_root(folder), file.with_suffix(SUFFIX)
+    graph = Workspace(root).graph if root and Workspace(root).config.task.kind == "lm" else None
+    if graph and not target.exists():
+        shutil.copyfile(graph, target)
+    found = read_about(target).label if target.exists() else "put a graph file there, or set NIGHTLOOP_WIRING"
+    say(f"It reads its wiring from {target.name}: {found}.")
 
 
 @setting_commands.command()

@@ -37,6 +37,7 @@ def status(context: typer.Context, as_json: AsJson = False) -> None:
         report |= {"elapsed": elapsed, "stopped": stopped, "baselines": search.facts.get("baselines")}
         report |= {"champion": champion and asdict(champion), "leader": leader and asdict(leader)}
         report |= {"last_verdict": last and verdict_json(history, last), "walk": walk, "target": config.target}
+        report |= {"wiring": search.facts.get("wiring")}
         shown = ("why", "boot", "next_tick", "spent", "owner", "hook_fired", "hook_released", "release_reason")
         return print_json(
             report | {"loop": {key: getattr(switch, key) or None for key in shown} | {"service": serving}}
@@ -49,6 +50,7 @@ def status(context: typer.Context, as_json: AsJson = False) -> None:
             "Search": f"{config.name}, {'running' if search.running else idle}",
             "Loop": _loop_line(switch, serving),
             "Goal": config.goal,
+            "Wiring": search.facts.get("wiring"),
             "Champion": champion and f"{champion.name} ({champion.candidate}), {score_words(history, champion)}",
             "Leader": leader and f"{leader.name} ({leader.candidate}), {score_words(history, leader)}",
             "Verdict": last and verdict_line(history, last),

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from nightloop.models.fields import Values, without_defaults
-from nightloop.models.setting import Item, LayerLoop, Loop, Setting, TimeLoop
+from nightloop.models.setting import Item, LayerLoop, Loop, Operation, Setting, TimeLoop
 from nightloop.models.specs.frame import CACHE_SHARES, LM_HEAD, MAX_ITEMS, NORM, ROOT, WEIGHT_SHARES
 
 Json = dict[str, Any]
@@ -40,7 +40,7 @@ def canonical(setting: Setting) -> Json:
 
 
 def _norms_worth_stating(items: list[Item], inherited: str) -> list[str]:
-    used = {item.norm for item in items}
+    used = {item.norm for item in items if item.spec.slot != "operation"}
     return [*(norm for norm in NORM.domain if norm in used and norm != inherited), inherited]
 
 
@@ -49,6 +49,9 @@ def _norm(norm: str, inherited: str) -> Json:
 
 
 def _spell_loop(loop: Loop, root: Values, inherited: str) -> Iterator[Json]:
+    if isinstance(loop, Operation):
+        yield loop.expanded(root)
+        return
     if isinstance(loop, TimeLoop):
         yield {"time_loop": {"body": [item.stated(root) | _norm(item.norm, "none") for item in loop.items]}}
         return

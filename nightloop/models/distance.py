@@ -79,7 +79,7 @@ def _layers(setting: Setting) -> list[Facts]:
 def _sublayer_facts(position: Position, loop: Loop, back: dict[int, int]) -> Facts:
     item = position.item
     facts: Facts = {"type": item.type, "norm": item.norm, **item.values}
-    if not isinstance(loop, LayerLoop):
+    if not isinstance(loop, LayerLoop) or item.spec.slot not in WEIGHT_SHARES:
         return facts
     lenders = position.borrows | {"weights": loop.producer(WEIGHT_SHARES[item.spec.slot], position.layer)}
     facts |= {f"{name}_from": f"{back[layer]} back" for name, layer in lenders.items() if layer != position.layer}

@@ -102,7 +102,7 @@ class _Builder:
         if value not in self._assigned:
             self._assigned.add(value)
             text = self._use(value, 4, len(value.name) + 3)
-            comment = "" if text.endswith("()") else f"\n    # {value.path}\n"
+            comment = "" if text.endswith("()") and value.keywords else f"\n    # {value.path}\n"
             self.statements.append(f"{comment if self.statements else comment[1:]}    {value.name} = {text}")
         return value.name
 
@@ -150,7 +150,8 @@ def _library() -> tuple[dict[str, _Definition], dict[str, tuple[str, str]]]:
                     imports |= {alias.asname or alias.name: (module, ast.unparse(alias)) for alias in node.names}
             elif isinstance(node, ast.ClassDef | ast.FunctionDef | ast.Assign):
                 name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else node.name
-                first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
+                kept = [one for one in getattr(node, "decorator_list", []) if not ast.unparse(one).startswith("tuned(")]
+                first = min(part.lineno for part in [node, *kept])
                 mentions = dict.fromkeys(part.id for part in ast.walk(node) if isinstance(part, ast.Name))
                 assert name not in definitions, f"two modules define {name}, and an export has one namespace"
                 definitions[name] = _Definition("\n".join(lines[first - 1 : node.end_lineno]), tuple(mentions))

@@ -77,9 +77,9 @@ class Integer(Field):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Integers(Field):
-    low: int
-    high: int
+class Numbers(Field):
+    low: float
+    high: float
     count: tuple[int, int]
     as_set: bool = False
     """Whether order and repeats mean nothing."""
@@ -87,7 +87,7 @@ class Integers(Field):
     def schema(self) -> dict[str, Any]:
         return {"type": "array", "items": self._entry.schema(), "minItems": self.count[0], "maxItems": self.count[1]}
 
-    def read(self, value: object, path: str) -> list[int]:
+    def read(self, value: object, path: str) -> list[Any]:
         if not isinstance(value, list) or not self.count[0] <= len(value) <= self.count[1]:
             count = " to ".join(map(str, sorted(set(self.count))))
             raise SettingError(path, f"{reprlib.repr(value)} is not allowed", f"List {count} numbers: {self.doc}.")
@@ -95,8 +95,14 @@ class Integers(Field):
         return sorted(set(entries)) if self.as_set else entries
 
     @property
-    def _entry(self) -> Integer:
-        return Integer(self.doc, low=self.low, high=self.high)
+    def _entry(self) -> Field:
+        return Number(self.doc, low=self.low, high=self.high)
+
+
+class Integers(Numbers):
+    @property
+    def _entry(self) -> Field:
+        return Integer(self.doc, low=int(self.low), high=int(self.high))
 
 
 @dataclass(frozen=True, kw_only=True)

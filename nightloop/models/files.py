@@ -7,18 +7,18 @@ from typing import Any
 from nightloop.errors import InputError
 from nightloop.models.canonical import canonical
 from nightloop.models.export import embedded_setting, export, format_json
-from nightloop.models.fields import SettingError
+from nightloop.models.fields import SettingError, Values
 from nightloop.models.parse import parse
 from nightloop.models.setting import Setting
 
 MAX_FILE_BYTES = 2**20
 
 
-def load(path: Path, *, vocab_size: int | None = None, context: int = 0) -> Setting:
+def load(path: Path, *, vocab_size: int | None = None, context: int = 0, wiring: Values | None = None) -> Setting:
     """Parse a setting file. Errors name it."""
     document = read_document(path)
     try:
-        return parse(document, vocab_size=vocab_size, context=context)
+        return parse(document, vocab_size=vocab_size, context=context, wiring=wiring)
     except SettingError as error:
         raise InputError(f"{path}: {error}") from None
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nightloop.models.fields import Values
-from nightloop.models.setting import Item, LayerLoop, Loop, TimeLoop
+from nightloop.models.setting import Item, LayerLoop, Loop
 from nightloop.models.specs.base import Shapes, inside, norm
 from nightloop.models.specs.frame import CACHE_SHARES, WEIGHT_SHARES
 
@@ -37,7 +37,7 @@ def matrices(position: Position, root: Values) -> dict[str, str]:
 
 
 def positions(loop: Loop, root: Values) -> list[Position]:
-    if isinstance(loop, TimeLoop):
+    if not isinstance(loop, LayerLoop):
         return [Position(item, number) for number, item in enumerate(loop.items, 1)]
     unrolled: list[Position] = []
     first_runs: dict[tuple[str, int], Position] = {}
@@ -59,7 +59,9 @@ def positions(loop: Loop, root: Values) -> list[Position]:
                 if owner is not position:
                     position.owners[name] = owner
         unrolled.append(position)
-    return unrolled
+        if "workspace" in loop.extras and number % len(loop.slots) == 0:
+            unrolled.append(Position(loop.extras["workspace"], layer))
+    return unrolled + [Position(item, loop.depth) for item in loop.extras.values() if item.spec.slot == "attachment"]
 
 
 def _route_caches(position: Position, loop: LayerLoop) -> None:

@@ -1,4 +1,4 @@
-"""Reading a layer_loop's selection table and a time_loop's cells."""
+"""Reading a layer_loop's selection table, a time_loop's cells, and the operations that stand alone."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,13 +6,14 @@ from dataclasses import replace
 from nightloop.models.fields import Choice, SettingError, Values, at, read_fields, read_list, read_object
 from nightloop.models.normalise import in_order_of_execution
 from nightloop.models.selectors import select
-from nightloop.models.setting import Item, LayerLoop, TimeLoop
+from nightloop.models.setting import Item, LayerLoop, Operation, TimeLoop
 from nightloop.models.sharing import read_share
 from nightloop.models.specs import MECHANISMS
-from nightloop.models.specs.frame import LAYER_LOOP, MAX_ITEMS, NORM
-from nightloop.models.wiring import read_execution, read_injection, read_residual, read_untied
+from nightloop.models.specs.frame import EXTRAS, LAYER_LOOP, MAX_ITEMS, NORM
+from nightloop.models.wiring import read_alone, read_execution, read_extras, read_injection, read_residual, read_untied
 
 LAYER_LOOP_KEYS = [*LAYER_LOOP, "norm", "residual", "share", "execution", "repeat_untie", "over-encoding", "body"]
+LAYER_LOOP_KEYS += EXTRAS
 
 
 def read_layer_loop(document: object, path: str, root: Values, norm: str) -> LayerLoop:
@@ -24,7 +25,9 @@ def read_layer_loop(document: object, path: str, root: Values, norm: str) -> Lay
     share = read_share(written.get("share", {}), at(path, "share"), slots, execution, values["share_weights"])
     residual = read_residual(written.get("residual", "standard"), at(path, "residual"), slots)
     loop = LayerLoop(slots, share, execution, untied=(), residual=residual, injection=None)
-    loop = replace(loop, injection=read_injection(written, path, loop, root))
+    loop = replace(
+        loop, injection=read_injection(written, path, loop, root), extras=read_extras(written, path, loop, root)
+    )
     return in_order_of_execution(replace(loop, untied=read_untied(written, path, loop, root)))
 
 
@@ -64,6 +67,10 @@ def read_time_loop(document: object, path: str, root: Values) -> TimeLoop:
     return TimeLoop(
         [_read_item(cell, f"{path}.body[{index}]", ("cell",), root, "none")[0] for index, cell in enumerate(body)]
     )
+
+
+def read_operation(kind: str, document: object, path: str, root: Values) -> Operation:
+    return Operation(read_alone(kind, document, path, root, MECHANISMS[kind].own_norm))
 
 
 def _read_item(entry: object, path: str, slots: Sequence[str], root: Values, norm: str) -> tuple[Item, Values]:

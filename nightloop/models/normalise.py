@@ -41,6 +41,7 @@ def joined(loops: list[Loop]) -> tuple[Loop, ...]:
 
 def _can_join(first: LayerLoop, second: LayerLoop) -> bool:
     alike = (first.residual, first.untied, list(first.slots)) == (second.residual, second.untied, list(second.slots))
+    alike &= first.extras == second.extras and "brain" not in first.extras
     return alike and first.residual_spec.one_stream and not (first.injection or second.injection)
 
 
@@ -56,6 +57,6 @@ def _concatenated(first: LayerLoop, second: LayerLoop) -> LayerLoop:
 
 
 def _longest_body(loop: Loop) -> int:
-    if isinstance(loop, TimeLoop):
+    if not isinstance(loop, LayerLoop):
         return len(loop.items)
     return max(len({item.path for item in items}) for items in loop.slots.values())

@@ -7,7 +7,7 @@ from typing import Any
 
 from nightloop.models.fields import Values
 from nightloop.models.layout import Position, matrices, positions
-from nightloop.models.setting import Loop, Setting, TimeLoop
+from nightloop.models.setting import Item, Loop, Operation, Setting, TimeLoop
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +25,10 @@ class Call:
     """If set, an export wraps the call in a function named after this, which serves every equal call."""
 
 
+GRAPH = Call("graph.Wiring", name="graph", path="the root")
+"""The compiler gives it the task's file. In an export it finds its own."""
+
+
 def plan(setting: Setting) -> Call:
     root, head = setting.root, setting.head
     table = {"vocab_size": root["vocab_size"], "d_model": root["d_model"]}
@@ -34,10 +38,11 @@ def plan(setting: Setting) -> Call:
         "bigram": Call("hashing.BigramHash", bigram) if root["bigram_buckets"] else None,
         "norm": _norm(root["embed_norm"], root),
         "smear": Call("smear.SmearGate", {"d_model": root["d_model"]}) if root["smear"] else None,
-    }
+    } | {keyword: root[name] for keyword, name in (("std", "embed_std"), ("dropout", "dropout")) if root[name]}
     embedding = Call("model.Embedding", table | parts, "embedding", "the root")
+    table["d_model"] = setting.head_width
     parts = {
-        "norm": _norm(head["norm"], root),
+        "norm": _norm(head["norm"], table),
         "transform_act": root["act"] if head["transform"] else None,
         "bias": head["bias"],
         "tied_to": embedding if head["tie_embedding"] else None,
@@ -57,6 +62,8 @@ def _norm(kind: str, root: Values) -> Call | None:
 def _loop(loop: Loop, index: int, root: Values, names: Counter[str]) -> Call:
     calls: dict[Position, Call] = {}
     for position in positions(loop, root):
+        if position.item.spec.slot == "attachment":
+            continue
         if twin := _twin(position, root):
             calls[position] = calls[twin]
         else:
@@ -65,13 +72,23 @@ def _loop(loop: Loop, index: int, root: Values, names: Counter[str]) -> Call:
             call = _tied(_sublayer(position, root), position, calls, root)
             calls[position] = replace(call, name=f"{stem}{names[stem]}")
     keywords: dict[str, Any] = {"sublayers": list(calls.values())}
+    if isinstance(loop, Operation):
+        keywords |= {} if loop.item.spec.adds_to_stream else {"residual": False}
+        return Call("loops.Chain", keywords, f"loop{index}", loop.item.path)
     if isinstance(loop, TimeLoop):
         return Call("loops.Chain", keywords | {"residual": False}, f"loop{index}", f"forward[{index}].time_loop")
     spec = loop.residual_spec
     keywords |= {name: root[name] for name in spec.reads} | {name: loop.residual[name] for name in spec.fields}
     if loop.residual["type"] == "parallel":
         keywords["beside_previous"] = [position.item.spec.slot == "M" for position in calls]
-    return Call(spec.module, keywords, f"loop{index}", f"forward[{index}].layer_loop")
+    call = Call(spec.module, keywords, f"loop{index}", f"forward[{index}].layer_loop")
+    if brain := loop.extras.get("brain"):
+        return Call(brain.spec.module, {"loop": call} | _keywords(brain, root), f"brain{index}", brain.path)
+    return call
+
+
+def _keywords(item: Item, root: Values) -> dict[str, Any]:
+    return {name: GRAPH if name == "graph" else root[name] for name in item.spec.reads} | dict(item.values)
 
 
 def _twin(position: Position, root: Values) -> Position | None:
@@ -82,13 +99,14 @@ def _twin(position: Position, root: Values) -> Position | None:
 
 
 def _sublayer(position: Position, root: Values) -> Call:
-    item = position.item
-    keywords = {name: root[name] for name in item.spec.reads} | dict(item.values)
+    item, keywords = position.item, _keywords(position.item, root)
     if position.borrows or position.lends:
         keywords["sharing"] = Call("parts.Sharing", {"borrows": position.borrows, "lends": position.lends})
     parts: dict[str, Any] = {"branch": Call(item.spec.module, keywords), "norm": _norm(item.norm, root)}
     if item.norm.startswith("post"):
         parts["post_norm"] = True
+    if root["dropout"] and item.spec.slot in ("A", "M"):
+        parts["dropout"] = root["dropout"]
     return Call("loops.Sublayer", parts, path=item.path, function=item.type.replace("-", "_"))
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from nightloop.models.fields import REQUIRED, Fields
 from nightloop.models.sharing import SLOT_OF
-from nightloop.models.specs import MECHANISMS
-from nightloop.models.specs.frame import LAYER_LOOP, LM_HEAD, MAX_ITEMS, MAX_LAYERS, MAX_OPERATIONS, NORM, ROOT
+from nightloop.models.specs import MECHANISMS, OPERATIONS
+from nightloop.models.specs.frame import EXTRAS, LAYER_LOOP, LM_HEAD, MAX_ITEMS, MAX_LAYERS, MAX_OPERATIONS, NORM, ROOT
 from nightloop.models.specs.residuals import RESIDUALS
 
 Schema = dict[str, Any]
@@ -25,12 +25,12 @@ def json_schema() -> Schema:
         "repeat_untie": _list({"type": "string"}, MAX_ITEMS),
         "over-encoding": _object(MECHANISMS["over-encoding"].fields, {"layers": layers}, ["layers"]),
         "body": _list(_items(("A", "M"), {"layers": layers}), 2 * MAX_ITEMS),
-    }
+    } | _alone(EXTRAS)
     operations = {
         "layer_loop": _object({**LAYER_LOOP, "norm": NORM}, layer_loop, ["body"]),
         "time_loop": _object({}, {"body": _list(_items(("cell",), {}), MAX_ITEMS)}, ["body"]),
         "lm_head": _object(LM_HEAD, {}),
-    }
+    } | _alone(OPERATIONS)
     forward = _list(_object({}, operations) | {"minProperties": 1, "maxProperties": 1}, MAX_OPERATIONS)
     root = _object({**ROOT, "norm": NORM}, {"forward": forward, "$schema": {"type": "string"}}, ["forward"])
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "A nightloop setting"} | root
@@ -45,6 +45,10 @@ def _items(slots: tuple[str, ...], extra: Schema) -> Schema:
             if spec.slot in slots
         ]
     }
+
+
+def _alone(names: Iterable[str]) -> dict[str, Schema]:
+    return {name: _object(MECHANISMS[name].fields, {}) | {"description": MECHANISMS[name].__doc__} for name in names}
 
 
 def _list(entry: Schema, most: int) -> Schema:

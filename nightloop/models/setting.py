@@ -23,7 +23,7 @@ class Item:
     type: str
     values: Values
     norm: str
-    """`none` only in a time_loop or an injection."""
+    """Never `none` for an A or an M."""
     path: str = field(compare=False)
 
     @property
@@ -32,7 +32,10 @@ class Item:
 
     def stated(self, root: Values) -> dict[str, Any]:
         """The type and the fields that differ from their defaults."""
-        return {"type": self.type} | without_defaults(self.values, self.spec.fields, root)
+        return {"type": self.type} | self.fields(root)
+
+    def fields(self, root: Values) -> dict[str, Any]:
+        return without_defaults(self.values, self.spec.fields, root)
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class LayerLoop:
     residual: Values
     """Its `type` and its fields."""
     injection: Injection | None
+    extras: Mapping[str, Item] = field(default_factory=dict)
+    """A workspace after each layer, and a brain beside them all."""
 
     @property
     def depth(self) -> int:
@@ -73,7 +78,7 @@ class LayerLoop:
         return next((group[0] for group in self.share.get(resource, ()) if layer in group), layer)
 
     def wiring(self, root: Values) -> dict[str, Any]:
-        """Its residual, order and injection as they are written, less those at their defaults."""
+        """Its residual, order, injection and extras as they are written, less those at their defaults."""
         written: dict[str, Any] = {}
         kind = self.residual["type"]
         if stated := without_defaults(self.residual, self.residual_spec.fields, root):
@@ -85,9 +90,8 @@ class LayerLoop:
         if self.untied:
             written["repeat_untie"] = list(self.untied)
         if self.injection:
-            stated = without_defaults(self.injection.item.values, self.injection.item.spec.fields, root)
-            written["over-encoding"] = stated | {"layers": list(self.injection.before)}
-        return written
+            written["over-encoding"] = self.injection.item.fields(root) | {"layers": list(self.injection.before)}
+        return written | {name: item.fields(root) for name, item in self.extras.items()}
 
     def expanded(self, root: Values) -> dict[str, Any]:
         return {"layer_loop": _expanded(self.items, root), "share": self.share} | self.wiring(root)
@@ -101,11 +105,25 @@ class TimeLoop:
         return {"time_loop": _expanded(self.items, root)}
 
 
+@dataclass(frozen=True)
+class Operation:
+    """A mechanism that stands in `forward` by itself."""
+
+    item: Item
+
+    @property
+    def items(self) -> list[Item]:
+        return [self.item]
+
+    def expanded(self, root: Values) -> dict[str, Any]:
+        return {self.item.type: self.item.fields(root)}
+
+
 def _expanded(items: list[Item], root: Values) -> list[dict[str, Any]]:
     return [item.stated(root) | {"norm": item.norm} for item in items]
 
 
-Loop = LayerLoop | TimeLoop
+Loop = LayerLoop | TimeLoop | Operation
 
 
 @dataclass(frozen=True)
@@ -118,6 +136,24 @@ class Setting:
 
     def __hash__(self) -> int:
         return hash(self.id)
+
+    @property
+    def items(self) -> list[Item]:
+        """Of every kind."""
+        items = [item for loop in self.loops for item in loop.items]
+        for loop in self.loops:
+            if isinstance(loop, LayerLoop):
+                items += [*loop.extras.values(), *([loop.injection.item] if loop.injection else [])]
+        return items
+
+    @property
+    def wired(self) -> bool:
+        return any(item.spec.wired for item in self.items)
+
+    @property
+    def head_width(self) -> int:
+        last = [item for loop in self.loops[-1:] for item in loop.items[-1:]]
+        return last[0].spec.width({**self.root, **last[0].values}) if last else self.root["d_model"]
 
     @cached_property
     def id(self) -> str:

@@ -50,10 +50,10 @@ def _count(shapes: Shapes) -> int:
 def _frame_size(setting: Setting) -> Size:
     root, head = setting.root, setting.head
     width, vocabulary = root["d_model"], root["vocab_size"]
-    maps = linear("logits", width, vocabulary, head["bias"])
-    rest = norm("embed_norm", root["embed_norm"], width) | norm("head_norm", head["norm"], width)
+    maps = linear("logits", setting.head_width, vocabulary, head["bias"])
+    rest = norm("embed_norm", root["embed_norm"], width) | norm("head_norm", head["norm"], setting.head_width)
     if head["transform"]:
-        maps |= linear("transform", width, width, head["bias"])
+        maps |= linear("transform", setting.head_width, setting.head_width, head["bias"])
     if not head["tie_embedding"]:
         rest["tokens"] = (vocabulary, width)
     if root["positions"] == "learned":

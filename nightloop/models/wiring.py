@@ -9,7 +9,7 @@ from nightloop.models.selectors import select
 from nightloop.models.setting import Injection, Item, LayerLoop
 from nightloop.models.sharing import Slots
 from nightloop.models.specs import MECHANISMS
-from nightloop.models.specs.frame import MAX_ITEMS, MAX_LAYERS
+from nightloop.models.specs.frame import EXTRAS, MAX_ITEMS, MAX_LAYERS
 from nightloop.models.specs.residuals import RESIDUALS
 
 RESIDUAL_TYPE = Choice("how sublayers are joined", domain=tuple(RESIDUALS))
@@ -60,16 +60,35 @@ def read_injection(written: Values, path: str, loop: LayerLoop, root: Values) ->
     kind = "over-encoding"
     if kind not in written:
         return None
-    spec, path, residual = MECHANISMS[kind], at(path, kind), loop.residual["type"]
-    own = read_object(written[kind], path, [*spec.fields, "layers"])
-    values = read_fields(own, spec.fields, path, root)
-    spec.check({**root, **values}, path)
-    if not loop.residual_spec.one_stream:
-        raise SettingError(path, f"the {residual} residual has no one stream to add to", "Remove one of the two.")
+    path, residual = at(path, kind), loop.residual["type"]
+    item, own = read_alone(kind, written[kind], path, root, "none", "layers"), read_object(written[kind], path)
+    _require_one_stream(loop, path)
     if "layers" not in own:
         raise SettingError(at(path, "layers"), "missing", "List the sublayers that it comes before, as in [1, 5].")
     before = select(own["layers"], len(loop.execution) * len(loop.slots), at(path, "layers"), unit="sublayer")
     if loop.residual_spec.pairs_a_with_m and (inner := [place for place in before if place % 2 == 0]):
         rule = f"sublayer {inner[0]} is an M, which under the {residual} residual reads its A's input"
         raise SettingError(at(path, "layers"), rule, f"Name sublayer {inner[0] - 1} instead.")
-    return Injection(Item(kind, values, "none", path), tuple(sorted(before)))
+    return Injection(item, tuple(sorted(before)))
+
+
+def read_extras(written: Values, path: str, loop: LayerLoop, root: Values) -> dict[str, Item]:
+    if "workspace" in written:
+        _require_one_stream(loop, at(path, "workspace"))
+    return {
+        kind: read_alone(kind, written[kind], at(path, kind), root, EXTRAS[kind]) for kind in EXTRAS if kind in written
+    }
+
+
+def read_alone(kind: str, document: object, path: str, root: Values, norm: str, *other_keys: str) -> Item:
+    """A mechanism that is named by its key, and not by a `type`."""
+    spec = MECHANISMS[kind]
+    values = read_fields(read_object(document, path, [*spec.fields, *other_keys]), spec.fields, path, root)
+    spec.check({**root, **values}, path)
+    return Item(kind, values, norm, path)
+
+
+def _require_one_stream(loop: LayerLoop, path: str) -> None:
+    if not loop.residual_spec.one_stream:
+        rule = f"the {loop.residual['type']} residual has no one stream to add to"
+        raise SettingError(path, rule, "Remove one of the two.")

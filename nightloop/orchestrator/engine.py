@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from statistics import median
@@ -175,13 +175,13 @@ class Engine:
             hardware=hardware,
             ended=time.time(),
         )
-        self._store(finished, outcome.curve or flight.curve)
+        self._store(finished, outcome.curve or flight.curve, outcome.diagnostics)
         self._judge()
         return finished
 
-    def _store(self, trial: Trial, curve: Sequence[Point] = ()) -> Trial:
+    def _store(self, trial: Trial, curve: Sequence[Point] = (), figures: Mapping[str, float] | None = None) -> Trial:
         self.history.put(trial)
-        self._ledger.update(trial, curve, self._remember(elapsed=self.elapsed))
+        self._ledger.update(trial, curve, self._remember(elapsed=self.elapsed), figures)
         return trial
 
     def _remember(self, **news: Any) -> dict[str, Any]:

@@ -169,7 +169,7 @@ def _try_out(workspace: Workspace, code: Code, candidate: Candidate, path: str) 
     windows = torch.randint(task.vocab_size, (2, task.context + 1))
     try:
         with (
-            hosting(file, candidate.params, 0, task.vocab_size, Hardware.take(threads=1)) as guest,
+            hosting(file, candidate.params, 0, task.vocab_size, Hardware.take(threads=1), workspace.graph) as guest,
             guest.deadline(budget.grace, "one step", "budget.grace"),
         ):
             guest.step(windows, task.output, rate=0.0)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from nightloop.connectome.about import read_about
 from nightloop.errors import InputError
 from nightloop.models.anchors import setting_files
 from nightloop.orchestrator.task import prepare_task
@@ -35,11 +36,11 @@ class Plan:
 
 def designs_named(workspace: Workspace, entry: str) -> list[tuple[str, Design]]:
     """An anchor, a group of them or a file, with the starting recipe."""
-    task, params = workspace.config.lm, starting_params(workspace.config.space)
+    demands, params = workspace.demands, starting_params(workspace.config.space)
     paths = setting_files(entry, workspace.root)
     if any(path.suffix.lower() == ".py" for path in paths):
         workspace.create_storage()
-    return [(path.stem, Design(read_model(path, task, workspace.store), params)) for path in paths]
+    return [(path.stem, Design(read_model(path, demands, workspace.store), params)) for path in paths]
 
 
 def search_plan(workspace: Workspace) -> Plan:
@@ -49,6 +50,7 @@ def search_plan(workspace: Workspace) -> Plan:
         code = first_code(snapshot(workspace).history) or working_tree(workspace)
         starts.append((script_name(task), Design(code, starting_params(workspace.config.space, {}))))
     else:
+        _ = workspace.demands  # a missing graph is not the fault of task.start
         for index, entry in enumerate(task.start):
             try:
                 starts += designs_named(workspace, entry)
@@ -79,7 +81,7 @@ def read_moves(workspace: Workspace, starts: list[Design]) -> Moves:
     try:
         if isinstance(config.task, CommandTask):
             return Moves(config.search.locks, starts, context=0, space=config.space)
-        return Moves(config.search.locks, starts, config.task.context)
+        return Moves(config.search.locks, starts, config.task.context, wiring=workspace.demands["wiring"])
     except BadKeyError as error:
         raise workspace.file.error(error.key, sentence(error)) from None
 
@@ -99,7 +101,7 @@ def comparison_plan(
         conditions: object = (config.task.model_dump(exclude={"env"}), config.budget.trial)
     else:
         task = prepare_task(workspace, report)
-        conditions = (task.corpus.id, task.protocol, task.budget, split)
+        conditions = (task.corpus.id, task.protocol, task.budget, split, task.graph and read_about(task.graph).id)
     name = f"{config.name[:40]}-compare-{hashlib.sha256(repr((ids, conditions)).encode()).hexdigest()[:8]}"
     aside = _unlimited(workspace).changed(name=name, goal="Compare.")
     return Plan(aside, entries, read_moves(workspace, []), partial(comparison.next_trial, seeds), split)

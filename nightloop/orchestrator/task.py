@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from nightloop.connectome.about import read_about
+from nightloop.connectome.graph import read_graph
 from nightloop.errors import InputError
 from nightloop.orchestrator.machine import Seat
 from nightloop.runs.arguments import without_absent
@@ -33,13 +35,15 @@ class ReadyLm:
     protocol: Protocol
     budget: TrialBudget
     split: str = "validation"
+    graph: Path | None = None
 
     def job(self, history: History, trial: Trial, seat: Seat, may_rerun: bool) -> Job:
         candidate, build_seconds = history.candidates[trial.candidate], self.workspace.config.budget.build
         code = candidate.code
         model = ModelFile(self.workspace.store.model_source(code), build_seconds) if code else candidate.setting
         shared = (self.corpus.folder, self.protocol, self.budget, seat.memory, self.split, seat.cpu_share, may_rerun)
-        return Job(model, candidate.params, trial.seed, *shared, RESCORE_SECONDS * _title_at_stake(history, trial))
+        rescore_seconds = RESCORE_SECONDS * _title_at_stake(history, trial)
+        return Job(model, candidate.params, trial.seed, *shared, rescore_seconds, self.graph)
 
 
 def _title_at_stake(history: History, trial: Trial) -> bool:
@@ -94,7 +98,10 @@ def prepare_task(
         kept.require_room_for(protocol)
     except InputError as error:
         raise workspace.file.error(("task", "data"), str(error)) from None
-    return ReadyLm(workspace, kept, protocol, TrialBudget(budget.trial, budget.tokens), split)
+    if graph := workspace.graph:
+        report("Checking the graph")
+        read_graph(graph)
+    return ReadyLm(workspace, kept, protocol, TrialBudget(budget.trial, budget.tokens), split, graph)
 
 
 def open_task(workspace: Workspace, ledger: Ledger, report: Report, split: str = "validation") -> ReadyTask:
@@ -117,6 +124,10 @@ def open_task(workspace: Workspace, ledger: Ledger, report: Report, split: str =
     task = prepare_task(workspace, report, Corpus(folder) if keep and folder.exists() else None, split)
     _require_same(workspace, recorded, {"task.data": task.corpus.id})
     news["fingerprint"]["task.data"] = task.corpus.id
+    if task.graph:
+        about = read_about(task.graph)
+        _require_same(workspace, {"task.wiring": about.id} | recorded, {"task.wiring": about.id})  # it may be added
+        news["fingerprint"]["task.wiring"], news["wiring"] = about.id, about.label
     if not recorded:
         report("Counting the baselines")
         news["baselines"] = count_baselines(task.corpus, task.protocol, split)
@@ -179,7 +190,8 @@ def _require_same(workspace: Workspace, recorded: dict[str, Any], present: dict[
     for key, value in present.items():
         if recorded and recorded[key] != value:
             was, now = ("unset" if v is None else v for v in (recorded[key], value))
-            change = "the text has changed" if key == "task.data" else f"was {was}, and is now {now}"
+            hashed = {"task.data": "the text has changed", "task.wiring": "it is another graph"}
+            change = hashed.get(key, f"was {was}, and is now {now}")
             raise workspace.file.error(
                 tuple(key.split(".")),
                 f"{change}, so new scores could not be compared with those of {workspace.config.name}. "

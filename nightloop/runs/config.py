@@ -53,6 +53,7 @@ class LmTask(Section):
     output: Annotated[Whole, Field(ge=1, le=2**19)] = 256
     score_tokens: Count = 16384
     start: Names = Field(default=["q"])
+    wiring: Annotated[str, Field(min_length=1)] | None = None
 
     @property
     def context(self) -> int:

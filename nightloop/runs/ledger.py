@@ -27,6 +27,7 @@ CREATE TABLE IF NOT EXISTS trials (
     hardware TEXT NOT NULL, started REAL, ended REAL,
     UNIQUE (candidate, seed), CHECK ((state = 'done') = (score IS NOT NULL)));
 CREATE TABLE IF NOT EXISTS curves (trial INTEGER PRIMARY KEY REFERENCES trials, points TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS diagnostics (trial INTEGER PRIMARY KEY REFERENCES trials, figures TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS verdicts (
     id INTEGER PRIMARY KEY, challenger TEXT NOT NULL REFERENCES candidates, champion TEXT REFERENCES candidates,
     test INTEGER NOT NULL, seeds TEXT NOT NULL, ruling TEXT NOT NULL, reason TEXT NOT NULL, trials INTEGER NOT NULL);
@@ -90,6 +91,9 @@ class Ledger:
         [curve] = self._rows("curves WHERE trial = ?", number)
         return Candidate(**candidate), trial, [Point(*point) for point in json.loads(curve["points"])]
 
+    def diagnostics(self, trial: int) -> dict[str, float]:
+        return next((json.loads(row["figures"]) for row in self._rows("diagnostics WHERE trial = ?", trial)), {})
+
     def note(self, facts: Mapping[str, Any]) -> None:
         with self._db:
             self._note(facts)
@@ -107,7 +111,13 @@ class Ledger:
         with self._db:
             self._insert("OR REPLACE INTO verdicts", asdict(verdict))
 
-    def update(self, trial: Trial, curve: Sequence[Point], facts: Mapping[str, Any]) -> None:
+    def update(
+        self,
+        trial: Trial,
+        curve: Sequence[Point],
+        facts: Mapping[str, Any],
+        diagnostics: Mapping[str, float] | None = None,
+    ) -> None:
         """Move a trial to its next state. A finished trial has a curve, and never changes again."""
         row = _encoded(asdict(trial))
         assignments = ", ".join(f"{column} = :{column}" for column in row)
@@ -117,6 +127,8 @@ class Ledger:
                 raise AssertionError(f"trial {trial.id} is not waiting for a result")
             if trial.state.finished:
                 self._insert("INTO curves", {"trial": trial.id, "points": json.dumps(curve)})
+            if diagnostics:
+                self._insert("INTO diagnostics", {"trial": trial.id, "figures": json.dumps(diagnostics)})
             self._note(facts)
 
     def requeue_interrupted(self) -> None:

@@ -81,6 +81,7 @@ class Mirror:
         assert trial.ended is not None
         started, ended = int(1000 * (trial.started or trial.ended)), int(1000 * trial.ended)
         tags = _tags(candidate, trial) | {"search": self._facts["search_id"]}
+        tags |= {"wiring": self._facts["wiring"]} if "wiring" in self._facts else {}
         curve_name = "loss"
         if self._objective.self_reported:
             tags["score.source"], curve_name = (
@@ -106,6 +107,7 @@ class Mirror:
             results |= {"tokens": trial.tokens, "tokens_per_second": trial.tokens_per_second}
             results |= {"parameters": candidate.parameters}
             results |= {f"baseline.{name}": score for name, score in self._facts["baselines"].items()}
+            results |= self._ledger.diagnostics(trial.id)
         return {key: value for key, value in results.items() if value is not None}
 
 

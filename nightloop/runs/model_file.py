@@ -7,25 +7,24 @@ from pathlib import Path
 
 from nightloop.errors import InputError
 from nightloop.models.export import export, setting_at_top
-from nightloop.models.fields import SettingError
+from nightloop.models.fields import SettingError, Values
 from nightloop.models.files import MAX_FILE_BYTES, load
 from nightloop.models.parse import parse
 from nightloop.models.setting import Setting
 from nightloop.runs.code import Code, Entry, Store, digest_of, essence
-from nightloop.runs.config import LmTask
 
 
-def read_model(path: Path, task: LmTask, store: Store) -> Setting | Code:
+def read_model(path: Path, demands: Values, store: Store) -> Setting | Code:
     """A setting's JSON, or Python. An export whose code is unchanged is the setting that it was made from."""
     if path.suffix.lower() != ".py":
-        return load(path, vocab_size=task.vocab_size, context=task.context)
+        return load(path, **demands)
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{path} is over {MAX_FILE_BYTES:,} bytes. A model file holds code, not weights.")
     meaning = checked_essence(source := path.read_bytes(), path)
     with suppress(ValueError, SettingError, RecursionError):
         document = json.loads(setting_at_top(meaning.decode()))
         if essence(export(parse(document)).encode()) == meaning:
-            return parse(document, vocab_size=task.vocab_size, context=task.context)
+            return parse(document, **demands)
     nodes = ast.walk(ast.parse(meaning))
     if not any("build" in (getattr(node, field, "") for field in ("name", "id", "asname")) for node in nodes):
         raise InputError(f"{path} defines no `build`. Add `def build(vocab_size: int) -> torch.nn.Module`.")

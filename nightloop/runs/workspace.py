@@ -9,7 +9,10 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
+from nightloop.connectome.about import read_about
+from nightloop.connectome.locate import find_graph
 from nightloop.errors import InputError, NightloopError, suggest
+from nightloop.files import own_folder
 from nightloop.runs import switch as switches
 from nightloop.runs.code import Store
 from nightloop.runs.config import load_config
@@ -39,6 +42,24 @@ class Workspace:
             raise self.file.error(("task", "root"), "it must hold the workspace. Write . or a folder above it.")
         return Tree(root, self.storage, self.root / CONFIG_NAME)
 
+    @property
+    def graph(self) -> Path | None:
+        """The file that `task.wiring` names."""
+        try:
+            return find_graph(entry, self.root) if (entry := self.config.lm.wiring) else None
+        except InputError as error:
+            raise self.file.error(("task", "wiring"), str(error)) from None
+
+    @property
+    def demands(self) -> dict[str, Any]:
+        """What the task asks of a setting, as `parse` takes it."""
+        task, graph = self.config.lm, self.graph
+        return {
+            "vocab_size": task.vocab_size,
+            "context": task.context,
+            "wiring": read_about(graph).sizes if graph else {},
+        }
+
     def log_of(self, trial: int) -> Path:
         """What a command printed."""
         return self.search / "trials" / f"{trial}.log"
@@ -62,11 +83,8 @@ class Workspace:
         return other
 
     def create_storage(self) -> None:
-        """Each folder of ours ignores itself in git. One that the user made is left as it is."""
         for folder in (self.storage, self.search, self.corpora.parent, self.store.folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            if not any(folder.iterdir()):
-                (folder / ".gitignore").write_text("*\n")
+            own_folder(folder)
 
     @contextmanager
     def engine_lock(self) -> Iterator[None]:

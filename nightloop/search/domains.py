@@ -9,8 +9,9 @@ from pydantic import ValidationError
 
 from nightloop.errors import suggest
 from nightloop.models.fields import REQUIRED, Choice, Field, Fields, Flag, Integer, SettingError
+from nightloop.models.parse import GET_WIRING
 from nightloop.models.specs import MECHANISMS
-from nightloop.models.specs.frame import CACHE_SHARES, LAYER_LOOP, LM_HEAD, MAX_ITEMS, NORM, ROOT, WEIGHT_SHARES
+from nightloop.models.specs.frame import CACHE_SHARES, EXTRAS, LAYER_LOOP, LM_HEAD, MAX_ITEMS, NORM, ROOT, WEIGHT_SHARES
 from nightloop.models.specs.residuals import RESIDUALS
 from nightloop.models.wiring import RESIDUAL_TYPE
 from nightloop.runs.recipe import Recipe
@@ -18,24 +19,25 @@ from nightloop.runs.schema import BadKeyError, explain
 from nightloop.runs.space import Space
 from nightloop.runs.yaml_file import Key, typed
 
-SLOTS = ("A", "M", "cell")
+SLOTS = ("A", "M", "cell", "operation")
 FIXED, FREE = "fixed", "free"
 
 
 def _slot_fields(slot: str) -> Fields:
     types = [name for name, spec in MECHANISMS.items() if spec.slot == slot] + ["none"] * (slot == "M")
-    norm = Choice(NORM.doc, default="none", domain=("none", *NORM.domain)) if slot == "cell" else NORM
+    norms = {"cell": ("none", *NORM.domain), "operation": ("none",)}
+    norm = Choice(NORM.doc, default="none", domain=norms[slot]) if slot in norms else NORM
     return {"type": Choice("the mechanism", domain=tuple(types)), "norm": norm}
 
 
 OWNERS: Mapping[str, Fields] = {
     "root": {**ROOT, "norm": NORM},
-    "forward": {"loops": Integer("the loops before the head", high=7, domain=(1, 2, 3))},
+    "forward": {"loops": Integer("the operations before the head", high=7, domain=(1, 2, 3))},
     "layer_loop": {
         **LAYER_LOOP,
         "residual": RESIDUAL_TYPE,
         "repeats": Integer("the extra runs in `execution`", low=0, high=64, domain=(0, 1, 2, 3, 4)),
-        "over-encoding": Flag("whether there is any"),
+        **dict.fromkeys(("over-encoding", *EXTRAS), Flag("whether there is any")),
     },
     "time_loop": {"cells": Integer("the length of its body", high=MAX_ITEMS, domain=(1, 2, 3))},
     **{slot: _slot_fields(slot) for slot in SLOTS},
@@ -44,7 +46,7 @@ OWNERS: Mapping[str, Fields] = {
 }
 FIELDS = {f"{owner}.{key}": field for owner, own in OWNERS.items() for key, field in own.items() if field.domain}
 STRUCTURES = (
-    *(f"{slot}.override" for slot in SLOTS),
+    *(f"{slot}.override" for slot in SLOTS if slot != "operation"),
     *(f"share.{resource}" for resource in (*WEIGHT_SHARES.values(), *CACHE_SHARES)),
     "layer_loop.repeat_untie",
     "over-encoding.layers",
@@ -80,12 +82,16 @@ class Domains:
         return [] if name in self.fixed else [other for other in self.values.get(name, ()) if other != value]
 
 
-def read_domains(written: Mapping[str, Any], held: Iterable[tuple[str, Any]], space: Space | None = None) -> Domains:
+def read_domains(
+    written: Mapping[str, Any], held: Iterable[tuple[str, Any]], space: Space | None = None, wired: bool = True
+) -> Domains:
     """The fields' own domains, the user's in their place, and in each the values `held` by the start candidates.
 
     No move could lead back to a value outside its domain, so none could leave it either.
     """
     usual = {name: own.domain for name, own in (FIELDS if space is None else space).items()}
+    if space is None and not wired:
+        usual = {name: tuple(value for value in own if not _needs_wiring(name, value)) for name, own in usual.items()}
     names, parameters = (NAMES, PARAMETERS) if space is None else (tuple(space),) * 2
     values, fixed = dict(usual), set()
     for pattern, entry in sorted(written.items(), key=lambda item: "*" not in item[0]):  # names outrank patterns
@@ -102,18 +108,25 @@ def read_domains(written: Mapping[str, Any], held: Iterable[tuple[str, Any]], sp
                 values[name] = _read_values(
                     name, entry, key, _read_value if space is None else lambda _, text: typed(text)
                 )
+                if space is None and not wired and any(_needs_wiring(name, value) for value in values[name]):
+                    raise BadKeyError(key, f"that runs on a connectome, and the task has none. {GET_WIRING}")
     values = {name: own for name, own in values.items() if own or name in usual}
     for name, value in held:
         if name in values and value not in values[name]:
             values[name] += (value,)
     for name in fixed & usual.keys():  # for a type, or a conditional parameter, that no start has
-        values[name] = values[name] or (_usual(FIELDS[name]) if space is None else space[name].first,)
+        values[name] = values[name] or (_usual(FIELDS[name], usual[name]) if space is None else space[name].first,)
     return Domains(values, frozenset(fixed), names, parameters)
 
 
-def _usual(field: Field) -> Any:
+def _needs_wiring(name: str, value: Any) -> bool:
+    kind = value if name.endswith(".type") else value is True and name.removeprefix("layer_loop.")
+    return kind in MECHANISMS and bool(MECHANISMS[kind].wired)
+
+
+def _usual(field: Field, domain: tuple[Any, ...]) -> Any:
     if field.default is REQUIRED:
-        return field.domain[len(field.domain) // 2]
+        return domain[len(domain) // 2]
     return None if callable(field.default) else field.default
 
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from nightloop.models.canonical import Json
 from nightloop.models.fields import Values, without_defaults
-from nightloop.models.setting import Groups, Item, Loop, Setting, TimeLoop
+from nightloop.models.setting import Groups, Item, Loop, Operation, Setting, TimeLoop
 from nightloop.models.specs.frame import LM_HEAD, ROOT, WEIGHT_SHARES
 
 Part = dict[str, Any]
@@ -15,7 +15,7 @@ Part = dict[str, Any]
 
 @dataclass(frozen=True)
 class Stack:
-    """One loop. A time_loop has the single slot `cell`, and no wiring."""
+    """One loop. A time_loop has the single slot `cell`, and no wiring; nor has a lone `operation`."""
 
     slots: Mapping[str, tuple[Part, ...]]
     execution: tuple[int, ...] = (1,)
@@ -24,10 +24,12 @@ class Stack:
     residual: Values = field(default_factory=lambda: {"type": "standard", "fields": {}})
     injection: Values | None = None
     """Its `fields` and its `layers`."""
+    extras: Mapping[str, Values | None] = field(default_factory=dict)
+    """The fields of each."""
 
     @property
-    def over_time(self) -> bool:
-        return "cell" in self.slots
+    def layered(self) -> bool:
+        return "A" in self.slots
 
     @property
     def depth(self) -> int:
@@ -70,7 +72,9 @@ class Stack:
         return stack.sharing_weights(True) if self.shares_weights else stack
 
     def document(self) -> Json:
-        if self.over_time:
+        for part in self.slots.get("operation", ()):
+            return {part["type"]: part["fields"]}
+        if not self.layered:
             return {"time_loop": {"body": list(map(_entry, self.slots["cell"]))}}
         body = []
         for slot in self.slots:
@@ -85,7 +89,8 @@ class Stack:
             "residual": {"type": self.residual["type"], **self.residual["fields"]},
             "over-encoding": self.injection and {**self.injection["fields"], "layers": self.injection["layers"]},
         }
-        return {"layer_loop": {key: value for key, value in loop.items() if value}}
+        extras = {name: fields for name, fields in self.extras.items() if fields is not None}
+        return {"layer_loop": {key: value for key, value in loop.items() if value} | extras}
 
 
 def _entry(part: Part) -> Json:
@@ -127,12 +132,11 @@ class Draft:
 
 
 def _stack(loop: Loop, root: Values) -> Stack:
-    def fields(item: Item) -> Json:
-        return without_defaults(item.values, item.spec.fields, root)
-
     def parts(items: tuple[Item, ...] | list[Item]) -> tuple[Part, ...]:
-        return tuple({"type": item.type, "fields": fields(item), "norm": item.norm} for item in items)
+        return tuple({"type": item.type, "fields": item.fields(root), "norm": item.norm} for item in items)
 
+    if isinstance(loop, Operation):
+        return Stack({"operation": parts([replace(loop.item, norm="none")])})
     if isinstance(loop, TimeLoop):
         return Stack({"cell": parts(loop.items)}, tuple(range(1, len(loop.items) + 1)))
     return Stack(
@@ -141,5 +145,6 @@ def _stack(loop: Loop, root: Values) -> Stack:
         loop.share,
         loop.untied,
         {"type": loop.residual["type"], "fields": without_defaults(loop.residual, loop.residual_spec.fields, root)},
-        {"fields": fields(loop.injection.item), "layers": list(loop.injection.before)} if loop.injection else None,
+        {"fields": loop.injection.item.fields(root), "layers": list(loop.injection.before)} if loop.injection else None,
+        {name: item.fields(root) for name, item in loop.extras.items()},
     )

@@ -117,7 +117,7 @@ class Edits:
     def _with_norm(self, norm: str) -> Draft:
         draft = self.draft
         for index, stack in enumerate(draft.stacks):
-            if not stack.over_time:
+            if stack.layered:
                 slots = {slot: tuple(part | {"norm": norm} for part in parts) for slot, parts in stack.slots.items()}
                 draft = draft.rewired(index, slots=slots)
         return draft

@@ -52,6 +52,9 @@ def setting_features(setting: Setting, context: int) -> Features:
             if loop.injection:
                 features["over-encoding"] += math.sqrt(len(loop.injection.before))
                 add("over-encoding", loop.injection.item.values)
+            for name, item in loop.extras.items():
+                features[f"layer_loop.{name}"] += 1
+                add(name, item.values)
     # Under a time budget these two explain much, whichever fields they come from.
     whole = size(setting, context)
     sizes = {"layers": layers, "parameters": whole.parameters, "flops": whole.flops}

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from nightloop.models.canonical import canonical
 from nightloop.models.fields import path_text
 from nightloop.models.setting import Setting
-from nightloop.models.specs import MECHANISMS
+from nightloop.models.specs import MECHANISMS, OPERATIONS
 from nightloop.models.specs.base import Lock
-from nightloop.models.specs.frame import CACHE_SHARES
+from nightloop.models.specs.frame import CACHE_SHARES, EXTRAS
 from nightloop.runs.config import Locks
 from nightloop.runs.schema import BadKeyError
 from nightloop.search.domains import NAMES, OWNERS, PARAMETERS, Domains, names_matching
@@ -84,6 +84,9 @@ def _paths(setting: Setting) -> Iterator[tuple[str, str]]:
             yield f"{spec.slot}.override", path_text([*place, "body"])
             for resource in {"A": ("attn_weights", *spec.caches), "M": ("mlp_weights",)}.get(spec.slot, ()):
                 yield f"share.{resource}", path_text([*place, "share", resource])
+        yield from fields("operation", *place) if kind in OPERATIONS else ()
+        for extra in EXTRAS.keys() & written.keys() if kind == "layer_loop" else ():
+            yield from fields(extra, *place, extra)
         if "execution" in written:
             yield "layer_loop.repeat_untie", path_text([*place, "repeat_untie"])
         if residual := written.get("residual"):

@@ -8,7 +8,7 @@ from math import prod
 from typing import Any
 
 from nightloop.models.canonical import description_length
-from nightloop.models.fields import SettingError
+from nightloop.models.fields import SettingError, Values
 from nightloop.models.parse import parse
 from nightloop.models.setting import Setting
 from nightloop.models.specs.frame import ROOT
@@ -61,17 +61,24 @@ class Moves:
     """A move picks a name by its weight in the present mode, one site of that name, and a value by the site's law.
 
     A mode is a lock group's name, or None for default mode. Only caches change after construction.
-    Given a command's `space`, the names are its parameters.
+    Given a command's `space`, the names are its parameters. Given a graph's sizes, they reach what runs on it.
     """
 
     def __init__(
-        self, locks: Locks, starts: Iterable[Design], context: int, remember: int = 512, space: Space | None = None
+        self,
+        locks: Locks,
+        starts: Iterable[Design],
+        context: int,
+        remember: int = 512,
+        space: Space | None = None,
+        wiring: Values | None = None,
     ) -> None:
         held: list[tuple[str, Any]] = []
         for start in starts:
             held += [(site.name, site.held) for site in _sites_of(start.setting, read_domains({}, ()))]
             held += start.params.items()
-        self.domains: Domains = read_domains(locks.domains, held, space)
+        self.domains: Domains = read_domains(locks.domains, held, space, wired=bool(wiring))
+        self._wiring = wiring or {}
         self.groups, self._space = read_groups(locks, self.domains), space or {}
         self.modes = Among([None, *self.groups], [1.0] + [locks.entry_weight] * len(self.groups))
         self.inner_steps, self._weak_weight, self._context = locks.inner_steps, locks.weak_weight, context
@@ -166,7 +173,7 @@ class Moves:
 
     def _parse(self, text: str) -> Setting | None:
         try:
-            return parse(json.loads(text), context=self._context)
+            return parse(json.loads(text), context=self._context, wiring=self._wiring)
         except SettingError:
             return None
 

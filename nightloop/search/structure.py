@@ -10,7 +10,7 @@ from nightloop.models.layout import matrices, positions
 from nightloop.models.setting import Groups, Setting
 from nightloop.models.sharing import SLOT_OF
 from nightloop.models.specs import MECHANISMS
-from nightloop.models.specs.frame import CACHE_SHARES, NORM
+from nightloop.models.specs.frame import CACHE_SHARES, EXTRAS, NORM
 from nightloop.search.domains import Domains
 from nightloop.search.draft import Draft, Part, Stack
 from nightloop.search.edits import Edits, typed_words
@@ -26,28 +26,32 @@ def all_sites(setting: Setting, domains: Domains) -> Iterator[Site]:
     yield from edits.sites()
     yield _loops(edits)
     for index, stack in enumerate(edits.draft.stacks):
-        yield _depth(edits, index)
-        if not stack.over_time:
+        if "operation" not in stack.slots:
+            yield _depth(edits, index)
+        if stack.layered:
             yield from _residual(edits, index)
             yield from _sharing(edits, index)
             yield from _execution(edits, index, setting)
             yield from _over_encoding(edits, index)
+            for name in EXTRAS:
+                yield from _extra(edits, index, name)
 
 
 def _loops(edits: Edits) -> Site:
-    """Add a loop of one layer beside loops of the other kind, or remove one."""
+    """Add a loop of one layer beside those of another kind, or a lone operation anywhere; or remove one."""
     stacks = edits.draft.stacks
     counts = edits.domains.others("forward.loops", len(stacks))
     removals = [at for at, stack in enumerate(stacks) if stack.depth == 1 and len(stacks) - 1 in counts]
     additions = [
         (at, slots)
         for at in range(len(stacks) + 1)
-        for slots in (("A", "M"), ("cell",))
-        if len(stacks) + 1 in counts and all(slots[0] not in near.slots for near in stacks[max(0, at - 1) : at + 1])
+        for slots in (("A", "M"), ("cell",), ("operation",))
+        if len(stacks) + 1 in counts
+        if slots == ("operation",) or all(slots[0] not in near.slots for near in stacks[max(0, at - 1) : at + 1])
     ]
 
     def part(slot: str) -> Law:
-        like: Part = {"fields": {}, "norm": "none" if slot == "cell" else NORM.default}
+        like: Part = {"fields": {}, "norm": NORM.default if slot in ("A", "M") else "none"}
         return edits.fresh_part(slot, edits.types(slot), like)
 
     additions = [(at, slots) for at, slots in additions if all(map(edits.types, slots))]
@@ -79,7 +83,7 @@ def _loops(edits: Edits) -> Site:
 def _depth(edits: Edits, index: int) -> Site:
     """A value is the new `depth`, and the part of every (slot, layer) that is added."""
     stack = edits.draft.stacks[index]
-    name = "time_loop.cells" if stack.over_time else "layer_loop.iteration"
+    name = "layer_loop.iteration" if stack.layered else "time_loop.cells"
     depths = edits.domains.others(name, stack.depth)
 
     def added(depth: int) -> list[tuple[str, int]]:
@@ -226,6 +230,29 @@ def _over_encoding(edits: Edits, index: int) -> Iterator[Site]:
         if (name := f"{owner}.layers") not in edits.domains.fixed:
             others = _toggles(injection["layers"], range(1, sublayers + 1))
             yield listed(name, injection["layers"], others, lambda new: put({**injection, "layers": list(new)}))
+
+
+def _extra(edits: Edits, index: int, owner: str) -> Iterator[Site]:
+    extras, name = edits.draft.stacks[index].extras, f"layer_loop.{owner}"
+
+    def put(fields: Values | None) -> Draft:
+        return edits.draft.rewired(index, extras={**extras, owner: fields})
+
+    def law() -> Law:
+        return evenly([None]) if owner in extras else Each({"fields": edits.filled(owner, {})})
+
+    yield Site(
+        name,
+        owner in extras,
+        lambda new: put(new and new["fields"]),
+        make_law=law if edits.domains.others(name, owner in extras) else None,
+        guesses=lambda target: [
+            {"fields": own.extras[owner]} if owner in own.extras else None for own in target.stacks
+        ],
+        words=lambda new: typed_words({"type": owner, **new}) if new else "false",
+    )
+    if (fields := extras.get(owner)) is not None:
+        yield from edits.fields(owner, fields, put)
 
 
 def _toggles(held: Sequence[Any], possible: Sequence[Any]) -> list[tuple[Any, ...]]:

@@ -31,13 +31,15 @@ LONGEST_REPLY = 2**16
 
 
 @contextmanager
-def hosting(file: ModelFile, params: Params, seed: int, vocab_size: int, hardware: Hardware) -> Iterator["Guest"]:
+def hosting(
+    file: ModelFile, params: Params, seed: int, vocab_size: int, hardware: Hardware, graph: Path | None = None
+) -> Iterator["Guest"]:
     command = [sys.executable, "-P", "-m", "nightloop.training.guest_main"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         suppress(BrokenPipeError),  # on closing a pipe to a guest that died, which has been reported
-        keeping(command, os.environ, cwd=folder, **pipes) as keeper,
+        keeping(command, {**os.environ, "NIGHTLOOP_WIRING": str(graph or "")}, cwd=folder, **pipes) as keeper,
     ):
         Path(folder, "model.py").write_bytes(file.source)
         guest = Guest(keeper, vocab_size, hardware)

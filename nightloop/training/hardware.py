@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from nightloop.kernels.native import OFF, build_in_use
 from nightloop.training.processor import cpu_facts, cpu_name
 
 PROBE_SECONDS = 0.015
@@ -55,6 +56,7 @@ class Hardware:
             "device": cpu_name() if self.device.type == "cpu" else torch.cuda.get_device_name(self.device),
             "precision": "bf16" if self.is_bf16 else "fp32",
             "threads": torch.get_num_threads(),
+            "kernels": build_in_use() if self.device.type == "cpu" else OFF,
             "torch": str(torch.__version__),
         }
 

@@ -1,8 +1,8 @@
 """What goes to a worker and what comes back. No torch, so the engine need not load it."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,7 @@ class Job:
     """Whether to give up as soon as the machine disturbs a timed trial. If not, the score carries a remark."""
     rescore_seconds: float = 0.0
     """For the longer audit that comes before a promotion."""
+    graph: Path | None = None
 
     @property
     def extra_seconds(self) -> float:
@@ -71,3 +72,4 @@ class Outcome:
     curve: Sequence[Point] = ()
     """A command's, which reports neither while it runs."""
     parameters: int | None = None
+    diagnostics: Mapping[str, float] = field(default_factory=dict)

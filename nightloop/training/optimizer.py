@@ -75,16 +75,36 @@ def _hidden_matrices(model: nn.Module, vocab_size: int) -> dict[int, Tensor]:
 
 
 def make_optimizers(
-    model: nn.Module, recipe: Recipe, precision: torch.dtype, vocab_size: int
+    model: nn.Module,
+    recipe: Recipe,
+    precision: torch.dtype,
+    vocab_size: int,
+    beta2: float = 0.99,
+    decay_all: bool = False,
 ) -> list[torch.optim.Optimizer]:
-    """Tables, the head and vectors take `embedding_lr` and no decay; hidden matrices take `lr`."""
-    hidden = _hidden_matrices(model, vocab_size)
-    others = [weight for weight in model.parameters() if id(weight) not in hidden and weight.requires_grad]
+    """Tables, the head and vectors take `embedding_lr` and no decay; hidden matrices take `lr`.
+
+    A module's `rates` give some of its vectors their own multiples of that rate and of the weight decay.
+    """
+    hidden, usual = _hidden_matrices(model, vocab_size), (1.0, float(decay_all))
+    stated = {
+        id(getattr(module, name)): multiples
+        for module in model.modules()
+        if isinstance(rates := getattr(type(module), "rates", None), dict)
+        for name, multiples in rates.items()
+    }
+    others: dict[tuple[float, float], list[Tensor]] = {usual: []}
+    for weight in model.parameters():
+        if id(weight) not in hidden and weight.requires_grad:
+            others.setdefault(stated.get(id(weight), usual), []).append(weight)
     matrices = list(hidden.values())
-    groups = [{"params": others, "lr": recipe.embedding_lr, "weight_decay": 0.0}]
+    groups = [
+        {"params": weights, "lr": rate * recipe.embedding_lr, "weight_decay": decay * recipe.weight_decay}
+        for (rate, decay), weights in others.items()
+    ]
     optimizers: list[torch.optim.Optimizer] = []
     if recipe.optimizer == "muon" and matrices:
         optimizers.append(Muon(matrices, recipe.lr, recipe.momentum, recipe.weight_decay, precision))
     else:
         groups.append({"params": matrices, "lr": recipe.lr, "weight_decay": recipe.weight_decay})
-    return [*optimizers, torch.optim.AdamW(groups, betas=(recipe.momentum, 0.99), fused=True)]
+    return [*optimizers, torch.optim.AdamW(groups, betas=(recipe.momentum, beta2), fused=True)]

@@ -16,6 +16,7 @@ from nightloop.runs.recipe import Recipe
 from nightloop.runs.records import FOUL, Point, State
 from nightloop.training.audit import Audit, FoulError
 from nightloop.training.data.corpus import Corpus
+from nightloop.training.diagnostics import diagnose
 from nightloop.training.guest import hosting
 from nightloop.training.hardware import Hardware
 from nightloop.training.job import HEARTBEAT_SECONDS, Job, ModelFile, Outcome, Progress
@@ -69,7 +70,7 @@ def _events(job: Job, hardware: Hardware) -> Events:
     recipe, corpus = Recipe.from_params(job.params), Corpus(job.corpus)
     residence: AbstractContextManager[Learner]
     if isinstance(job.model, ModelFile):
-        residence = hosting(job.model, job.params, job.seed, corpus.vocab_size, hardware)
+        residence = hosting(job.model, job.params, job.seed, corpus.vocab_size, hardware, job.graph)
     else:
         setting = parse(job.model)
         needed = training_bytes(setting, recipe.batch, job.protocol.window - 1)
@@ -78,11 +79,14 @@ def _events(job: Job, hardware: Hardware) -> Events:
             yield Outcome(State.REJECTED, reason=f"too large: {reason}")
             return
         torch.manual_seed(job.seed)
-        model = build(setting).to(hardware.device)
+        model = build(setting, job.graph).to(hardware.device)
         optimizers = make_optimizers(model, recipe, hardware.precision, corpus.vocab_size)
         residence = nullcontext(LocalLearner(model, optimizers, hardware, corpus.vocab_size))
     with residence as learner:
         for event in _train(learner, job, recipe, corpus, hardware):
+            if isinstance(event, Outcome) and event.state is State.DONE and not isinstance(job.model, ModelFile):
+                windows = torch.from_numpy(corpus.scored_windows(job.split, job.protocol))
+                event = replace(event, diagnostics=diagnose(model, windows))
             yield replace(event, parameters=learner.parameters) if isinstance(event, Outcome) else event
 
 

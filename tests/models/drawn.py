@@ -11,13 +11,13 @@ from nightloop.models.fields import SettingError
 from nightloop.models.parse import parse
 from nightloop.models.sharing import SLOT_OF
 from nightloop.models.specs.frame import LM_HEAD, NORM, ROOT
-from tests.support import ATTENTION, MLP
+from tests.support import ATTENTION, MLP, SMALL_BRAIN, graph_for
 
 
 def redrawn(setting, seed=0, std=0.1):
     """In fp64 and with every parameter random: maps that start at zero would hide any fault behind them."""
     torch.manual_seed(seed)
-    model = build(setting).double().eval()
+    model = build(setting, graph_for(setting)).double().eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.normal_(mean=float(name.endswith(("norm.weight", "gains", "keep"))), std=std)
@@ -59,6 +59,7 @@ A_ITEMS = st.one_of(
     item("sliding_attention", V4, out_groups=[1]),
     item("hca", V4 | {"rate": [2, 4]}),
     item("csa", V4 | {"rate": [2, 4], "top_k": [1, 2], "index_dim": [4]}, index_heads=[1, 2]),
+    item("mt_attention", {"n_heads": [1, 4]}, n_kv_heads=[1], window=[3], polarity=["low_rank"]),
 )
 M_ITEMS = item("mlp", {"hidden_dim": [8, 24]}, gated=FLAG, bias=FLAG) | item(
     "moe",
@@ -68,6 +69,22 @@ M_ITEMS = item("mlp", {"hidden_dim": [8, 24]}, gated=FLAG, bias=FLAG) | item(
     scale=[1.5],
     hashed=FLAG,
     balance=["bias"],
+)
+M_ITEMS |= item("mt_lnn", {"protofilaments": [1, 3], "map_hidden_dim": [8]}, time_scales=[1, 2], gtp_period=[5])
+M_ITEMS |= item("mushroom_body", {"sparsity": [0.2]}, copies=[2], wiring=["shuffled"], neuron=["rate"])
+BRAIN = {
+    "neuron": ["rate"],
+    "view": ["spike", "rate"],
+    "wiring": ["shuffled", "none"],
+    "input_ports": ["random"],
+    "firing": [2],
+    "orthogonality": [1],
+}
+WORKSPACES = some({"ratio": [2]}, n_heads=[1], window=[4])
+OPERATIONS = st.one_of(
+    st.fixed_dictionaries({"workspace": WORKSPACES}),
+    st.fixed_dictionaries({"coherence": some(n_heads=[1], sparsity=[0, 0.5], window=[6])}),
+    st.fixed_dictionaries({"connectome": some({"rank": [16]}, sweeps=[2], **BRAIN)}),
 )
 RESIDUALS = [
     "parallel",
@@ -114,6 +131,10 @@ def layer_loops(draw):
     if now_and_then():
         fields = draw(some({"buckets": [7]}, ngram=[[2], [4, 2]], heads=[1], gate=["none"]))
         add(**{"over-encoding": fields | {"layers": layers(1, most=2 * depth)}})
+    if now_and_then() and now_and_then():
+        add(workspace=draw(WORKSPACES))
+    if now_and_then() and now_and_then():
+        add(brain=draw(some({"rank": [4], "chunk": [3, 8]}, output_ports=["real"], **BRAIN)))
     return {"layer_loop": loop}
 
 
@@ -123,11 +144,11 @@ TIME_LOOPS = st.lists(item("elman", bias=FLAG), min_size=1, max_size=2).map(lamb
 @st.composite
 def documents(draw):
     domains = {name: ROOT[name].domain for name in ("act", "positions", "embed_norm", "smear")}
-    root = {"vocab_size": 37, "d_model": 16} | draw(some(norm=NORM.domain, **domains))
+    root = {"vocab_size": 37, "d_model": 16, **SMALL_BRAIN} | draw(some(norm=NORM.domain, dropout=[0.1], **domains))
     root |= draw(st.just({}) | some({"bigram_buckets": [11]}, bigram_dim=[4, 16]))
     loops = draw(st.lists(layer_loops(), min_size=1, max_size=2))
     for _ in range(draw(st.sampled_from([0, 0, 0, 1, 2]))):
-        loops.insert(draw(st.integers(0, len(loops))), draw(TIME_LOOPS))
+        loops.insert(draw(st.integers(0, len(loops))), draw(TIME_LOOPS | OPERATIONS))
     head = draw(some(**{name: field.domain for name, field in LM_HEAD.items()}))
     document = root | {"forward": [*loops, {"lm_head": head}]}
     try:

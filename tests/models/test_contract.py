@@ -9,11 +9,12 @@ from hypothesis import given, settings
 from nightloop.models.anchors import ANCHORS
 from nightloop.models.compiler import build
 from nightloop.models.files import load, read_document
+from nightloop.models.modules import sweep
 from nightloop.models.parse import parse
 from nightloop.models.size import size
 from nightloop.models.specs import MECHANISMS
 from tests.models.drawn import documents, redrawn
-from tests.support import ATTENTION, MLP, stack
+from tests.support import ATTENTION, MLP, graph_for, stack
 
 
 def same(actual, expected):
@@ -126,7 +127,9 @@ def test_every_tensor_is_made_on_the_models_device(name, monkeypatch):
             item.clear()
             item.update(MLP | layers)
     monkeypatch.setattr(torch, "autocast", lambda *arguments, **options: nullcontext())
-    assert build(parse(document)).to("meta")(torch.zeros(1, 40, dtype=torch.long, device="meta")).is_meta
+    monkeypatch.setattr(sweep, "sparse_product", lambda *edges: lambda x, gain, spikes: x * gain)  # nor is it sparse
+    model = build(setting := parse(document), graph_for(setting))
+    assert model.to("meta")(torch.zeros(1, 40, dtype=torch.long, device="meta")).is_meta
 
 
 def test_learned_positions_refuse_a_longer_input():

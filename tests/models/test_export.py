@@ -1,8 +1,10 @@
 import ast
 import json
+import os
 import re
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from nightloop.models.export import embedded_setting, export
 from nightloop.models.files import load
 from nightloop.models.parse import parse
 from tests.models.drawn import documents, redrawn
+from tests.support import graph_for
 
 
 def anchor_source(name):
@@ -23,12 +26,14 @@ def anchor_source(name):
 def check_export(setting):
     source, namespace = export(setting), {"__name__": "exported"}
     exec(source, namespace)
-    ours, theirs = redrawn(setting), namespace["build"](setting.root["vocab_size"]).double().eval()
+    with patch.dict(os.environ, NIGHTLOOP_WIRING=str(graph_for(setting))):
+        theirs, resized = (namespace["build"](size) for size in (setting.root["vocab_size"], 29))
+    ours, theirs = redrawn(setting), theirs.double().eval()
     theirs.load_state_dict(ours.state_dict())
     assert len(list(theirs.parameters())) == len(list(ours.parameters()))  # so the same ones are shared
     ids = torch.randint(setting.root["vocab_size"], (2, 40))
     assert torch.equal(theirs(ids), ours(ids))
-    assert namespace["build"](29)(ids % 29).shape == (2, 40, 29)
+    assert resized(ids % 29).shape == (2, 40, 29)
     assert parse(json.loads(embedded_setting(source))) == setting
 
 

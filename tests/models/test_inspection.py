@@ -16,7 +16,7 @@ from nightloop.models.parse import parse
 from nightloop.models.schema import json_schema
 from nightloop.models.size import size
 from tests.models.drawn import documents
-from tests.support import ATTENTION, MLP, stack
+from tests.support import ATTENTION, MLP, graph_for, stack
 
 WIDE = MLP | {"hidden_dim": 64}
 VALIDATOR = jsonschema.Draft202012Validator(json_schema())
@@ -99,7 +99,7 @@ def test_show_lists_what_runs_and_the_lock_groups(tmp_path, cli):
 def test_flops_against_torchs_count_of_matrix_products(name):
     setting = load(ANCHORS[name].path)
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        build(setting)(torch.randint(1024, (1, 511)))
+        build(setting, graph_for(setting))(torch.randint(1024, (1, 511)))
     # Ours counts useful work: it has the scans, which are no products, and lacks the masked scores.
     assert size(setting, 511).flops == pytest.approx(counter.get_total_flops() / 511, rel=0.25)
 

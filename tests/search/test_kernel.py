@@ -86,6 +86,16 @@ SPACES = {
         {"forward.loops": [1, 2], "time_loop.cells": [1, 2], "elman.bias": [True, False], "cell.override": "free"},
         {},
     ),
+    "operations": (
+        stack(MAMBA, depth=1, d_model=64),
+        {
+            "forward.loops": [1, 2],
+            "operation.type": ["workspace", "coherence"],
+            "layer_loop.workspace": [False, True],
+            "workspace.n_heads": [1, 4],
+        },
+        {},
+    ),
 }
 
 

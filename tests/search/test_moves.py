@@ -10,6 +10,7 @@ from nightloop.errors import InputError
 from nightloop.models.anchors import ANCHORS
 from nightloop.models.files import load
 from nightloop.models.parse import parse
+from nightloop.models.specs.frame import WIRING
 from nightloop.orchestrator.plan import search_plan
 from nightloop.runs.config import Locks
 from nightloop.runs.space import starting_params
@@ -20,6 +21,7 @@ from nightloop.search.laws import chooser
 from nightloop.search.moves import Design, Moves
 from tests.support import ATTENTION, MLP, make_workspace, stack
 
+LARVA = {name: field.default for name, field in WIRING.items()}
 STARTS = {name: Design(load(anchor.path), starting_params({})) for name, anchor in ANCHORS.items()}
 
 
@@ -34,7 +36,7 @@ def reversible(moves, move, mode):
 
 @pytest.mark.parametrize("name", ANCHORS)
 def test_every_anchor_has_neighbours_and_nearly_every_move_a_way_back(name):
-    moves = Moves(Locks(builtin=False), [STARTS[name]], 511)
+    moves = Moves(Locks(builtin=False), [STARTS[name]], 511, wiring=LARVA)
     legal = drawn(moves, STARTS[name], None, 60)
     assert len({move.target for move in legal}) >= 15
     assert all(moves.chance(move.name, move.source, move.target, None) > 0 for move in legal)
@@ -42,7 +44,7 @@ def test_every_anchor_has_neighbours_and_nearly_every_move_a_way_back(name):
 
 
 def test_reversible_moves_reach_every_field_and_structure():
-    moves, rng = Moves(Locks(builtin=False), STARTS.values(), 511), random.Random(0)
+    moves, rng = Moves(Locks(builtin=False), STARTS.values(), 511, wiring=LARVA), random.Random(0)
     missing, choose = {*STRUCTURES, *(name for name in FIELDS if len(FIELDS[name].domain) > 1)}, chooser(rng)
     for _ in range(400):
         design = rng.choice(list(STARTS.values()))
@@ -67,6 +69,18 @@ def test_a_moves_stated_chance_is_how_often_it_is_drawn(name, seed):
     for (edited, target), count in counts.most_common(5):
         expected = draws * moves.chance(edited, STARTS[name], target, None)
         assert abs(count - expected) < 4.5 * expected**0.5
+
+
+@pytest.mark.parametrize("wiring", [None, LARVA, LARVA | {"mushroom_cells": [124, 2597, 48]}])
+def test_the_walk_mixes_in_mt_lnns_parts_and_with_wiring_a_flys(wiring):
+    free = dict.fromkeys(["A.type", "M.type", "operation.type", "*.loops", "*.brain", "*.workspace"], "free")
+    locks = Locks(builtin=False, domains={"*": "fixed", "connectome.rank": [128], **free})
+    moves = Moves(locks, [STARTS["llama"]], 511, wiring=wiring)
+    legal = [move for move in drawn(moves, STARTS["llama"], None, 400) if reversible(moves, move, None)]
+    reached = {item.type for move in legal for item in move.target.setting.items}
+    fly = {"mushroom_body", "brain", "connectome"}
+    assert reached >= {"mt_attention", "mt_lnn", "workspace", "coherence"}
+    assert reached & fly == (fly if wiring else set())
 
 
 def test_locked_fields_move_only_inside_their_group():
@@ -119,6 +133,7 @@ def test_the_users_groups_and_domains_are_read_however_they_are_typed(tmp_path):
         ({"domains": {"d_model": ["wide"]}}, "domains.d_model: .*wide"),
         ({"domains": {"train.batch": [0]}}, "domains.train.batch"),
         ({"domains": {"A.override": [1]}}, "takes no list"),
+        ({"domains": {"M.type": ["mlp", "mushroom_body"]}}, "nightloop connectome get larva"),
     ],
 )
 def test_a_group_or_domain_that_names_nothing_is_an_error(tmp_path, locks, message):

@@ -27,7 +27,7 @@ def run(corpus, monkeypatch):
         monkeypatch.setattr(audit, "RESCORED", rescored)
         monkeypatch.setattr(trial, "AUDIT_SHARE", 1e6)
         if isinstance(model, type):
-            monkeypatch.setattr(trial, "build", lambda setting: model(300))
+            monkeypatch.setattr(trial, "build", lambda setting, graph: model(300))
         setting = stack() if isinstance(model, type) else model
         job = Job(
             setting,
@@ -38,6 +38,7 @@ def run(corpus, monkeypatch):
             TrialBudget(tokens=tokens),
             10**10,
             rescore_seconds=1e6 * rescored,
+            graph=graph_file(),
         )
         return list(trial.run_trial(job, Hardware(torch.device("cpu"), precision)))[-1]
 

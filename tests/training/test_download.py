@@ -5,8 +5,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from nightloop.download import download
 from nightloop.errors import NightloopError
-from nightloop.training.data.download import download
 from tests.support import make_workspace, prose
 
 CONTENT = "<|endoftext|>".join(prose(200)).encode()

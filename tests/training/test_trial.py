@@ -19,7 +19,7 @@ from nightloop.training.hardware import Hardware
 from nightloop.training.job import Job, TrialBudget
 from nightloop.training.learner import LocalLearner
 from nightloop.training.optimizer import Muon, make_optimizers
-from tests.support import ATTENTION, MLP, stack
+from tests.support import ATTENTION, MLP, graph_file, stack
 
 CPU = Hardware(torch.device("cpu"), torch.float32)
 PROTOCOL = Protocol(16, 16, 512)
@@ -38,7 +38,9 @@ def run(job, on=CPU):
 @pytest.mark.parametrize("name", ANCHORS)
 def test_every_anchor_beats_the_unigram_baseline_in_this_machines_precision(job, corpus, name):
     setting = canonical(load(ANCHORS[name].path, vocab_size=300))
-    _, outcome = run(replace(job, model=setting, budget=TrialBudget(tokens=2000)), Hardware.take(threads=1))
+    _, outcome = run(
+        replace(job, model=setting, budget=TrialBudget(tokens=2000), graph=graph_file()), Hardware.take(threads=1)
+    )
     assert outcome.reason is None
     assert outcome.score < count_baselines(corpus, PROTOCOL)["unigram"]
 

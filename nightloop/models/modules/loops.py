@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nightloop.models.modules.parts import Context, State
@@ -12,14 +13,19 @@ Run = Callable[..., Tensor]
 class Sublayer(nn.Module):
     """A mechanism with its norm: `residual + F(N(x))`, or `N(residual + F(x))`."""
 
-    def __init__(self, *, branch: nn.Module, norm: nn.Module | None, post_norm: bool = False) -> None:
+    def __init__(
+        self, *, branch: nn.Module, norm: nn.Module | None, post_norm: bool = False, dropout: float = 0
+    ) -> None:
         super().__init__()
         self.branch, self.norm, self.post_norm = branch, norm or nn.Identity(), post_norm
+        self.dropout = dropout
 
     def forward(
         self, x: Tensor, state: State, context: Context, residual: Tensor | None = None
     ) -> tuple[Tensor, State]:
+        x = x if context.offset is None else x + context.offset
         y, state = self.branch(x if self.post_norm else self.norm(x), state, context)
+        y = F.dropout(y, self.dropout) if self.dropout and self.training else y
         if residual is not None:
             y = residual + y
         return self.norm(y) if self.post_norm else y, state

@@ -16,9 +16,12 @@ class Embedding(nn.Module):
         bigram: nn.Module | None,
         norm: nn.Module | None,
         smear: nn.Module | None,
+        std: float = 0,
+        dropout: float = 0,
     ) -> None:
         super().__init__()
-        std = min(0.1, 12.8 / d_model)  # a fresh tied head gives the input token a logit of std * d_model
+        self.dropout = nn.Dropout(dropout)
+        std = std or min(0.1, 12.8 / d_model)  # a fresh tied head gives the input token a logit of std * d_model
         self.tokens = table(vocab_size, d_model, std)
         self.positions = table(max_len, d_model, std / 5) if max_len else None
         self.bigram, self.norm, self.smear = bigram, norm or nn.Identity(), smear
@@ -36,7 +39,7 @@ class Embedding(nn.Module):
         x = self.norm(x)
         if self.smear:
             x, smear_state = self.smear(x, smear_state, context)
-        return x, (bigram_state, smear_state)
+        return self.dropout(x), (bigram_state, smear_state)
 
 
 class Head(nn.Module):

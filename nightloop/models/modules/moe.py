@@ -67,7 +67,7 @@ class Moe(nn.Module):
         weights = scores.gather(1, chosen)
         weights = self.scale * weights / (weights.sum(1, keepdim=True) + 1e-20)
         load = chosen.flatten().bincount(minlength=self.routed)
-        if context.auxiliary is not None and self.balance == "bias":
+        if context.auxiliary is not None and self.balance == "bias" and x.requires_grad:
             self.load += load
         if context.auxiliary is not None and self.balance == "loss":
             mean_scores = (scores / scores.sum(1, keepdim=True)).mean(0)

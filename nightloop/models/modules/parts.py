@@ -20,6 +20,8 @@ class Context:
     auxiliary: list[Tensor] | None
     """In training, where mechanisms put losses of their own. These never enter a score."""
     caches: dict[tuple[str, int], Any] = field(default_factory=dict)
+    offset: Tensor | None = None
+    """What a brain adds to each sublayer's input, and never to the stream."""
 
 
 @dataclass(frozen=True)

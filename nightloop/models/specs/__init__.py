@@ -4,8 +4,10 @@ from nightloop.models.specs.attention import Attention
 from nightloop.models.specs.base import Mechanism
 from nightloop.models.specs.compressed import Csa, Hca, SlidingAttention
 from nightloop.models.specs.elman import Elman
+from nightloop.models.specs.fly import Brain, Connectome, MushroomBody
 from nightloop.models.specs.kda import Kda
 from nightloop.models.specs.mamba import Mamba
+from nightloop.models.specs.microtubule import Coherence, MtAttention, MtLnn, Workspace
 from nightloop.models.specs.mla import Mla
 from nightloop.models.specs.mlp import Mlp, Moe
 from nightloop.models.specs.over_encoding import OverEncoding
@@ -18,8 +20,16 @@ MECHANISMS: dict[str, Mechanism] = {
     "mamba": Mamba(),
     "csa": Csa(),
     "hca": Hca(),
+    "mt_attention": MtAttention(),
     "mlp": Mlp(),
     "moe": Moe(),
+    "mt_lnn": MtLnn(),
+    "mushroom_body": MushroomBody(),
     "elman": Elman(),
     "over-encoding": OverEncoding(),
+    "connectome": Connectome(),
+    "workspace": Workspace(),
+    "coherence": Coherence(),
+    "brain": Brain(),
 }
+OPERATIONS = tuple(name for name, spec in MECHANISMS.items() if spec.slot == "operation")

@@ -16,6 +16,10 @@ from nightloop.models.specs.base import (
     rope_theta,
 )
 
+WINDOW = Integer(
+    "how many keys a query sees, itself included; 0 is all", default=0, low=0, high=2**20, domain=(0, 32, 64, 128)
+)
+
 
 def score_activations(n_heads: int, window: int, length: int) -> int:
     """On a CPU, short sequences keep their attention weights; long ones only a window's mask."""
@@ -33,13 +37,7 @@ class Attention(Mechanism):
             "the number of key and value heads; n_heads", default=lambda v: v["n_heads"], domain=(None, 1, 2, 4)
         ),
         "head_dim": HEAD_DIM,
-        "window": Integer(
-            "how many keys a query sees, itself included; 0 is all",
-            default=0,
-            low=0,
-            high=2**20,
-            domain=(0, 32, 64, 128),
-        ),
+        "window": WINDOW,
         "rope_dim": Integer(
             "how many of a head's first channels RoPE turns; head_dim, or 0 with learned positions",
             default=lambda v: v["head_dim"] if v["positions"] == "rope" else 0,

@@ -8,8 +8,9 @@ from typing import ClassVar, Literal
 from nightloop.models.fields import Fields, Integer, NoDefault, Number, SettingError, Values, at
 
 Shapes = dict[str, tuple[int, ...]]
-Slot = Literal["A", "M", "cell", "injection"]
-"""A mixes positions, M works on each alone, a cell is a step of a time_loop, an injection comes between sublayers."""
+Slot = Literal["A", "M", "cell", "injection", "operation", "attachment"]
+"""A and M make a layer, a cell is a step of a time_loop, an injection comes between sublayers, an operation stands in
+`forward` by itself, and an attachment wraps a whole layer_loop."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Mechanism:
     caches: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     """The resources that it can share with other layers, each with the fields on which those must agree."""
     needs_m: ClassVar[bool] = True
+    wired: ClassVar[tuple[str, ...]] = ()
+    """The sizes of the connectome that it depends on. It then reads `graph`."""
+    own_norm: ClassVar[str] = "none"
+    adds_to_stream: ClassVar[bool] = True
+    """These two are for an operation."""
 
     def check(self, v: Values, path: str) -> None:
         """Raise SettingError if fields that are legal alone do not fit together."""
@@ -39,6 +45,10 @@ class Mechanism:
     def cache_layout(self, resource: str) -> str:
         """Two mechanisms can share a resource only if they give the same answer here."""
         return self.module
+
+    def width(self, v: Values) -> int:
+        """Of its output."""
+        return v["d_model"]
 
     def shapes(self, v: Values) -> Shapes:
         """Every parameter of the module, by name."""

@@ -1,12 +1,22 @@
 """The fields around the mechanisms: the root, the loops and the head."""
 
-from nightloop.models.fields import Choice, Fields, Flag, Integer
+from nightloop.models.fields import Choice, Fields, Flag, Integer, Integers, Number
 
 MAX_OPERATIONS = 8
 MAX_LAYERS = 256
 MAX_ITEMS = 64
 MAX_PARAMETERS = 2 * 10**12
 PLAIN_NORMS = ("rms_norm", "layer_norm", "none")
+
+WIRING: Fields = {
+    "neurons": Integer("the connectome's cells", default=2952, low=2, high=2**31 - 1),
+    "edges": Integer("its connected pairs", default=110140, high=2**40),
+    "port_cells": Integers("its [input, output] cells", default=[430, 400], low=0, high=2**31, count=(2, 2)),
+    "mushroom_cells": Integers("its [PN, KC, MBON] cells", default=[206, 144, 48], low=0, high=2**31, count=(3, 3)),
+}
+"""A task fills these in from its graph. The defaults are the larva's."""
+EXTRAS = {"workspace": "pre_layer_norm", "brain": "none"}
+"""The mechanisms that a layer_loop may have beside its body, each with its norm."""
 
 ROOT: Fields = {
     "vocab_size": Integer("the number of token ids", default=1024, low=2, high=2**20),
@@ -30,6 +40,13 @@ ROOT: Fields = {
     ),
     "embed_norm": Choice("a norm on the embedding", default="none", domain=PLAIN_NORMS),
     "smear": Flag("SmearGate: blend each embedding with the one before"),
+    "embed_std": Number(
+        "the embedding's first spread; 0 is 0.1, less above a width of 128", default=0.0, low=0, high=100
+    ),
+    "dropout": Number(
+        "the share of the embedding and of A and M outputs that training drops", default=0.0, low=0, high=0.9
+    ),
+    **WIRING,
 }
 
 NORM = Choice(

@@ -6,10 +6,10 @@ import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from nightloop.download import download
 from nightloop.errors import InputError
 from nightloop.training.data.datasets import DATA_SETS
 from nightloop.training.data.documents import FOLDER_SUFFIXES, Source
-from nightloop.training.data.download import download
 
 BUILTIN = "builtin"
 _NOT_LIBRARY = {"test", "tests", "site-packages", "dist-packages", "idlelib", "lib2to3", "encodings"}

@@ -1,0 +1,137 @@
+"""The sweep beside two prebuilt torch CSR products, and the memory that a fly's size takes. Some 5 minutes."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+import pyarrow as pa
+import pyarrow.feather
+import torch
+
+from nightloop.connectome.graph import Graph, write_graph
+from nightloop.connectome.synthetic import synthetic
+from nightloop.models.compiler import build
+from nightloop.models.modules.graph import Wiring
+from nightloop.models.modules.sweep import Synapses
+from nightloop.models.parse import parse
+from nightloop.runs.recipe import Recipe
+from nightloop.training.hardware import Hardware
+from nightloop.training.learner import LocalLearner
+from nightloop.training.optimizer import make_optimizers
+
+NEURONS, EDGES, BATCH, FIRING = 164_587, 25_600_000, 32, 0.15
+
+
+def interleaved(contestants: list[Callable[[], object]], rounds: int) -> list[list[float]]:
+    seconds: list[list[float]] = [[] for _ in contestants]
+    for _ in range(rounds + 1):
+        for own, work in zip(seconds, contestants, strict=True):
+            began = time.perf_counter()
+            work()
+            own.append(time.perf_counter() - began)
+    return [own[1:] for own in seconds]
+
+
+def race(name: str, path: Path, rounds: int) -> None:
+    """Torch gets its best case: int32 indices, the layout that it wants, and no autograd."""
+    wiring = Wiring(path)
+    (weights, targets, sources), neurons = wiring.synapses(shuffled=False), len(wiring.sign)
+    ours = Synapses(weights, targets, sources, neurons)
+    there, back = (_csr(weights, *ends, neurons) for ends in ((targets, sources), (sources, targets)))
+    gain, gradient = (torch.rand(neurons) + 0.5).requires_grad_(), torch.randn(BATCH, neurons)
+    for spikes in (True, False):
+        x = ((torch.rand(BATCH, neurons) < FIRING).float() if spikes else torch.rand(BATCH, neurons)).requires_grad_()
+        tall_x, tall_gradient, tall_gain = (one.detach().T.contiguous() for one in (x, gradient, gain[None]))
+
+        def our_forward(x: torch.Tensor = x, spikes: bool = spikes) -> torch.Tensor:
+            return ours(x, gain, spikes)
+
+        def their_forward(x: torch.Tensor = tall_x, gain: torch.Tensor = tall_gain) -> torch.Tensor:
+            return there @ (x * gain)
+
+        def our_both(x: torch.Tensor = x) -> object:
+            return torch.autograd.grad(our_forward(), [x, gain], gradient)
+
+        def their_both(
+            x: torch.Tensor = tall_x, g: torch.Tensor = tall_gradient, gain: torch.Tensor = tall_gain
+        ) -> object:
+            their_forward()
+            at_sources = back @ g
+            return at_sources * gain, (at_sources * x).sum(1)
+
+        torch.testing.assert_close(our_forward(), their_forward().T, atol=1e-4, rtol=1e-4)
+        times = interleaved([our_forward, their_forward, our_both, their_both], rounds)
+        for what, (own, theirs) in (("forward", times[:2]), ("forward and backward", times[2:])):
+            ratio = median(b / a for a, b in zip(own, theirs, strict=True))
+            cells = f"{1000 * median(own):.3g} | {1000 * median(theirs):.3g} | {ratio:.2f}"
+            print(f"| {name} | {'spiking' if spikes else 'rate'}, {what} | {cells} |", flush=True)
+
+
+def _csr(weights: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor, neurons: int) -> torch.Tensor:
+    order, starts = (
+        rows.argsort(stable=True),
+        torch.nn.functional.pad(rows.bincount(minlength=neurons).cumsum(0), (1, 0)),
+    )
+    with warnings.catch_warnings(action="ignore"):
+        return torch.sparse_csr_tensor(starts.int(), columns[order], weights[order], (neurons, neurons))
+
+
+def training_step(path: Path, hardware: Hardware) -> None:
+    operations = [{"connectome": {"rank": 64, "firing": 2}}, {"lm_head": {"tie_embedding": False, "norm": "none"}}]
+    model = build(parse({"neurons": NEURONS, "edges": EDGES, "forward": operations}), path)
+    learner = LocalLearner(model, make_optimizers(model, Recipe(), hardware.precision, 1024), hardware, 1024)
+    [[seconds]] = interleaved([lambda: learner.step(torch.randint(1024, (BATCH, 33)), 32, 1.0)], rounds=1)
+    print(f"A step of the pure model, spiking, at rank 64 and context 32: {seconds:.1f} s.")
+
+
+def as_published(graph: Graph, path: Path) -> None:
+    """In MaleCNS's columns, and in no order."""
+    order = torch.randperm(len(graph.pre)).numpy()
+    ids = [graph.ids[ends[order]] * 9973 + 10_000 for ends in (graph.pre, graph.post)]
+    table = {"body_pre": ids[0], "body_post": ids[1], "weight": graph.counts[order].astype("int64")}
+    pyarrow.feather.write_feather(pa.table(table), path)
+
+
+def peak(what: str, *arguments: object) -> None:
+    """Run by a fresh, small parent, since a child starts with its parent's peak."""
+    script = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+        "print(f'{resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9:.1f} GB', end='')"
+    )
+    began = time.monotonic()
+    said = subprocess.check_output([sys.executable, "-c", script, sys.executable, *map(str, arguments)], text=True)
+    print(f"{what}: {time.monotonic() - began:.0f} s, at most {said.splitlines()[-1]}. {said.splitlines()[0][:100]}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--larva", type=Path, help="Its graph file. Default: a generated one of that size.")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--no-memory", action="store_true")
+    parser.add_argument("--step", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    hardware = Hardware.take(options.threads)
+    if options.step:
+        return training_step(options.step, hardware)
+    print(f"{hardware.describe()}\n\n| Graph | Sweep | Ours, ms | Torch CSR, ms | Ratio |\n|---|---|--:|--:|--:|")
+    with tempfile.TemporaryDirectory() as folder:
+        small, large, edges = (Path(folder, name) for name in ("small.graph", "large.graph", "edges.feather"))
+        write_graph(synthetic(), small)
+        write_graph(graph := synthetic(NEURONS, EDGES), large)
+        race("larva" if options.larva else "larva-sized", options.larva or small, rounds=500)
+        race("MaleCNS-sized", large, rounds=15)
+        if not options.no_memory:
+            as_published(graph, edges)
+            peak("Building it", "-m", "nightloop", "connectome", "build", edges, "--out", Path(folder, "built.graph"))
+            peak("Training", "-m", "benchmarks.sweep", "--threads", options.threads, "--step", large)
+    return None
+
+
+if __name__ == "__main__":
+    main()

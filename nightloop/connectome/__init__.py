@@ -1,0 +1,1 @@
+"""Wiring diagrams: from published files to one checked graph file."""

@@ -1,0 +1,31 @@
+"""Which graph file a name or a path means."""
+
+from pathlib import Path
+
+from nightloop.connectome.about import FOLDER, SUFFIX, SYNTHETIC
+from nightloop.connectome.releases import RELEASES
+from nightloop.errors import InputError
+from nightloop.files import own_folder
+
+
+def find_graph(entry: str, root: Path) -> Path:
+    """A path from `root`, or a name in its folder of graphs. Only `synthetic` is ever made on the spot."""
+    path = root / Path(entry).expanduser()
+    name = entry.lower() if entry.lower() in (SYNTHETIC, *RELEASES) else entry
+    named = root / FOLDER / f"{name}{SUFFIX}"
+    if path.suffix.lower() == SUFFIX and path.is_file():
+        return path
+    if name == SYNTHETIC and not named.exists():
+        from nightloop.connectome.graph import write_graph
+        from nightloop.connectome.synthetic import synthetic
+
+        own_folder(named.parent)
+        write_graph(synthetic(), named)
+    if named.is_file():
+        return named
+    if name in RELEASES:
+        raise InputError(f"there is no {named}. Get it with `nightloop connectome get {name}`.")
+    if path.exists():
+        raise InputError(f"{path} is no graph file. Make one with `nightloop connectome build {entry}`.")
+    names = ", ".join(RELEASES)
+    raise InputError(f"there is no graph {entry}. Use `nightloop connectome get NAME` ({names}), or `{SYNTHETIC}`.")

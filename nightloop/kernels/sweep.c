@@ -1,0 +1,190 @@
+/* y = (x * gain) B^T, for a fixed sparse B [n, n] and x [batch, n]. sweep.py has checked every index.
+ *
+ * The batch is taken in panels of up to 32 rows, turned so that one neuron's values are neighbours. The cost is then
+ * in fetching a neuron for each edge, and there are three ways to keep that in the cache:
+ *   rows    the whole panel fits, so each target gathers its sources into registers;
+ *   spikes  x is 0 or 1, so a neuron is 32 bits and a gain, and a whole fly fits;
+ *   tiles   a tile of targets fits, and the sources stream past it in order.
+ * Each sum has one order, whatever the threads and the other rows of the batch.
+ */
+#include "vector.h"
+
+enum { WIDE = 32, NARROW = 16, BLOCK = 64, TILE_BITS = 12, TILE = 1 << TILE_BITS, AHEAD = 48, STREAM_AHEAD = 256 };
+
+typedef struct {
+    uint16_t fired[2];
+    float gain;
+} spiker;
+
+#if LANES < 16
+static vector ones_at[1 << LANES] __attribute__((aligned(64)));
+
+__attribute__((constructor)) static void spell_out_bits(void) {
+    for (int bits = 0; bits < 1 << LANES; bits++)
+        for (int lane = 0; lane < LANES; lane++) ones_at[bits][lane] = bits >> lane & 1;
+}
+#endif
+
+/* Neurons [first, first + count) of x [rows, n], as panel [count, width]. */
+INLINE void to_panel(float *restrict panel, const float *restrict x, const float *gain, int64_t n, int64_t first,
+                     int64_t count, int64_t rows, int width) {
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+        for (int row = 0; row < width; row += LANES) {
+            vector square[LANES], scale = 1.0f + (vector){0};
+            if (gain) scale = *(const vector *)(gain + first + i);
+            for (int k = 0; k < LANES; k++) /* lanes past the last row repeat it, and are never read */
+                square[k] = scale * *(const vector *)(x + least(row + k, rows - 1) * n + first + i);
+            transpose(square);
+            for (int k = 0; k < LANES; k++) *(vector *)(panel + (i + k) * width + row) = square[k];
+        }
+    for (; i < count; i++)
+        for (int row = 0; row < width; row++)
+            panel[i * width + row] = row < rows ? x[row * n + first + i] * (gain ? gain[first + i] : 1.0f) : 0.0f;
+}
+
+INLINE void from_panel(float *restrict y, const float *restrict panel, int64_t n, int64_t first, int64_t count,
+                       int64_t rows, int width) {
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+        for (int row = 0; row < rows; row += LANES) {
+            vector square[LANES];
+            for (int k = 0; k < LANES; k++) square[k] = *(const vector *)(panel + (i + k) * width + row);
+            transpose(square);
+            for (int k = 0; k < LANES; k++)
+                if (row + k < rows) *(vector *)(y + (row + k) * n + first + i) = square[k];
+        }
+    for (; i < count; i++)
+        for (int row = 0; row < rows; row++) y[row * n + first + i] = panel[i * width + row];
+}
+
+static void fill_panel(float *panel, const float *x, const float *gain, int64_t n, int64_t rows, int width) {
+#pragma omp for
+    for (int64_t first = 0; first < n; first += BLOCK) {
+        int64_t count = least(BLOCK, n - first);
+        if (width == WIDE) to_panel(panel + first * WIDE, x, gain, n, first, count, rows, WIDE);
+        else to_panel(panel + first * NARROW, x, gain, n, first, count, rows, NARROW);
+    }
+}
+
+/* Even and odd edges have a sum each, so that one addition need not wait for the last. */
+INLINE void gather_rows(float *y, const float *panel, const int32_t *starts, const int32_t *sources,
+                        const float *weights, int64_t n, int64_t first, int64_t rows, int width) {
+    vector sums[BLOCK * WIDE / LANES];
+    int64_t count = least(BLOCK, n - first), vectors = width / LANES;
+    const vector *neurons = (const vector *)panel;
+    for (int64_t i = 0; i < count; i++) {
+        vector even[WIDE / LANES] = {0}, odd[WIDE / LANES] = {0};
+        int64_t edge = starts[first + i], end = starts[first + i + 1];
+        for (; edge + 1 < end; edge += 2)
+            for (int k = 0; k < vectors; k++) {
+                even[k] += weights[edge] * neurons[sources[edge] * vectors + k];
+                odd[k] += weights[edge + 1] * neurons[sources[edge + 1] * vectors + k];
+            }
+        for (int k = 0; k < vectors; k++) {
+            if (edge < end) even[k] += weights[edge] * neurons[sources[edge] * vectors + k];
+            sums[i * vectors + k] = even[k] + odd[k];
+        }
+    }
+    from_panel(y, (float *)sums, n, first, count, rows, width);
+}
+
+void sweep_rows(float *y, const float *x, const float *gain, const int32_t *starts, const int32_t *sources,
+                const float *weights, float *panel, int64_t n, int64_t batch, int64_t threads) {
+#pragma omp parallel num_threads(threads)
+    for (int64_t row = 0; row < batch; row += WIDE) {
+        int64_t rows = least(WIDE, batch - row);
+        fill_panel(panel, x + row * n, gain, n, rows, rows > NARROW ? WIDE : NARROW);
+#pragma omp for schedule(dynamic)
+        for (int64_t first = 0; first < n; first += BLOCK)
+            if (rows > NARROW) gather_rows(y + row * n, panel, starts, sources, weights, n, first, rows, WIDE);
+            else gather_rows(y + row * n, panel, starts, sources, weights, n, first, rows, NARROW);
+    }
+}
+
+INLINE void add_spikes(vector *sums, const spiker *source, float weight) {
+#if LANES == 16
+    /* Straight from memory. A compiler would go through a general register, on the port that the sums need. */
+    for (int k = 0; k < WIDE / LANES; k++)
+        __asm__("kmovw %1, %%k7; vfmadd231ps %2, %3, %0%{%%k7%}"
+                : "+v"(sums[k])
+                : "m"(source->fired[k]), "v"(_mm512_set1_ps(weight)), "v"(_mm512_set1_ps(source->gain))
+                : "k7");
+#else
+    for (int k = 0; k < WIDE / LANES; k++) {
+        int bits = source->fired[k * LANES / 16] >> (k * LANES % 16) & ((1 << LANES) - 1);
+        sums[k] += weight * source->gain * ones_at[bits];
+    }
+#endif
+}
+
+void sweep_spikes(float *y, const float *x, const float *gain, const int32_t *starts, const int32_t *sources,
+                  const float *weights, spiker *neurons, int64_t n, int64_t batch, int64_t threads) {
+#pragma omp parallel num_threads(threads)
+    for (int64_t row = 0; row < batch; row += WIDE) {
+        int64_t rows = least(WIDE, batch - row);
+#pragma omp for
+        for (int64_t first = 0; first < n; first += 16 * BLOCK) {
+            uint32_t fired[16 * BLOCK] = {0};
+            int64_t count = least(16 * BLOCK, n - first);
+            for (int bit = 0; bit < rows; bit++)
+                for (int64_t i = 0; i < count; i++) fired[i] |= (uint32_t)(x[(row + bit) * n + first + i] != 0) << bit;
+            for (int64_t i = 0; i < count; i++)
+                neurons[first + i] = (spiker){{fired[i], fired[i] >> 16}, gain ? gain[first + i] : 1.0f};
+        }
+#pragma omp for schedule(dynamic)
+        for (int64_t first = 0; first < n; first += BLOCK) {
+            vector sums[BLOCK * WIDE / LANES];
+            int64_t count = least(BLOCK, n - first);
+            for (int64_t i = 0; i < count; i++) {
+                vector even[WIDE / LANES] = {0}, odd[WIDE / LANES] = {0};
+                int64_t edge = starts[first + i], end = starts[first + i + 1];
+                for (; edge + 1 < end; edge += 2) {
+                    __builtin_prefetch(sources + edge + STREAM_AHEAD);
+                    __builtin_prefetch(weights + edge + STREAM_AHEAD);
+                    add_spikes(even, neurons + sources[edge], weights[edge]);
+                    add_spikes(odd, neurons + sources[edge + 1], weights[edge + 1]);
+                }
+                if (edge < end) add_spikes(even, neurons + sources[edge], weights[edge]);
+                for (int k = 0; k < WIDE / LANES; k++) sums[i * WIDE / LANES + k] = even[k] + odd[k];
+            }
+            from_panel(y + row * n, (float *)sums, n, first, count, rows, WIDE);
+        }
+    }
+}
+
+/* An edge's code is its source, then TILE_BITS for its target's place in the tile. */
+INLINE void scatter_tile(float *y, const float *panel, vector *sums, const int32_t *starts, const uint32_t *codes,
+                         const float *weights, int64_t n, int64_t tile, int64_t rows, int width) {
+    int64_t count = least(TILE, n - tile * TILE), vectors = width / LANES, end = starts[tile + 1];
+    const vector *neurons = (const vector *)panel;
+    memset(sums, 0, count * width * sizeof(float));
+    for (int64_t edge = starts[tile]; edge < end; edge++) {
+        const float *coming = panel + (int64_t)(codes[least(edge + AHEAD, end - 1)] >> TILE_BITS) * width;
+        for (int line = 0; line < width; line += 16) __builtin_prefetch(coming + line);
+        const vector *source = neurons + (codes[edge] >> TILE_BITS) * vectors;
+        vector *target = sums + (codes[edge] & (TILE - 1)) * vectors;
+        float weight = weights[edge];
+        for (int k = 0; k < vectors; k++) target[k] += weight * source[k];
+    }
+    for (int64_t first = 0; first < count; first += BLOCK)
+        from_panel(y, (float *)sums + first * width, n, tile * TILE + first, least(BLOCK, count - first), rows, width);
+}
+
+/* `room` holds a panel, and then a tile for each thread. */
+void sweep_tiles(float *y, const float *x, const float *gain, const int32_t *starts, const uint32_t *codes,
+                 const float *weights, float *room, int64_t n, int64_t batch, int64_t threads) {
+    int64_t seats = 0;
+#pragma omp parallel num_threads(threads)
+    {
+        vector *sums = (vector *)(room + (n + TILE * __atomic_fetch_add(&seats, 1, __ATOMIC_RELAXED)) * WIDE);
+        for (int64_t row = 0; row < batch; row += WIDE) {
+            int64_t rows = least(WIDE, batch - row);
+            fill_panel(room, x + row * n, gain, n, rows, rows > NARROW ? WIDE : NARROW);
+#pragma omp for schedule(dynamic)
+            for (int64_t tile = 0; tile < (n + TILE - 1) / TILE; tile++)
+                if (rows > NARROW) scatter_tile(y + row * n, room, sums, starts, codes, weights, n, tile, rows, WIDE);
+                else scatter_tile(y + row * n, room, sums, starts, codes, weights, n, tile, rows, NARROW);
+        }
+    }
+}

@@ -1,0 +1,68 @@
+"""The product with a connectome's fixed sparse matrix. sweep.c says how it is made fast."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from nightloop.kernels.native import call
+
+PANEL, TILE_BITS = 32, 12
+"""As in sweep.c."""
+FITS_CACHE = 8192
+"""Up to this many neurons, a whole panel stays in a core's own cache."""
+MOST_NEURONS, MOST_EDGES = 2 ** (31 - TILE_BITS), 2**31 - 1
+Product = Callable[[Tensor, Tensor | None, bool], Tensor]
+
+torch.library.define(
+    "nightloop::sweep", "(Tensor x, Tensor? gain, str kernel, Tensor starts, Tensor edges, Tensor weights) -> Tensor"
+)
+
+
+@torch.library.impl("nightloop::sweep", "cpu")
+def _sweep(x: Tensor, gain: Tensor | None, kernel: str, starts: Tensor, edges: Tensor, weights: Tensor) -> Tensor:
+    (batch, neurons), threads = x.shape, torch.get_num_threads()
+    floats = {"spikes": 2 * neurons, "rows": PANEL * neurons, "tiles": PANEL * (neurons + (threads << TILE_BITS))}
+    y, room = torch.empty_like(x), x.new_empty(floats[kernel])
+    call(f"sweep_{kernel}", y, x, gain, starts, edges, weights, room, neurons, batch, threads)
+    return y
+
+
+torch.library.register_fake("nightloop::sweep", lambda x, *rest: torch.empty_like(x))
+
+
+def sparse_product(weights: Tensor, targets: Tensor, sources: Tensor, neurons: int) -> Product:
+    if neurons > MOST_NEURONS or len(weights) > MOST_EDGES:
+        return NotImplemented
+    for ends in (targets, sources):
+        if ends.shape != weights.shape or (len(ends) and not 0 <= ends.min() <= ends.max() < neurons):
+            raise ValueError(f"an edge does not join two of the {neurons} neurons")
+    layouts = {"rows": _grouped(targets, neurons, sources, weights)}
+    layouts["spikes"] = layouts["rows"]
+    if neurons > FITS_CACHE:
+        codes, order = (sources << TILE_BITS | targets % 2**TILE_BITS).sort()
+        layouts["tiles"] = _grouped((targets >> TILE_BITS)[order], 1 + (neurons >> TILE_BITS), codes, weights[order])
+
+    def product(x: Tensor, gain: Tensor | None, spikes: bool) -> Tensor:
+        for tensor, shape in ((x, (len(x), neurons)), (gain, (neurons,))):
+            if tensor is not None and (tensor.shape, tensor.dtype, tensor.is_cpu) != (shape, torch.float32, True):
+                raise ValueError(f"a sweep takes fp32 {list(shape)} on the CPU, not {tensor.dtype} {tensor.shape}")
+        kernel = "spikes" if spikes else "tiles" if "tiles" in layouts else "rows"
+        gain = gain if gain is None else gain.contiguous()
+        return torch.ops.nightloop.sweep(x.contiguous(), gain, kernel, *layouts[kernel])
+
+    return product
+
+
+def _grouped(groups: Tensor, count: int, edges: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Where each group starts, and the edges and weights in that order."""
+    starts = torch.cat([groups.new_zeros(1), groups.bincount(minlength=count).cumsum(0)]).int()
+    if (groups[1:] < groups[:-1]).any():
+        order = groups.argsort(stable=True)
+        edges, weights = edges[order], weights[order]
+    return starts, edges.int().contiguous(), weights.contiguous()
+
+
+def by_index_add(weights: Tensor, targets: Tensor, sources: Tensor, x: Tensor, gain: Tensor) -> Tensor:
+    """The reference: one term for each edge, with autograd's own gradients."""
+    return torch.zeros_like(x).index_add(1, targets, (x * gain)[:, sources] * weights)

@@ -1,0 +1,16 @@
+# A search around MT-LNN, with llama as the bar. Start it with `nightloop run`; run it again to carry on.
+name: mt-lnn
+goal: Lower the validation bits per byte.
+
+task:
+  kind: lm
+  data: builtin              # Python's standard library; or tinystories, or your files, folders and globs
+  start: [mt-lnn, llama]     # the walk moves parts between them
+
+budget:
+  trial: 1m
+  total: 8h
+
+# search:                    # to keep to MT-LNN's own fields, leave llama out of `start`, and:
+#   locks:
+#     domains: {"*": fixed, "mt_*": free, "workspace.*": free, "coherence.*": free}
