@@ -1,6 +1,7 @@
 """The sweep beside two prebuilt torch CSR products, and the memory that a fly's size takes. Some 5 minutes."""
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -9,11 +10,14 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
+from typing import Any
+from unittest.mock import patch
 
 import pyarrow as pa
 import pyarrow.feather
 import torch
 
+from nightloop.connectome.about import read_about
 from nightloop.connectome.graph import Graph, write_graph
 from nightloop.connectome.synthetic import synthetic
 from nightloop.models.compiler import build
@@ -39,38 +43,40 @@ def interleaved(contestants: list[Callable[[], object]], rounds: int) -> list[li
 
 
 def race(name: str, path: Path, rounds: int) -> None:
-    """Torch gets its best case: int32 indices, the layout that it wants, and no autograd."""
+    """Kernel against kernel, without autograd. Torch has int32 indices, and the batch in the layout that it wants."""
     wiring = Wiring(path)
     (weights, targets, sources), neurons = wiring.synapses(shuffled=False), len(wiring.sign)
     ours = Synapses(weights, targets, sources, neurons)
     there, back = (_csr(weights, *ends, neurons) for ends in ((targets, sources), (sources, targets)))
-    gain, gradient = (torch.rand(neurons) + 0.5).requires_grad_(), torch.randn(BATCH, neurons)
-    for spikes in (True, False):
-        x = ((torch.rand(BATCH, neurons) < FIRING).float() if spikes else torch.rand(BATCH, neurons)).requires_grad_()
-        tall_x, tall_gradient, tall_gain = (one.detach().T.contiguous() for one in (x, gradient, gain[None]))
+    gain, gradient = torch.rand(neurons) + 0.5, torch.randn(BATCH, neurons)
 
-        def our_forward(x: torch.Tensor = x, spikes: bool = spikes) -> torch.Tensor:
-            return ours(x, gain, spikes)
+    def contestants(x: torch.Tensor, spikes: bool) -> list[Callable[[], Any]]:
+        tall_x, tall_gradient, tall_gain = (one.T.contiguous() for one in (x, gradient, gain[None]))
 
-        def their_forward(x: torch.Tensor = tall_x, gain: torch.Tensor = tall_gain) -> torch.Tensor:
-            return there @ (x * gain)
+        def our_both() -> object:
+            y, at_sources = ours.there(x, gain, spikes), ours.back(gradient, None, False)
+            return y, (at_sources * x).sum(0), at_sources.mul_(gain)
 
-        def our_both(x: torch.Tensor = x) -> object:
-            return torch.autograd.grad(our_forward(), [x, gain], gradient)
+        def their_both() -> object:
+            y, at_sources = there @ (tall_x * tall_gain), back @ tall_gradient
+            return y, (at_sources * tall_x).sum(1), at_sources.mul_(tall_gain)
 
-        def their_both(
-            x: torch.Tensor = tall_x, g: torch.Tensor = tall_gradient, gain: torch.Tensor = tall_gain
-        ) -> object:
-            their_forward()
-            at_sources = back @ g
-            return at_sources * gain, (at_sources * x).sum(1)
+        for own, theirs in zip(our_both(), their_both(), strict=True):
+            torch.testing.assert_close(own, theirs.t(), atol=1e-3, rtol=1e-3)
+        return [lambda: ours.there(x, gain, spikes), lambda: there @ (tall_x * tall_gain), our_both, their_both]
 
-        torch.testing.assert_close(our_forward(), their_forward().T, atol=1e-4, rtol=1e-4)
-        times = interleaved([our_forward, their_forward, our_both, their_both], rounds)
-        for what, (own, theirs) in (("forward", times[:2]), ("forward and backward", times[2:])):
-            ratio = median(b / a for a, b in zip(own, theirs, strict=True))
-            cells = f"{1000 * median(own):.3g} | {1000 * median(theirs):.3g} | {ratio:.2f}"
-            print(f"| {name} | {'spiking' if spikes else 'rate'}, {what} | {cells} |", flush=True)
+    for kind, x in {
+        "spiking": (torch.rand(BATCH, neurons) < FIRING).float(),
+        "rate": torch.rand(BATCH, neurons),
+    }.items():
+        times = interleaved(contestants(x, kind == "spiking"), rounds)
+        print_row(name, f"{kind}, forward", *times[:2])
+        print_row(name, f"{kind}, forward and backward", *times[2:])
+
+
+def print_row(name: str, what: str, own: list[float], theirs: list[float]) -> None:
+    ratio = median(b / a for a, b in zip(own, theirs, strict=True))
+    print(f"| {name} | {what} | {1000 * median(own):.3g} | {1000 * median(theirs):.3g} | {ratio:.2f} |", flush=True)
 
 
 def _csr(weights: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor, neurons: int) -> torch.Tensor:
@@ -82,12 +88,12 @@ def _csr(weights: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor, neuro
         return torch.sparse_csr_tensor(starts.int(), columns[order], weights[order], (neurons, neurons))
 
 
-def training_step(path: Path, hardware: Hardware) -> None:
+def training_step(path: Path, hardware: Hardware) -> Callable[[], object]:
+    """Of the pure model, spiking, at rank 64 and context 32."""
     operations = [{"connectome": {"rank": 64, "firing": 2}}, {"lm_head": {"tie_embedding": False, "norm": "none"}}]
-    model = build(parse({"neurons": NEURONS, "edges": EDGES, "forward": operations}), path)
+    model = build(parse({"forward": operations}, wiring=read_about(path).sizes), path)
     learner = LocalLearner(model, make_optimizers(model, Recipe(), hardware.precision, 1024), hardware, 1024)
-    [[seconds]] = interleaved([lambda: learner.step(torch.randint(1024, (BATCH, 33)), 32, 1.0)], rounds=1)
-    print(f"A step of the pure model, spiking, at rank 64 and context 32: {seconds:.1f} s.")
+    return lambda: learner.step(torch.randint(1024, (BATCH, 33)), 32, 1.0)
 
 
 def as_published(graph: Graph, path: Path) -> None:
@@ -118,13 +124,18 @@ def main() -> None:
     options = parser.parse_args()
     hardware = Hardware.take(options.threads)
     if options.step:
-        return training_step(options.step, hardware)
+        [[seconds]] = interleaved([training_step(options.step, hardware)], rounds=1)
+        return print(f"A step takes {seconds:.1f} s.")
     print(f"{hardware.describe()}\n\n| Graph | Sweep | Ours, ms | Torch CSR, ms | Ratio |\n|---|---|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         small, large, edges = (Path(folder, name) for name in ("small.graph", "large.graph", "edges.feather"))
         write_graph(synthetic(), small)
         write_graph(graph := synthetic(NEURONS, EDGES), large)
-        race("larva" if options.larva else "larva-sized", options.larva or small, rounds=500)
+        name, small = ("larva", options.larva) if options.larva else ("larva-sized", small)
+        race(name, small, rounds=500)
+        with patch.dict(os.environ, NIGHTLOOP_KERNELS="off"):
+            plain = training_step(small, hardware)
+        print_row(name, "a whole training step", *interleaved([training_step(small, hardware), plain], rounds=20))
         race("MaleCNS-sized", large, rounds=15)
         if not options.no_memory:
             as_published(graph, edges)

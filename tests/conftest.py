@@ -14,6 +14,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def subnormals():
+    """`Hardware.take` turns them off for the whole process, and Hypothesis then refuses to draw floats."""
+    torch.set_flush_denormal(False)
+
+
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     return corpus_of(write_jsonl(tmp_path_factory.mktemp("corpus") / "text.jsonl", prose(300)))

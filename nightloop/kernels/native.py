@@ -35,14 +35,9 @@ def build_in_use() -> str:
 
 
 @cache
-def _library(name: str) -> ctypes.CDLL:
-    return ctypes.CDLL(usable_builds()[name])
-
-
-def call(function: str, *arguments: Tensor | int | None) -> None:
-    """Tensors go as pointers, so they must be contiguous. Every number is an int64_t."""
-    words = (ctypes.c_void_p(one.data_ptr() if isinstance(one, Tensor) else one) for one in arguments)
-    getattr(_library(build_in_use()), function)(*words)
+def kernel(build: str, name: str, arguments: int) -> Callable[..., None]:
+    """Each argument is an int64_t, or the address of a contiguous tensor, or None."""
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)((name, ctypes.CDLL(usable_builds()[build])))
 
 
 def tuned(file: str) -> Callable[[Callable[P, R]], Callable[P, R]]:

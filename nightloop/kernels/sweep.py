@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nightloop.kernels.native import call
+from nightloop.kernels.native import build_in_use, kernel
 
 PANEL, TILE_BITS = 32, 12
 """As in sweep.c."""
@@ -14,21 +14,25 @@ FITS_CACHE = 8192
 MOST_NEURONS, MOST_EDGES = 2 ** (31 - TILE_BITS), 2**31 - 1
 Product = Callable[[Tensor, Tensor | None, bool], Tensor]
 
-torch.library.define(
-    "nightloop::sweep", "(Tensor x, Tensor? gain, str kernel, Tensor starts, Tensor edges, Tensor weights) -> Tensor"
-)
 
-
-@torch.library.impl("nightloop::sweep", "cpu")
-def _sweep(x: Tensor, gain: Tensor | None, kernel: str, starts: Tensor, edges: Tensor, weights: Tensor) -> Tensor:
+def _sweep(
+    x: Tensor, gain: Tensor | None, build: str, way: str, starts: Tensor, edges: Tensor, weights: Tensor
+) -> Tensor:
     (batch, neurons), threads = x.shape, torch.get_num_threads()
-    floats = {"spikes": 2 * neurons, "rows": PANEL * neurons, "tiles": PANEL * (neurons + (threads << TILE_BITS))}
-    y, room = torch.empty_like(x), x.new_empty(floats[kernel])
-    call(f"sweep_{kernel}", y, x, gain, starts, edges, weights, room, neurons, batch, threads)
+    y, room = (
+        torch.empty_like(x),
+        torch.empty(PANEL * (neurons + (threads << TILE_BITS) * (way == "tiles")), dtype=x.dtype),
+    )
+    matrix = starts.data_ptr(), edges.data_ptr(), weights.data_ptr()
+    scale = None if gain is None else gain.data_ptr()
+    kernel(build, f"sweep_{way}", 10)(
+        y.data_ptr(), x.data_ptr(), scale, *matrix, room.data_ptr(), neurons, batch, threads
+    )
     return y
 
 
-torch.library.register_fake("nightloop::sweep", lambda x, *rest: torch.empty_like(x))
+_OPERATOR = torch.library.custom_op("nightloop::sweep", _sweep, mutates_args=(), device_types="cpu")
+_OPERATOR.register_fake(lambda x, *rest: torch.empty_like(x))
 
 
 def sparse_product(weights: Tensor, targets: Tensor, sources: Tensor, neurons: int) -> Product:
@@ -43,13 +47,17 @@ def sparse_product(weights: Tensor, targets: Tensor, sources: Tensor, neurons: i
         codes, order = (sources << TILE_BITS | targets % 2**TILE_BITS).sort()
         layouts["tiles"] = _grouped((targets >> TILE_BITS)[order], 1 + (neurons >> TILE_BITS), codes, weights[order])
 
+    build, dense, fits = build_in_use(), "tiles" if "tiles" in layouts else "rows", ((neurons,), torch.float32, True)
+
     def product(x: Tensor, gain: Tensor | None, spikes: bool) -> Tensor:
-        for tensor, shape in ((x, (len(x), neurons)), (gain, (neurons,))):
-            if tensor is not None and (tensor.shape, tensor.dtype, tensor.is_cpu) != (shape, torch.float32, True):
-                raise ValueError(f"a sweep takes fp32 {list(shape)} on the CPU, not {tensor.dtype} {tensor.shape}")
-        kernel = "spikes" if spikes else "tiles" if "tiles" in layouts else "rows"
-        gain = gain if gain is None else gain.contiguous()
-        return torch.ops.nightloop.sweep(x.contiguous(), gain, kernel, *layouts[kernel])
+        if (x.shape[1:], x.dtype, x.is_cpu) != fits or (
+            gain is not None and (gain.shape, gain.dtype, gain.is_cpu) != fits
+        ):
+            raise ValueError(f"a sweep takes rows of {neurons} values in fp32, on the CPU")
+        way, gain = "spikes" if spikes else dense, gain if gain is None else gain.contiguous()
+        # On a small graph, the dispatcher would cost a third as much as the sweep.
+        run = _OPERATOR if torch.compiler.is_compiling() else _sweep
+        return run(x.contiguous(), gain, build, way, *layouts[way])
 
     return product
 

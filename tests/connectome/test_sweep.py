@@ -1,5 +1,7 @@
 """Every build of the C kernel, and torch's CSR product, against a dense product."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -89,9 +91,14 @@ def test_nor_edges_that_were_loaded_later_nor_an_input_of_another_size():
     synapses = Synapses(*edges(10, 30, 0), 10)
     with pytest.raises(ValueError, match="a sweep takes"):
         synapses(torch.ones(2, 9), torch.ones(10), False)
-    synapses.load_state_dict(synapses.state_dict() | {"sources": synapses.sources + 5})
     with pytest.raises(ValueError, match="does not join two"):
-        synapses(torch.ones(2, 10), torch.ones(10), False)
+        synapses.load_state_dict(synapses.state_dict() | {"sources": synapses.sources + 5})
+
+
+def test_torch_compile_traces_through_the_custom_operator():
+    synapses, x, gain, _ = check(50, 300, 3, spikes=False)
+    compiled = torch.compile(synapses, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(*(results(partial(own, spikes=False), x, gain) for own in (compiled, synapses)))
 
 
 def test_without_a_compiler_doctor_says_so(monkeypatch, tmp_path, cli):

@@ -21,6 +21,8 @@ def redrawn(setting, seed=0, std=0.1):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.normal_(mean=float(name.endswith(("norm.weight", "gains", "keep"))), std=std)
+            if name.endswith("gtp_gamma"):  # below its floor it has no effect
+                parameter.abs_()
         for name, buffer in model.named_buffers():
             if name.endswith("choice_bias"):
                 buffer.normal_(std=std)

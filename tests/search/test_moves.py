@@ -47,9 +47,11 @@ def test_reversible_moves_reach_every_field_and_structure():
     moves, rng = Moves(Locks(builtin=False), STARTS.values(), 511, wiring=LARVA), random.Random(0)
     missing, choose = {*STRUCTURES, *(name for name in FIELDS if len(FIELDS[name].domain) > 1)}, chooser(rng)
     for _ in range(400):
-        design = rng.choice(list(STARTS.values()))
+        hopeful = [one for one in STARTS.values() if any(f"{item.type}." in str(missing) for item in one.setting.items)]
+        design = rng.choice(hopeful or list(STARTS.values()))
         for _ in range(8):
             wanted = sorted(missing & set(moves.names(design, None).values))
+            wanted += ["mt_attention.polarity"] * ("mt_attention.polarity_rank" in wanted)  # which it depends on
             pick = iter([rng.choice(wanted)] if wanted else [])
             move = moves.propose(design, None, lambda *law, pick=pick: next(pick, None) or choose(*law))
             if move and reversible(moves, move, None):

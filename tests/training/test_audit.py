@@ -11,7 +11,7 @@ from nightloop.training import audit, trial
 from nightloop.training.data.corpus import Protocol
 from nightloop.training.hardware import Hardware
 from nightloop.training.job import Job, TrialBudget
-from tests.support import stack
+from tests.support import graph_file, stack
 from tests.training import cheats
 
 PRECISIONS = pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])

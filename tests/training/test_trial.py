@@ -77,7 +77,7 @@ def test_divergence_is_a_failure_without_a_score(job, optimizer, rate):
 
 
 def test_a_model_that_overflows_into_a_uniform_guess_has_diverged(job, monkeypatch):
-    def overflowing(setting):
+    def overflowing(setting, graph):
         model = build(setting)
         torch.nn.init.normal_(model.loops[0].sublayers[-1].branch.down.weight, std=1e19)
         return model
@@ -104,7 +104,7 @@ def test_a_starved_trial_is_given_up_while_it_may_be_rerun_and_else_scored_with_
 
 
 def test_too_large_a_model_is_refused_before_it_is_built(job, monkeypatch):
-    monkeypatch.setattr(trial, "build", lambda setting: pytest.fail("it was built"))
+    monkeypatch.setattr(trial, "build", lambda setting, graph: pytest.fail("it was built"))
     _, outcome = run(replace(job, model=stack(depth=64, d_model=65536, vocab_size=300)))
     assert outcome.state is State.REJECTED
     assert outcome.reason.startswith("too large: training needs about")
@@ -112,7 +112,7 @@ def test_too_large_a_model_is_refused_before_it_is_built(job, monkeypatch):
 
 
 def test_a_failed_allocation_is_out_of_memory(job, monkeypatch):
-    monkeypatch.setattr(trial, "build", lambda setting: torch.empty(2**50))
+    monkeypatch.setattr(trial, "build", lambda setting, graph: torch.empty(2**50))
     _, outcome = run(job)
     assert outcome.state is State.FAILED
     assert outcome.reason.startswith("out of memory")

@@ -27,9 +27,9 @@ class Sweep(torch.autograd.Function):
     """The gain depends on the source alone, so the matrix stays constant, and nothing is kept for each edge."""
 
     @staticmethod
-    def forward(ctx: Any, activity: Tensor, gain: Tensor, spikes: bool, there: Product, back: Product) -> Tensor:
+    def forward(ctx: Any, activity: Tensor, gain: Tensor, how: tuple[Product, Product, bool]) -> Tensor:
+        there, ctx.back, spikes = how
         ctx.save_for_backward(activity, gain)
-        ctx.back = back
         return there(activity, gain, spikes)
 
     @staticmethod
@@ -37,7 +37,7 @@ class Sweep(torch.autograd.Function):
         activity, gain = ctx.saved_tensors
         at_sources = ctx.back(gradient, None, False)
         d_gain = torch.linalg.vecdot(at_sources, activity, dim=0)
-        return at_sources.mul_(gain), d_gain, None, None, None
+        return at_sources.mul_(gain), d_gain, None
 
 
 class Synapses(nn.Module):
@@ -51,16 +51,21 @@ class Synapses(nn.Module):
         super().__init__()
         for name, fixed in (("weights", weights), ("targets", targets), ("sources", sources)):
             self.register_buffer(name, fixed.clone())
-        self.neurons, self.laid_out_for = neurons, (0, 0)
+        self.neurons = neurons
         self.lay_out()
+        self.register_load_state_dict_post_hook(Synapses.lay_out)
 
     def forward(self, activity: Tensor, gain: Tensor, spikes: bool) -> Tensor:
-        self.lay_out()
-        return Sweep.apply(activity, gain, spikes, self.there, self.back)
+        return Sweep.apply(activity, gain, (self.there, self.back, spikes))
 
-    def lay_out(self) -> None:
-        """Again whenever the buffers have been moved, cast or loaded."""
-        if self.laid_out_for != (present := (self.weights.data_ptr(), self.weights._version)):
-            self.there = sparse_product(self.weights, self.targets, self.sources, self.neurons)
-            self.back = sparse_product(self.weights, self.sources, self.targets, self.neurons)
-            self.laid_out_for = present
+    def lay_out(self, *hook_arguments: object) -> None:
+        self.there = sparse_product(self.weights, self.targets, self.sources, self.neurons)
+        self.back = sparse_product(self.weights, self.sources, self.targets, self.neurons)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Synapses":
+        """Every move to a device and every cast comes through here."""
+        before = self.weights
+        super()._apply(fn, recurse)
+        if self.weights is not before:
+            self.lay_out()
+        return self
