@@ -10,11 +10,10 @@ from nightloop.cli.search import seconds_in
 from nightloop.errors import InputError, NightloopError
 from nightloop.runs.leaderboard import snapshot
 from nightloop.runs.wording import figure
-from nightloop.runs.workspace import Workspace, open_workspace
+from nightloop.runs.workspace import open_workspace
 
 if TYPE_CHECKING:
     from nightloop.search.comparison import Entry
-    from nightloop.search.moves import Design
 
 commands = typer.Typer()
 
@@ -31,6 +30,7 @@ def compare(
 ) -> None:
     """Train each on the same fresh seeds, and give its difference from the first with an interval."""
     from nightloop.orchestrator.control import refuse_an_agent
+    from nightloop.orchestrator.plan import comparison_plan, entries_named
 
     refuse_an_agent("`compare`")
     if trial and tokens:
@@ -41,12 +41,12 @@ def compare(
     if trial or tokens:
         budget = {"trial": seconds_in(trial, "--trial"), "tokens": tokens}
         workspace = workspace.changed(budget=workspace.config.budget.model_copy(update=budget))
-    entries = [entry for name in names for entry in _entries(workspace, context, name)]
+    names = [str((context.obj / name).resolve()) if (context.obj / name).is_file() else name for name in names]
+    entries = [entry for name in names for entry in entries_named(workspace, name)]
     if len(entries) < 2 and not test:
         raise InputError("Name two or more, as in `nightloop compare llama gpt2`.")
 
     from nightloop.cli.live import live_display
-    from nightloop.orchestrator.plan import comparison_plan
     from nightloop.orchestrator.session import INTERRUPTED, run_search
     from nightloop.search.comparison import results
 
@@ -71,22 +71,6 @@ def compare(
         raise NightloopError(
             f"The comparison is not complete. {next(row.failures for row in rows if row.failures)[-1]}."
         )
-
-
-def _entries(workspace: Workspace, context: typer.Context, name: str) -> list[tuple[str, "Design"]]:
-    """A candidate brings its own recipe."""
-    from nightloop.orchestrator.plan import designs_named
-    from nightloop.search.moves import Design
-
-    try:
-        path = context.obj / name
-        return designs_named(workspace, str(path.resolve()) if path.is_file() else name)
-    except InputError:
-        history = snapshot(workspace).history
-        if not (history.matching(name) or workspace.config.objective.self_reported):
-            raise
-        candidate = history.find(name)
-        return [(candidate.name, Design.of(candidate))]
 
 
 def _print_results(rows: list["Entry"], metric: str) -> None:

@@ -26,7 +26,7 @@ def prepare(context: typer.Context, as_json: AsJson = False) -> None:
     cells = [[split, *(f"{count:,}" for count in counts.values())] for split, counts in manifest["splits"].items()]
     print_table(["split", ">documents", ">bytes", ">tokens"], cells)
     say()
-    credits = [DATA_SETS[name].credit for name in map(str.lower, workspace.config.lm.data) if name in DATA_SETS]
+    credits = [known.credit for entry in workspace.config.lm.data if (known := DATA_SETS.get(entry.path.lower()))]
     return print_facts(
         {
             "Files": f"{manifest['files']:,}",

@@ -15,11 +15,15 @@ from nightloop.cli import (
     connectome,
     data,
     doctor,
+    evaluate,
     loop,
     reports,
     search,
     settings,
     status,
+    talk,
+    teacher,
+    train,
     ui,
 )
 from nightloop.cli.output import complain
@@ -39,7 +43,10 @@ def options(
     context.obj = folder
 
 
-for group in (search, loop, status, compare, reports, candidates, agent, ui, settings, data, connectome, doctor):
+for group in (
+    *(search, loop, status, compare, reports, candidates, agent, ui, settings, data, connectome),
+    *(train, evaluate, talk, teacher, doctor),
+):
     app.add_typer(group.commands)
 
 

@@ -18,6 +18,7 @@ from nightloop.models.files import read_document
 from nightloop.models.parse import parse
 from nightloop.orchestrator import intake
 from nightloop.orchestrator.steward import write_brief
+from nightloop.orchestrator.task import demands_of
 from nightloop.runs import leaderboard as ranking
 from nightloop.runs.checkout import check_out
 from nightloop.runs.workspace import open_workspace
@@ -74,7 +75,7 @@ def server_for(root: Path) -> MCPServer:
     def check(path: str = "", setting: dict[str, Any] | None = None) -> object:
         """Validate a setting, from a file or given here, and get its id and size. It costs no trial."""
         document: Any = read_document(inside(path)) if setting is None else setting
-        return summary(document, parse(document, **open_workspace(root).demands))
+        return summary(document, parse(document, **demands_of(open_workspace(root))))
 
     @tool(read_only=False)
     def submit(path: str = "", note: str = "") -> object:

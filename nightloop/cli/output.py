@@ -1,16 +1,22 @@
 """Printing. Markup is off everywhere, so names and goals stay text."""
 
 import json
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
+from pydantic import ValidationError
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from nightloop.errors import InputError
+from nightloop.runs.schema import Section, explain
+
+S = TypeVar("S", bound=Section)
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
 
 console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 400)
@@ -30,6 +36,19 @@ def working(text: str = "Working") -> Iterator[Callable[[str], None]]:
     """A spinner on a terminal, and the function that changes its words."""
     with progress_console.status(Text(text)) as spinner:
         yield lambda news: spinner.update(Text(news))
+
+
+def printable(text: str) -> str:
+    """A model's words, without the control characters that would command a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
+
+
+def validated(kind: type[S], options: Mapping[str, object]) -> S:
+    try:
+        return kind.model_validate(dict(options))
+    except ValidationError as invalid:
+        key, message = explain(invalid)
+        raise InputError(f"--{str(key[0]).replace('_', '-')}: {message}") from None
 
 
 def print_json(value: object) -> None:

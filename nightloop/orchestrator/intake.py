@@ -11,7 +11,7 @@ from nightloop.errors import InputError
 from nightloop.hooks.rounds import count_submissions
 from nightloop.orchestrator.plan import designs_named, first_code, script_name, working_tree
 from nightloop.orchestrator.steward import write_brief
-from nightloop.orchestrator.task import present_seals, require_same_task
+from nightloop.orchestrator.task import demands_of, present_seals, require_same_task
 from nightloop.runs import switch as switches
 from nightloop.runs.code import Code, essence
 from nightloop.runs.config import CommandTask
@@ -166,10 +166,11 @@ def _try_out(workspace: Workspace, code: Code, candidate: Candidate, path: str) 
 
     task, budget = workspace.config.lm, workspace.config.budget
     file = ModelFile(workspace.store.model_source(code), budget.build)
-    windows = torch.randint(task.vocab_size, (2, task.context + 1))
+    vocab_size = demands_of(workspace)["vocab_size"]
+    windows = torch.randint(vocab_size, (2, task.context + 1))
     try:
         with (
-            hosting(file, candidate.params, 0, task.vocab_size, Hardware.take(threads=1), workspace.graph) as guest,
+            hosting(file, candidate.params, 0, vocab_size, Hardware.take(threads=1), workspace.graph) as guest,
             guest.deadline(budget.grace, "one step", "budget.grace"),
         ):
             guest.step(windows, task.output, rate=0.0)

@@ -8,7 +8,8 @@ from pathlib import Path
 from nightloop.connectome.about import read_about
 from nightloop.errors import InputError
 from nightloop.models.anchors import setting_files
-from nightloop.orchestrator.task import prepare_task
+from nightloop.models.fields import Values
+from nightloop.orchestrator.task import demands_of, prepare_task
 from nightloop.runs.code import Code
 from nightloop.runs.config import CommandTask
 from nightloop.runs.history import History
@@ -34,13 +35,25 @@ class Plan:
     when_dry: str = "the proposers have nothing new to try"
 
 
-def designs_named(workspace: Workspace, entry: str) -> list[tuple[str, Design]]:
+def designs_named(workspace: Workspace, entry: str, demands: Values | None = None) -> list[tuple[str, Design]]:
     """An anchor, a group of them or a file, with the starting recipe."""
-    demands, params = workspace.demands, starting_params(workspace.config.space)
+    demands, params = demands or demands_of(workspace), starting_params(workspace.config.space)
     paths = setting_files(entry, workspace.root)
     if any(path.suffix.lower() == ".py" for path in paths):
         workspace.create_storage()
     return [(path.stem, Design(read_model(path, demands, workspace.store), params)) for path in paths]
+
+
+def entries_named(workspace: Workspace, name: str, demands: Values | None = None) -> list[tuple[str, Design]]:
+    """Or else a candidate, which brings its own recipe."""
+    try:
+        return designs_named(workspace, name, demands)
+    except InputError:
+        history = snapshot(workspace).history
+        if not (history.matching(name) or workspace.config.objective.self_reported or name.lower() == "champion"):
+            raise
+        candidate = history.find(name)
+        return [(candidate.name, Design.of(candidate))]
 
 
 def search_plan(workspace: Workspace) -> Plan:
@@ -50,10 +63,10 @@ def search_plan(workspace: Workspace) -> Plan:
         code = first_code(snapshot(workspace).history) or working_tree(workspace)
         starts.append((script_name(task), Design(code, starting_params(workspace.config.space, {}))))
     else:
-        _ = workspace.demands  # a missing graph is not the fault of task.start
+        demands = demands_of(workspace)
         for index, entry in enumerate(task.start):
             try:
-                starts += designs_named(workspace, entry)
+                starts += designs_named(workspace, entry, demands)
             except InputError as error:
                 raise workspace.file.error(("task", "start", index), str(error)) from None
     return Plan(workspace, starts, read_moves(workspace, [design for _, design in starts]))
@@ -81,7 +94,12 @@ def read_moves(workspace: Workspace, starts: list[Design]) -> Moves:
     try:
         if isinstance(config.task, CommandTask):
             return Moves(config.search.locks, starts, context=0, space=config.space)
-        return Moves(config.search.locks, starts, config.task.context, wiring=workspace.demands["wiring"])
+        return Moves(
+            config.search.locks,
+            starts,
+            config.task.context,
+            wiring=read_about(workspace.graph).sizes if workspace.graph else None,
+        )
     except BadKeyError as error:
         raise workspace.file.error(error.key, sentence(error)) from None
 

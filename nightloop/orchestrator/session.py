@@ -1,10 +1,7 @@
 """One `nightloop run`: bring everything up around the engine, turn it until it stops, and take it all down."""
 
 import math
-import signal
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -14,6 +11,7 @@ from nightloop.orchestrator.cluster import local_ray
 from nightloop.orchestrator.engine import Engine, Limits
 from nightloop.orchestrator.machine import take_seats
 from nightloop.orchestrator.plan import Plan
+from nightloop.orchestrator.signals import stop_signals
 from nightloop.orchestrator.task import ReadyLm, open_task
 from nightloop.runs.ledger import open_ledger
 from nightloop.runs.mirror import BackgroundMirror
@@ -82,7 +80,7 @@ def _search(
         workers = [Worker(seat, workspace.config.budget.grace, actor_type) for seat in seats]
         mirror.start()
         mirror.loaded.wait(timeout=30)  # its start-up would take CPU time from the first trials
-        with _stop_signals() as stop:
+        with stop_signals() as stop:  # after Ray has set its own handlers
             while (reason := stop_reason(engine)) is None and not stop.is_set():
                 cluster.require_alive()
                 finished = engine.turn(workers)
@@ -91,15 +89,3 @@ def _search(
                 display.update(engine, workers, finished)
                 wait_for_any(workers, TURN_SECONDS)
     return reason or INTERRUPTED
-
-
-@contextmanager
-def _stop_signals() -> Iterator[threading.Event]:
-    """Ctrl-C and SIGTERM end the loop between two turns. Enter after Ray has set its own handlers."""
-    stop = threading.Event()
-    earlier = {number: signal.signal(number, lambda *_: stop.set()) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield stop
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)

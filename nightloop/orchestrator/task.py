@@ -22,7 +22,8 @@ from nightloop.training.command.job import CommandJob
 from nightloop.training.data.baselines import count_baselines
 from nightloop.training.data.corpus import Corpus, Protocol
 from nightloop.training.data.prepare import Report, prepare
-from nightloop.training.data.sources import find_sources, is_named
+from nightloop.training.data.sources import find_sources, find_tokenizer, is_named
+from nightloop.training.data.tokenizer import Codec
 from nightloop.training.job import Job, ModelFile, TrialBudget
 
 RESCORE_SECONDS = 15.0
@@ -86,15 +87,21 @@ def protocol_of(task: LmTask) -> Protocol:
 
 
 def prepare_task(
-    workspace: Workspace, report: Report, kept: Corpus | None = None, split: str = "validation"
+    workspace: Workspace,
+    report: Report,
+    kept: Corpus | None = None,
+    split: str = "validation",
+    codec: Codec | None = None,
 ) -> ReadyLm:
     task, budget = workspace.config.lm, workspace.config.budget
     protocol = protocol_of(task)
     workspace.create_storage()
+    if task.tokenizer and not (codec or kept):
+        codec = find_tokenizer(task.tokenizer, workspace.root, workspace.downloads, report)
     try:
         if kept is None:
             sources = find_sources(task.data, workspace.root, workspace.storage, workspace.downloads, report)
-            kept = prepare(sources, task.vocab_size, task.text_field, workspace.corpora, report)
+            kept = prepare(sources, task.vocab_size, task.text_field, workspace.corpora, report, codec)
         kept.require_room_for(protocol)
     except InputError as error:
         raise workspace.file.error(("task", "data"), str(error)) from None
@@ -119,7 +126,9 @@ def open_task(workspace: Workspace, ledger: Ledger, report: Report, split: str =
         return ReadyCommand(workspace, config.task, workspace.tree, seals, TrialBudget(config.budget.trial))
 
     # The standard library changes with Python, so a search on it keeps to its own tokenised copy.
-    keep = recorded and facts["data"] == config.task.data and all(map(is_named, config.task.data))
+    named = [own.path if own.weight == 1 else own.model_dump() for own in config.task.data]
+    named += [{"tokenizer": config.task.tokenizer}] if config.task.tokenizer else []
+    keep = recorded and facts["data"] == named and all(map(is_named, config.task.data))
     folder = workspace.corpora / facts.get("corpus", "")
     task = prepare_task(workspace, report, Corpus(folder) if keep and folder.exists() else None, split)
     _require_same(workspace, recorded, {"task.data": task.corpus.id})
@@ -131,8 +140,15 @@ def open_task(workspace: Workspace, ledger: Ledger, report: Report, split: str =
     if not recorded:
         report("Counting the baselines")
         news["baselines"] = count_baselines(task.corpus, task.protocol, split)
-    ledger.note(news | {"data": config.task.data, "corpus": task.corpus.folder.name})
+    ledger.note(news | {"data": named, "corpus": task.corpus.folder.name})
     return task
+
+
+def demands_of(workspace: Workspace) -> dict[str, Any]:
+    """What the task asks of a setting, as `parse` takes it."""
+    task, graph = workspace.config.lm, workspace.graph
+    vocab_size = prepare_task(workspace, lambda text: None).corpus.vocab_size if task.tokenizer else task.vocab_size
+    return {"vocab_size": vocab_size, "context": task.context, "wiring": read_about(graph).sizes if graph else {}}
 
 
 def check_inputs(workspace: Workspace) -> None:

@@ -31,6 +31,7 @@ from nightloop.runs.schema import (
     Section,
     Whole,
     Word,
+    as_list,
     explain,
 )
 from nightloop.runs.space import DEFAULT_RECIPE, DEFAULT_SPACE, Space
@@ -44,9 +45,22 @@ _VERBATIM = [("space",), ("task", "run"), ("task", "env"), ("loop", "agent"), ("
 Weight = Annotated[Real, Field(ge=0, le=1e6)]
 
 
+class Weighted(Section):
+    path: Annotated[str, Field(min_length=1)]
+    weight: Annotated[Real, Field(ge=0.01, le=1000)] = 1.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_a_path(cls, written: Any) -> Any:
+        return written if isinstance(written, dict) else {"path": written}
+
+
 class LmTask(Section):
     kind: Word[Literal["lm"]]
-    data: Names = Field(default=["builtin"])
+    data: Annotated[list[Weighted], BeforeValidator(as_list), Field(min_length=1)] = Field(
+        default=[Weighted(path="builtin")]
+    )
+    tokenizer: Annotated[str, Field(min_length=1)] | None = None
     text_field: str = "text"
     vocab_size: Annotated[Whole, Field(ge=257, le=2**20)] = 1024
     prefix: Annotated[Whole, Field(ge=1, le=2**19)] = 256

@@ -14,6 +14,7 @@ from nightloop.runs.tracking import artifact_location, configure_mlflow, connect
 from nightloop.runs.workspace import Workspace
 
 if TYPE_CHECKING:
+    from mlflow import MlflowClient
     from mlflow.entities import Run
 
 RETRY_SECONDS = 15
@@ -27,7 +28,7 @@ class Mirror:
         self._objective, self._log_of = Objective(**self._facts.get("objective", {})), workspace.log_of
         self._client = connect(workspace)
         self._run_filter = f"tags.search = '{self._facts['search_id']}'"
-        self._experiment = self._open_experiment(workspace)
+        self._experiment = open_experiment(self._client, workspace)
         self.ranked_page = self._save_ranked_view()
         self._complete: set[int] = set()
         self._begun: dict[int, str] = {}
@@ -42,16 +43,6 @@ class Mirror:
             if number not in self._complete:
                 self._log(*self._ledger.finished_trial(number))
                 self._complete.add(number)
-
-    def _open_experiment(self, workspace: Workspace) -> str:
-        name = workspace.config.name
-        experiment = self._client.get_experiment_by_name(name)
-        if experiment is None:
-            kind = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on its GenAI pages
-            return self._client.create_experiment(name, artifact_location(workspace), kind)
-        if experiment.lifecycle_stage == "deleted":  # it keeps its name, and takes no runs
-            self._client.restore_experiment(experiment.experiment_id)
-        return experiment.experiment_id
 
     def _save_ranked_view(self) -> str:
         """The path of a table of this search's runs, best first. A URL alone could not choose its columns."""
@@ -109,6 +100,16 @@ class Mirror:
             results |= {f"baseline.{name}": score for name, score in self._facts["baselines"].items()}
             results |= self._ledger.diagnostics(trial.id)
         return {key: value for key, value in results.items() if value is not None}
+
+
+def open_experiment(client: "MlflowClient", workspace: Workspace) -> str:
+    experiment = client.get_experiment_by_name(name := workspace.config.name)
+    if experiment is None:
+        kind = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on its GenAI pages
+        return client.create_experiment(name, artifact_location(workspace), kind)
+    if experiment.lifecycle_stage == "deleted":  # it keeps its name, and takes no runs
+        client.restore_experiment(experiment.experiment_id)
+    return experiment.experiment_id
 
 
 def _legal(name: str, taken: tuple[str, ...] = ()) -> str:

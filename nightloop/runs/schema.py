@@ -46,6 +46,10 @@ def _number(value: object) -> object:
     return value
 
 
+def as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 Word = Annotated[T, BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)]
 OrAuto = Annotated[T | None, BeforeValidator(lambda value: None if str(value).lower() == "auto" else value)]
 Whole = Annotated[int, BeforeValidator(_number)]
@@ -53,11 +57,7 @@ Real = Annotated[float, BeforeValidator(_number)]
 Count = Annotated[Whole, Field(ge=1, le=10**15)]
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 Memory = Annotated[int, BeforeValidator(parse_memory)]
-Names = Annotated[
-    list[Annotated[str, Field(min_length=1)]],
-    BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
-    Field(min_length=1),
-]
+Names = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list), Field(min_length=1)]
 
 
 def sentence(complaint: Exception) -> str:

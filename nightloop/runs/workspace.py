@@ -9,7 +9,6 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from nightloop.connectome.about import read_about
 from nightloop.connectome.locate import find_graph
 from nightloop.errors import InputError, NightloopError, suggest
 from nightloop.files import own_folder
@@ -49,16 +48,6 @@ class Workspace:
             return find_graph(entry, self.root) if (entry := self.config.lm.wiring) else None
         except InputError as error:
             raise self.file.error(("task", "wiring"), str(error)) from None
-
-    @property
-    def demands(self) -> dict[str, Any]:
-        """What the task asks of a setting, as `parse` takes it."""
-        task, graph = self.config.lm, self.graph
-        return {
-            "vocab_size": task.vocab_size,
-            "context": task.context,
-            "wiring": read_about(graph).sizes if graph else {},
-        }
 
     def log_of(self, trial: int) -> Path:
         """What a command printed."""

@@ -4,10 +4,7 @@ import json
 import math
 import os
 import random
-import sys
-import traceback
 from dataclasses import replace
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +12,7 @@ import numpy as np
 import torch
 
 from nightloop.runs.recipe import Params, Recipe
+from nightloop.training.foreign import builder_in, explain
 from nightloop.training.hardware import Hardware
 from nightloop.training.learner import LocalLearner, ModelError
 from nightloop.training.optimizer import make_optimizers
@@ -29,12 +27,7 @@ class Server:
         warm_up(self._hardware)
 
     def build(self, params: Params, seed: int, vocab_size: int) -> int:
-        spec = spec_from_file_location("model", FILE)
-        assert spec and spec.loader
-        module = sys.modules["model"] = module_from_spec(spec)
-        spec.loader.exec_module(module)
-        if not callable(build := getattr(module, "build", None)):
-            raise ModelError("it has no function `build(vocab_size)`")
+        build = builder_in(FILE)
         for seed_with in (random.seed, torch.manual_seed, np.random.seed):  # after the import, which may seed them too
             seed_with(seed % 2**32)
         if not isinstance(model := build(vocab_size), torch.nn.Module):
@@ -46,13 +39,6 @@ class Server:
 
     def __getattr__(self, method: str) -> Any:
         return getattr(self._learner, method)
-
-
-def _explain(error: BaseException) -> str:
-    if isinstance(error, ModelError):
-        return str(error)
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(FILE)]
-    return (f"line {lines[-1]}: " if lines else "") + f"{type(error).__name__}: {error}"
 
 
 def serve() -> None:
@@ -72,7 +58,7 @@ def serve() -> None:
                 logits = result.float().cpu().numpy().tobytes()
             reply: float | str = 0 if logits else float(result or 0)
         except (Exception, SystemExit) as error:
-            reply = _explain(error)[:1000]
+            reply = explain(error, FILE)[:1000]
         replies.write(json.dumps(reply).encode() + b"\n" + logits)
         replies.flush()
 

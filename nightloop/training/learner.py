@@ -39,8 +39,15 @@ class LocalLearner:
     """A model may take `last` and `auxiliary`, and have an `after_step`, as ours do and so their exports."""
 
     def __init__(
-        self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], hardware: Hardware, vocab_size: int
+        self,
+        model: nn.Module,
+        optimizers: Sequence[torch.optim.Optimizer],
+        hardware: Hardware,
+        vocab_size: int,
+        passes: int = 1,
+        clip: float = GRADIENT_NORM,
     ) -> None:
+        self._passes, self._clip, self._run = passes, clip, model
         self._model, self._optimizers, self._hardware, self._vocab_size = model, optimizers, hardware, vocab_size
         self._weights, self._trained = list(model.parameters()), list[Tensor]()
         self._groups = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
@@ -51,19 +58,24 @@ class LocalLearner:
     def step(self, windows: Tensor, output: int, rate: float) -> Tensor:
         for group, peak in self._groups:
             group["lr"] = peak * rate
-        auxiliary: list[Tensor] = []
-        with self._hardware.autocast():
-            logits = self._forward(windows[:, :-1], output, auxiliary)
-        loss = target_nats(logits.float(), windows).mean()
-        if loss.requires_grad:
-            sum(auxiliary, loss).backward()
-        nn.utils.clip_grad_norm_(self._weights, GRADIENT_NORM, foreach=True)
+        losses = []
+        for rows in windows.chunk(self._passes):
+            auxiliary: list[Tensor] = []
+            with self._hardware.autocast():
+                logits = self._forward(rows[:, :-1], output, auxiliary)
+            losses.append((loss := target_nats(logits.float(), rows).mean()).detach())
+            if loss.requires_grad:
+                (sum(auxiliary, loss) / self._passes).backward()
+        nn.utils.clip_grad_norm_(self._weights, self._clip, foreach=True)
         for optimizer in self._optimizers:
             optimizer.step()
             optimizer.zero_grad()
         if after_step := getattr(self._model, "after_step", None):
             after_step()
-        return loss.detach()
+        return torch.stack(losses).mean()
+
+    def compile(self) -> None:
+        self._run = typing.cast(nn.Module, torch.compile(self._model))
 
     @torch.no_grad()
     def logits(self, ids: Tensor, last: int, exact: bool = False) -> Tensor:
@@ -91,7 +103,7 @@ class LocalLearner:
     def _forward(self, ids: Tensor, last: int, auxiliary: list[Tensor] | None) -> Tensor:
         options = {name: {"last": last, "auxiliary": auxiliary}[name] for name in self._options}
         # A copy, or the targets would lie in the storage behind the view.
-        logits = self._model(ids.to(self._hardware.device, copy=True, memory_format=torch.contiguous_format), **options)
+        logits = self._run(ids.to(self._hardware.device, copy=True, memory_format=torch.contiguous_format), **options)
         shapes = [[len(ids), length, self._vocab_size] for length in (ids.shape[1], options.get("last"))]
         if not (isinstance(logits, Tensor) and logits.is_floating_point() and list(logits.shape) in shapes):
             got = f"{logits.dtype} {list(logits.shape)}" if isinstance(logits, Tensor) else type(logits).__name__

@@ -1,7 +1,8 @@
 """The training loop, with its learning-rate schedule laid over a budget of seconds or of tokens."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -15,6 +16,21 @@ from nightloop.training.learner import Learner
 CURVE_POINTS = 50
 
 
+@dataclass
+class Cursor:
+    """Where a training stands. The trainer keeps it current, and can go on from it."""
+
+    rng: np.random.Generator
+    steps: int = 0
+    seconds: float = 0.0
+    rate: float = 0.0
+    spent: bool = False
+
+    @classmethod
+    def at(cls, seed: int) -> "Cursor":
+        return cls(np.random.default_rng(seed))
+
+
 def rate_factor(progress: float, recipe: Recipe) -> float:
     """Up from 0 over the first `warmup` of the budget, and down to 0 over its last `cooldown`."""
     rising = progress / recipe.warmup if recipe.warmup else 1
@@ -23,31 +39,35 @@ def rate_factor(progress: float, recipe: Recipe) -> float:
 
 
 def train(
-    learner: Learner, stream: Tokens, protocol: Protocol, recipe: Recipe, budget: TrialBudget, seed: int
+    learner: Learner,
+    stream: Tokens,
+    protocol: Protocol,
+    recipe: Recipe,
+    budget: TrialBudget,
+    start: int | Cursor,
+    schedule: Callable[[float], float] | None = None,
+    points: int = CURVE_POINTS,
 ) -> Iterator[Point | None]:
-    """Yields after every step: a point of the loss curve, or None between points. The last is a point."""
-    rng = np.random.default_rng(seed)
-    step_tokens = recipe.batch * (protocol.window - 1)
-    steps, seconds, points = 0, 0.0, 0
-    losses: list[torch.Tensor] = []
-    began = time.monotonic()
+    """From a seed, or a cursor. Yields after every step: a point of the loss curve, or None. The last is a point."""
+    at, step_tokens = start if isinstance(start, Cursor) else Cursor.at(start), recipe.batch * (protocol.window - 1)
+    began, losses = time.monotonic() - at.seconds, list[torch.Tensor]()
 
     def used_after(more_steps: float) -> float:
-        return budget.used((steps + more_steps) * step_tokens, seconds + more_steps * seconds / max(steps, 1))
+        return budget.used((at.steps + more_steps) * step_tokens, at.seconds * (1 + more_steps / max(at.steps, 1)))
 
-    while True:
-        factor = rate_factor(min(used_after(0.5), 1), recipe)  # at the middle of the step, so never quite 0
-        starts = rng.integers(len(stream) - protocol.window + 1, size=recipe.batch)
+    passed = int(used_after(0) * points)
+    while not at.spent:
+        progress = min(used_after(0.5), 1)  # at the middle of the step, so the rate is never quite 0
+        at.rate = schedule(progress) if schedule else rate_factor(progress, recipe)
+        starts = at.rng.integers(len(stream) - protocol.window + 1, size=recipe.batch)
         windows = torch.from_numpy(windows_at(stream, starts, protocol.window))
-        losses.append(learner.step(windows, protocol.output, factor))
-        steps, seconds = steps + 1, time.monotonic() - began
+        losses.append(learner.step(windows, protocol.output, at.rate))
+        at.steps, at.seconds = at.steps + 1, time.monotonic() - began
 
-        spent = used_after(1) > 1  # a step that would overrun is not begun
-        if spent or used_after(0) * CURVE_POINTS >= points + 1:
+        at.spent = used_after(1) > 1  # a step that would overrun is not begun
+        if at.spent or used_after(0) * points >= passed + 1:
             mean_loss = torch.stack(losses).mean().item()  # waits for a GPU, so read the clock after it
-            seconds, points, losses = time.monotonic() - began, int(used_after(0) * CURVE_POINTS), []
-            yield Point(steps * step_tokens, seconds, mean_loss)
+            at.seconds, passed, losses = time.monotonic() - began, int(used_after(0) * points), []
+            yield Point(at.steps * step_tokens, at.seconds, mean_loss)
         else:
             yield None
-        if spent:
-            return

@@ -85,8 +85,7 @@ def _events(job: Job, hardware: Hardware) -> Events:
     with residence as learner:
         for event in _train(learner, job, recipe, corpus, hardware):
             if isinstance(event, Outcome) and event.state is State.DONE and not isinstance(job.model, ModelFile):
-                windows = torch.from_numpy(corpus.scored_windows(job.split, job.protocol))
-                event = replace(event, diagnostics=diagnose(model, windows))
+                event = replace(event, diagnostics=diagnose(model, corpus.scored_windows(job.split, job.protocol)))
             yield replace(event, parameters=learner.parameters) if isinstance(event, Outcome) else event
 
 

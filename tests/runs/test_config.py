@@ -79,7 +79,7 @@ def test_yaml_1_1_surprises_are_gone(read):
     assert (config.name, config.goal) == ("no", "2026-13-01")
     assert config.space == {"train.lr": Choices((0.001, 1000.0)), "train.batch": Choices((10,))}
     assert read(f"{LM}name: 3.10").name == "3.10"
-    assert read("task: {kind: lm, data: [007, 1e3]}").task.data == ["007", "1e3"]
+    assert [own.path for own in read("task: {kind: lm, data: [007, 1e3]}").task.data] == ["007", "1e3"]
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_yaml_1_1_surprises_are_gone(read):
         ("task:\n  kind: lm\n  prefix: true", ":3: task.prefix: true is not a number"),
         ("task:\n  kind: gan", ":2: task.kind: 'gan' is not allowed. Write lm or command."),
         ("task:\n  kind: lm\n  data: []", ":3: task.data: [] is not allowed"),
-        ("task:\n  kind: lm\n  data:\n  - a\n  - {b: c}", ":5: task.data[1]: {'b': 'c'} is not allowed"),
+        ("task:\n  kind: lm\n  data:\n  - a\n  - {b: c}", ":5: task.data[1].b: unknown key. Use one of: path, weight"),
         ("task:\n\tkind: lm", ":2: while scanning for the next token, found character '\\t'"),
         ("task:\n  kind: lm\n  data: *.txt", 'Put quotes around a value that starts with *, as in "*.txt".'),
         ('task:\n  kind: lm\n  data: "C:\\Users"', "use single quotes around Windows paths"),

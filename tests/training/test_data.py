@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from nightloop.errors import InputError, NightloopError
+from nightloop.runs.config import Weighted
 from nightloop.training.data import documents as reading
 from nightloop.training.data.corpus import SPLITS, Corpus, Protocol
 from nightloop.training.data.datasets import DATA_SETS
@@ -164,7 +165,12 @@ def test_files_folders_and_globs(tmp_path):
         (tmp_path / name).touch()
 
     def found(*entries):
-        return [s.path.name for s in find_sources(entries, tmp_path, tmp_path / "runs", tmp_path / "runs", print)]
+        return [
+            s.path.name
+            for s in find_sources(
+                [Weighted(path=entry) for entry in entries], tmp_path, tmp_path / "runs", tmp_path / "runs", print
+            )
+        ]
 
     assert found(".") == ["a.txt", "b [1].txt", "c.JSONL"]
     assert found("b [1].txt", "**/*.py") == ["b [1].txt", "d.py"]

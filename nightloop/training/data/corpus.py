@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nightloop.errors import InputError, NightloopError
+from nightloop.training.data.tokenizer import FILE, Codec, read_tokenizer
 
 FORMAT = 1
 SPLITS = ("train", "validation", "test")
@@ -58,6 +59,10 @@ class Corpus:
     @cached_property
     def token_bytes(self) -> NDArray[np.int64]:
         return np.load(self.folder / "token_bytes.npy")
+
+    @cached_property
+    def codec(self) -> Codec:
+        return Codec(read_tokenizer(self.folder / FILE), self.vocab_size, self.manifest["marks"])
 
     def require_room_for(self, protocol: Protocol) -> None:
         split = min(SPLITS, key=self.count)

@@ -4,20 +4,34 @@ import gzip
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from nightloop.errors import InputError
+from nightloop.training.data.chat import as_document, plain, read_turns
 
 MARK = "<|endoftext|>"
 FOLDER_SUFFIXES = (".txt", ".md", ".jsonl", ".ndjson", ".parquet")
 BLOCK_CHARACTERS = 2**20
 MAX_RECORD_CHARACTERS = 2**26
 
-Stream = Iterator[str | None]
+ORIGIN_FIELDS = ("source_id", "passage_id", "url", "id")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a record is, or was made from. Records of one origin are never on both sides of a split."""
+
+    key: str
+    derived: bool
+    """Whether the record says that it was made from something else. An `id` or a `url` may mean anything."""
+
+
+Stream = Iterator[str | Origin | None]
 """Pieces of text, with None where a document ends. No document has to fit in memory."""
+Row = tuple[str, Origin | None]
 
 
 @dataclass(frozen=True)
@@ -25,6 +39,7 @@ class Source:
     path: Path
     heading: str | None = None
     """If set, rows are lines, and one that matches this pattern opens a document."""
+    weight: float = 1
 
     @property
     def suffix(self) -> str:
@@ -53,6 +68,16 @@ def read_documents(source: Source, text_field: str) -> Stream:
     yield None
 
 
+def whole_documents(source: Source) -> Iterator[Row]:
+    pieces, origin = list[str](), None
+    for item in read_documents(source, "text"):
+        if isinstance(item, str):
+            pieces.append(item)
+        else:
+            yield from [(text, origin)] if (text := "".join(pieces)).strip() else ()
+            pieces, origin = [], item
+
+
 def _not_text(path: Path) -> InputError:
     return InputError(f"{path} is not UTF-8 text. Save it as UTF-8, or leave it out of task.data.")
 
@@ -63,7 +88,7 @@ def _from_text(source: Source) -> Stream:
         while block := file.read(BLOCK_CHARACTERS):
             if "\0" in block:  # UTF-16 and many binary files are valid UTF-8
                 raise _not_text(source.path)
-            *ended, rest = (held + block).split(MARK)
+            *ended, rest = (held + plain(block)).split(MARK)
             for piece in ended:
                 yield from (piece, None)
             yield rest[: -len(MARK)]
@@ -71,11 +96,34 @@ def _from_text(source: Source) -> Stream:
     yield held
 
 
-def _from_rows(rows: Iterable[str], heading: str | None) -> Stream:
-    for row in rows:
-        if heading is None or re.fullmatch(heading, row):
-            yield None
-        yield row.replace("\r\n", "\n")
+def _from_rows(rows: Iterable[Row], heading: str | None) -> Stream:
+    for text, origin in rows:
+        if heading is None or re.fullmatch(heading, text):
+            yield from (None, origin) if origin else (None,)
+        yield text.replace("\r\n", "\n")
+
+
+def _origin(record: Mapping[str, Any]) -> Origin | None:
+    fields = {name.strip().lower(): value for name, value in record.items() if value not in (None, "")}
+    return next((Origin(str(fields[name]), name.endswith("_id")) for name in ORIGIN_FIELDS if name in fields), None)
+
+
+def _row(record: Mapping[str, Any], text_field: str, where: str) -> Row:
+    """A record's text or, if it has none, its messages."""
+    chats = [own for name, own in record.items() if name.strip().lower() == "messages"]
+    has_text = any(own for name, own in record.items() if name.strip().lower() == text_field.lower())
+    if chats and (text_field.lower() == "messages" or not has_text):
+        try:
+            text = as_document(read_turns(chats[0])) if chats[0] else ""
+        except ValueError as error:
+            raise InputError(f"{where}: {error}.") from None
+    elif isinstance(own := record[_find_field(record, text_field, where)], str | None):
+        text = plain(own or "")
+    else:
+        raise InputError(f"{where}: {text_field!r} is not a string, and does not hold text. Set task.text_field.")
+    if half := re.search("[\ud800-\udfff]", text):
+        raise InputError(f"{where} holds half a character, {half[0]!r}. Mend or remove the record.")
+    return text, _origin(record)
 
 
 def _find_field(names: Iterable[str], text_field: str, where: str) -> str:
@@ -89,7 +137,7 @@ def _find_field(names: Iterable[str], text_field: str, where: str) -> str:
     return matches[0]
 
 
-def _json_rows(source: Source, text_field: str) -> Iterator[str]:
+def _json_rows(source: Source, text_field: str) -> Iterator[Row]:
     with source.open() as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS), ""), 1):
             where = f"{source.path}:{number}"
@@ -97,11 +145,11 @@ def _json_rows(source: Source, text_field: str) -> Iterator[str]:
                 raise InputError(f"{where} has {MAX_RECORD_CHARACTERS:,} characters or more. Split the record.")
             if "\0" in line:
                 raise _not_text(source.path)
-            if line.strip() and (text := _json_text(line, text_field, where)):
-                yield text
+            if line.strip():
+                yield _row(_json_record(line, text_field, where), text_field, where)
 
 
-def _json_text(line: str, text_field: str, where: str) -> str | None:
+def _json_record(line: str, text_field: str, where: str) -> dict[str, Any]:
     mend = f'Each line must be one object, such as {{"{text_field}": "..."}}.'
     try:
         record = json.loads(line.removeprefix("\ufeff"))  # joined files keep a BOM at each seam
@@ -109,26 +157,21 @@ def _json_text(line: str, text_field: str, where: str) -> str | None:
         raise InputError(f"{where} is not JSON ({getattr(error, 'msg', error)}). {mend}") from None
     if not isinstance(record, dict):
         raise InputError(f"{where} is not a JSON object. {mend}")
-    text = record[_find_field(record, text_field, where)]
-    if text is not None and not isinstance(text, str):
-        raise InputError(f"{where}: {text_field!r} is not a string. {mend}")
-    if text and (half := re.search("[\ud800-\udfff]", text)):
-        raise InputError(f"{where} holds half a character, {half[0]!r}. Mend or remove the record.")
-    return text
+    return record
 
 
-def _parquet_rows(path: Path, text_field: str) -> Iterator[str]:
+def _parquet_rows(path: Path, text_field: str) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 
     try:
         # With a buffer, a column is read page by page instead of a whole row group at a time.
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            column = _find_field(file.schema_arrow.names, text_field, str(path))
-            for batch in file.iter_batches(batch_size=256, columns=[column], use_threads=False):
-                for text in batch.column(0).drop_null().to_pylist():
-                    if not isinstance(text, str):
-                        raise InputError(f"{path}: column {column!r} does not hold text. Set task.text_field.")
-                    yield text
+            names, useful = file.schema_arrow.names, (text_field.lower(), "messages", *ORIGIN_FIELDS)
+            if "messages" not in map(str.lower, names):
+                _find_field(names, text_field, str(path))
+            columns = [name for name in names if name.strip().lower() in useful]
+            for batch in file.iter_batches(batch_size=256, columns=columns, use_threads=False):
+                yield from (_row(record, text_field, str(path)) for record in batch.to_pylist())
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is not a whole Parquet file: {error}") from None

@@ -11,23 +11,28 @@ from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
-from tokenizers import Tokenizer
 
 from nightloop.errors import InputError
+from nightloop.training.data.chat import MARKS
 from nightloop.training.data.corpus import FORMAT, SPLITS, Corpus, token_type
 from nightloop.training.data.documents import Source, read_documents
 from nightloop.training.data.splits import Splits
 from nightloop.training.data.spool import Document, Spool
-from nightloop.training.data.tokenizer import token_bytes, train_tokenizer
+from nightloop.training.data.tokenizer import FILE, Codec, train_codec
 
 BATCH_CHARACTERS = 2**18
 Report = Callable[[str], None]
 
 
-def prepare(sources: Sequence[Source], vocab_size: int, text_field: str, cache: Path, report: Report) -> Corpus:
+def prepare(
+    sources: Sequence[Source], vocab_size: int, text_field: str, cache: Path, report: Report, codec: Codec | None = None
+) -> Corpus:
+    """With a codec, no tokenizer is trained, and the vocabulary is its own."""
     report("Hashing the data")
-    inputs = sorted(f"{_file_hash(source.path)} {source.suffix} {source.heading}" for source in sources)
-    folder = cache / _short_hash([FORMAT, vocab_size, text_field, inputs])
+    inputs = sorted(
+        f"{_file_hash(source.path)} {source.suffix} {source.heading} {source.weight:g}" for source in sources
+    )
+    folder = cache / _short_hash([FORMAT, codec.id if codec else vocab_size, text_field, inputs])
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
@@ -35,37 +40,40 @@ def prepare(sources: Sequence[Source], vocab_size: int, text_field: str, cache: 
             shutil.rmtree(draft, ignore_errors=True)  # what a killed attempt left
             (draft / "spool").mkdir(parents=True)
             try:
-                _write_corpus(sources, vocab_size, text_field, draft, report)
+                _write_corpus(sources, codec or vocab_size, text_field, draft, report)
                 draft.rename(folder)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
     return Corpus(folder)
 
 
-def _write_corpus(sources: Sequence[Source], vocab_size: int, text_field: str, draft: Path, report: Report) -> None:
+def _write_corpus(sources: Sequence[Source], tokens: Codec | int, text_field: str, draft: Path, report: Report) -> None:
     with closing(Spool(draft / "spool")) as spool:
         for number, source in enumerate(sources, 1):
             report(f"Reading file {number} of {len(sources)}")
-            spool.extend(read_documents(source, text_field))
+            spool.extend(read_documents(source, text_field), source.weight)
         if spool.size() == 0:
             where = sources[0].path if len(sources) == 1 else f"all {len(sources)} files"
             raise InputError(f"empty: there is no text in {where}. Bring 40 kB or more.")
         splits = Splits(spool)
-        report("Training the tokenizer")
-        sample = _sample(spool, splits.documents("train"), max(8 * 2**20, 1024 * vocab_size))
-        tokenizer = train_tokenizer(sample, vocab_size)
+        if isinstance(tokens, Codec):
+            codec = tokens.with_marks(*MARKS) if spool.has_chat else tokens
+        else:
+            report("Training the tokenizer")
+            sample = _sample(spool, splits.documents("train"), max(8 * 2**20, 1024 * tokens))
+            codec = train_codec(sample, tokens, spool.has_chat)
         counts = {
-            split: _pack(spool, splits.documents(split), tokenizer, vocab_size, draft / f"{split}.bin", report)
-            for split in SPLITS
+            split: _pack(spool, splits.weighted(split), codec, draft / f"{split}.bin", report) for split in SPLITS
         }
     shutil.rmtree(draft / "spool")
-    tokenizer.save(str(draft / "tokenizer.json"))
-    np.save(draft / "token_bytes.npy", token_bytes(tokenizer, vocab_size))
+    codec.tokenizer.save(str(draft / FILE))
+    np.save(draft / "token_bytes.npy", np.array(list(map(len, codec.pieces)), np.int64))
     contents = [_file_hash(draft / f"{split}.bin") for split in SPLITS]
     manifest = {
         "format": FORMAT,
-        "id": _short_hash([vocab_size, sorted(tokenizer.get_vocab().items()), contents]),
-        "vocab_size": vocab_size,
+        "id": _short_hash([codec.vocab_size, sorted(codec.tokenizer.get_vocab().items()), contents]),
+        "vocab_size": codec.vocab_size,
+        "marks": codec.marks,
         "files": len(sources),
         "duplicates": spool.duplicates,
         "splits": counts,
@@ -86,9 +94,7 @@ def _sample(spool: Spool, documents: Iterable[Document], most_bytes: int) -> Ite
             return
 
 
-def _pack(
-    spool: Spool, documents: Iterable[Document], tokenizer: Tokenizer, vocab_size: int, path: Path, report: Report
-) -> dict[str, int]:
+def _pack(spool: Spool, documents: Iterable[Document], codec: Codec, path: Path, report: Report) -> dict[str, int]:
     counts = {"documents": 0, "bytes": 0, "tokens": 0}
 
     def pieces() -> Iterator[str]:
@@ -96,12 +102,12 @@ def _pack(
             counts["documents"] += 1
             counts["bytes"] += document.length
             yield from spool.read(document)
-            yield ""  # no real piece is empty, so this stands for the document's end
+            yield MARKS["end"]
 
     with path.open("wb") as file:
         for batch in _batches(pieces()):
-            ids = [index for coded in tokenizer.encode_batch_fast(batch) for index in coded.ids or [vocab_size - 1]]
-            file.write(np.array(ids, token_type(vocab_size)).tobytes())
+            ids = codec.encode(batch)
+            file.write(np.array(ids, token_type(codec.vocab_size)).tobytes())
             counts["tokens"] += len(ids)
             report(f"Tokenising the {path.stem} split: {counts['bytes'] / 1e6:,.0f} MB")
     return counts

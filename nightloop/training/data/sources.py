@@ -2,42 +2,56 @@
 
 import glob
 import os
+import re
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from nightloop.download import download
 from nightloop.errors import InputError
-from nightloop.training.data.datasets import DATA_SETS
+from nightloop.runs.config import Weighted
+from nightloop.training.data.datasets import DATA_SETS, DataSet
 from nightloop.training.data.documents import FOLDER_SUFFIXES, Source
+from nightloop.training.data.tokenizer import FILE, Codec, existing_codec
 
 BUILTIN = "builtin"
 _NOT_LIBRARY = {"test", "tests", "site-packages", "dist-packages", "idlelib", "lib2to3", "encodings"}
 
 
-def is_named(entry: str) -> bool:
-    return entry.lower() in (BUILTIN, *DATA_SETS)
+def is_named(entry: Weighted) -> bool:
+    return entry.path.lower() in (BUILTIN, *DATA_SETS)
 
 
 def find_sources(
-    entries: Sequence[str], workspace: Path, storage: Path, downloads: Path, report: Callable[[str], None]
+    entries: Sequence[Weighted], workspace: Path, storage: Path, downloads: Path, report: Callable[[str], None]
 ) -> list[Source]:
     sources: list[Source] = []
     for entry in entries:
-        name = entry.lower()
+        name, weight = entry.path.lower(), entry.weight
         if name == BUILTIN:
             files = _walk(Path(sysconfig.get_path("stdlib")), skip=lambda folder: folder.name in _NOT_LIBRARY)
-            sources += [Source(file) for file in files if file.suffix == ".py"]
+            sources += [Source(file, weight=weight) for file in files if file.suffix == ".py"]
         elif data_set := DATA_SETS.get(name):
             for file, sha256 in data_set.files.items():
                 download(data_set.url(file), downloads / name / file, sha256, report)
-                sources.append(Source(downloads / name / file, data_set.heading))
+                sources.append(Source(downloads / name / file, data_set.heading, weight))
         else:
-            sources += map(Source, _own_files(entry, workspace, storage))
+            sources += [Source(file, weight=weight) for file in own_files(entry.path, workspace, storage)]
     return sources
 
 
-def _own_files(entry: str, workspace: Path, storage: Path) -> list[Path]:
+def find_tokenizer(entry: str, workspace: Path, downloads: Path, report: Callable[[str], None]) -> Codec:
+    """A tokenizer.json or its folder, or else a model on the Hugging Face hub."""
+    path, name = workspace / Path(entry).expanduser(), "openai-community/gpt2" if entry.lower() == "gpt2" else entry
+    if not path.exists():
+        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or name.endswith(".json"):
+            raise InputError(f"there is no tokenizer {path}. Name a {FILE}, gpt2, or a hub's OWNER/MODEL.")
+        path = downloads / "tokenizers" / name / FILE
+        download(DataSet("", f"{name}/resolve/main", {}).url(FILE), path, None, report)
+    return existing_codec(path / FILE if path.is_dir() else path)
+
+
+def own_files(entry: str, workspace: Path, storage: Path) -> list[Path]:
     pattern = Path(entry).expanduser()
     if (workspace / pattern).exists():
         matches = [workspace / pattern]

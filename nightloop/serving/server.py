@@ -1,0 +1,128 @@
+"""The routes, and who may use them."""
+
+import json
+import socket
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from importlib.resources import files
+from typing import Any
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.concurrency import iterate_in_threadpool, run_in_threadpool
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from nightloop.errors import InputError
+from nightloop.serving.protocol import Answer, read_request
+from nightloop.training.checkpoint import Trained
+
+MOST_BYTES, MOST_AT_ONCE = 2**20, 16
+PAGES = {"/": ("chat.html", "text/html"), "/chat.js": ("chat.js", "text/javascript")}
+POLICY = "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'unsafe-inline'; frame-ancestors 'none'"
+
+
+def refusal(status: int, message: str) -> Response:
+    return JSONResponse({"error": {"message": message, "type": "invalid_request_error", "code": status}}, status)
+
+
+class Server:
+    def __init__(self, trained: Trained, port: int) -> None:
+        self._trained, self._name, self._began, self._at_work = trained, trained.card.name, int(time.time()), 0
+        self._hosts = {f"{name}:{port}".removesuffix(":80") for name in ("127.0.0.1", "localhost")}
+        routes = [Route(path, partial(_page, *page)) for path, page in PAGES.items()]
+        routes += [Route("/health", self._health), Route("/v1/models", self._models)]
+        routes += [Route("/v1/chat/completions", partial(self._complete, True), methods=["POST"])]
+        routes += [Route("/v1/completions", partial(self._complete, False), methods=["POST"])]
+        self._routes: ASGIApp = Starlette(routes=routes)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Any page in the user's browser can send requests to loopback, under its own origin or its own host name."""
+        headers, working = Headers(scope=scope), scope["method"] == "POST"
+        host, app = headers.get("host", "").lower(), self._routes
+        if host not in self._hosts or headers.get("origin", f"http://{host}") != f"http://{host}":
+            app = refusal(403, "Only this machine's own programs, and this server's own page, may use it.")
+        elif working and self._at_work >= MOST_AT_ONCE:
+            app = refusal(429, f"{MOST_AT_ONCE} requests are being answered already. Try again shortly.")
+        self._at_work += working
+        try:
+            await app(scope, receive, send)
+        finally:
+            self._at_work -= working
+
+    async def _health(self, request: Request) -> Response:
+        return JSONResponse({"at_work": self._at_work})
+
+    async def _models(self, request: Request) -> Response:
+        model = {"id": self._name, "object": "model", "created": self._began, "owned_by": "nightloop"}
+        return JSONResponse({"object": "list", "data": [model]})
+
+    async def _complete(self, chat: bool, request: Request) -> Response:
+        try:
+            if (content := await _body(request)) is None:
+                return refusal(413, f"A request may have {MOST_BYTES:,} bytes.")
+            body = json.loads(content)
+            generation = await run_in_threadpool(read_request, self._trained, body, chat)
+        except (ValueError, RecursionError, ClientDisconnect):
+            return refusal(400, "The body is not whole JSON.")
+        except InputError as error:
+            return refusal(400, str(error))
+        # A token is made only when the last has been taken, so a client that has gone costs nothing more.
+        answer, pieces, text = Answer(self._name, generation, chat), iterate_in_threadpool(generation), ""
+        if body.get("stream"):
+            usage = isinstance(options := body.get("stream_options"), dict) and bool(options.get("include_usage"))
+            return StreamingResponse(
+                _events(answer, pieces, usage, request.is_disconnected), media_type="text/event-stream"
+            )
+        async for piece in pieces:
+            text += piece
+            if await request.is_disconnected():
+                break
+        return JSONResponse(answer.whole(text))
+
+
+async def _page(name: str, kind: str, request: Request) -> Response:
+    return Response(files(__package__).joinpath(name).read_bytes(), 200, {"Content-Security-Policy": POLICY}, kind)
+
+
+async def _body(request: Request) -> bytearray | None:
+    if int(request.headers.get("content-length", 0)) > MOST_BYTES:
+        return None
+    content = bytearray()
+    async for block in request.stream():
+        content += block
+        if len(content) > MOST_BYTES:
+            return None
+    return content
+
+
+async def _events(
+    answer: Answer, pieces: AsyncIterator[str], usage: bool, gone: Callable[[], Awaitable[bool]]
+) -> AsyncIterator[str]:
+    def event(content: dict[str, Any]) -> str:
+        return f"data: {json.dumps(content)}\n\n"
+
+    yield event(answer.piece("", first=True))
+    async for piece in pieces:
+        if await gone():
+            return
+        if piece:
+            yield event(answer.piece(piece))
+    yield event(answer.piece("", last=True)) + event(answer.usage()) * usage + "data: [DONE]\n\n"
+
+
+def serve(trained: Trained, port: int, announce: Callable[[str], None]) -> None:
+    """Until Ctrl-C. Port 0 is any free one."""
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise InputError(f"Port {port} cannot be used: {error.strerror}. Choose another with --port.") from None
+    with listener:
+        app = Server(trained, port := listener.getsockname()[1])
+        config = uvicorn.Config(app, log_level="error", lifespan="off", ws="none", timeout_graceful_shutdown=1)
+        announce(f"http://127.0.0.1:{port}")
+        uvicorn.Server(config).run([listener])

@@ -1,0 +1,1 @@
+"""Training text from a larger model, through any OpenAI-compatible API."""
