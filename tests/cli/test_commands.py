@@ -25,7 +25,8 @@ def searched(tmp_path_factory):
 
 def test_init_writes_a_file_that_works_and_never_overwrites_one(tmp_path, cli):
     cli(tmp_path / "new", "init")
-    assert len(search_plan(Workspace(tmp_path / "new")).starts) == len(json.loads(cli(tmp_path, "anchors", "--json")))
+    anchors = [one["name"] for one in json.loads(cli(tmp_path, "anchors", "--json")) if one["group"] == "q"]
+    assert [name for name, _ in search_plan(Workspace(tmp_path / "new")).starts] == anchors
     with pytest.raises(InputError, match="exists already"):
         cli(tmp_path / "new", "init")
 
@@ -71,7 +72,7 @@ def test_show_gives_lineage_and_diff(searched, cli):
     shown = json.loads(cli(searched, "show", walked.id[:6].upper(), "--json"))
     assert [step["name"] for step in shown["lineage"]] == ["tiny", walked.name]
     field = walked.edit.split()[0].rpartition(".")[2]
-    assert any(line[0] == "+" and f'"{field}"' in line for line in shown["diff"])
+    assert any(line[0] in "+-" and f'"{field}"' in line for line in shown["diff"])  # a default is not written
     assert walked.edit in cli(searched, "show", walked.name)
     assert "the champion" in cli(searched, "show", "champion")
 

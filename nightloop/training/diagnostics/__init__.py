@@ -18,7 +18,7 @@ _SOURCES: list[Callable[[LanguageModel, Tensor], dict[str, float]]] = [fly.brain
 
 def diagnose(model: LanguageModel, some_windows: Iterable[ArrayLike]) -> dict[str, float]:
     """On the first few windows, in fp32. The model is left as it was."""
-    rows = [torch.from_numpy(np.array(row, np.int64)) for row in islice(some_windows, DOCUMENTS)]
+    rows = [torch.from_numpy(np.asarray(row).astype(np.int64)) for row in islice(some_windows, DOCUMENTS)]
     windows = torch.stack([row for row in rows if len(row) == len(rows[0])]).to(next(model.parameters()).device)
     was_training = model.training
     model.eval()
