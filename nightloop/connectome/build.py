@@ -37,6 +37,7 @@ def build_graph(path: Path, options: Options, report: Callable[[str], None] = la
     tables, ids, notes = source_tables(path, options), Ids(), list[str]()
     edges = None if path.suffix.lower() == ".npz" else edge_table(tables, options.columns)
     about_cells = [table for table in tables if table.column(*IDS) and not all(options.columns.of(table)[:2])]
+    _check_that_they_tell(options.neurons, about_cells, ids)
     male_cns = bool(edges and edges.column("body_pre"))
     report("Reading the edges")
     if edges:
@@ -81,8 +82,16 @@ def build_graph(path: Path, options: Options, report: Callable[[str], None] = la
     return replace(graph, notes=tuple(notes))
 
 
+def _check_that_they_tell(paths: Sequence[Path], about_cells: list[Table], ids: Ids) -> None:
+    for path in paths:
+        own = [table for table in about_cells if Path(table.name).is_relative_to(path)]
+        if not any(len(found) for table in own for found, _ in neuron_batches(table, ids)):
+            raise InputError(f"{path} lists no neurons. It needs rows, and a column of ids such as `id` or `root_id`.")
+
+
 def no_edges(path: Path, tables: list[Table]) -> InputError:
-    found = "; ".join(", ".join(table.columns[:12]) for table in tables[:3])[:300] or "no table"
+    own = [table for table in tables if table.columns and Path(table.name).is_relative_to(path)]
+    found = "; ".join(", ".join(table.columns[:12]) for table in own[:3])[:300] or "no table"
     return InputError(f"{path} holds no edges, only: {found}. Name the two columns with --pre and --post.")
 
 

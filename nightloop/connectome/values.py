@@ -69,12 +69,19 @@ class Ids:
 
 def read_counts(column: Any, where: str) -> Array:
     if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
-        try:
-            column = as_text(column).cast(pa.float64())
-        except pa.ArrowInvalid as error:
-            mend = "Write plain numbers, with a point and no thousands separator."
-            raise InputError(f"{where}: {str(error).partition(' as a')[0][:100]}. {mend}") from None
+        column = _numbers(as_text(column), where)
     counts = column.to_numpy(zero_copy_only=False)
     if len(bad := counts[~((counts >= 0) & (counts < 1e30))]):
         raise InputError(f"{where}: {bad[0]:g} is no count of synapses. Give signs in a column `sign` or `nt_type`.")
     return counts.astype(np.float32)
+
+
+def _numbers(texts: Any, where: str) -> Any:
+    mend = "Write plain numbers, with a point and no thousands separator."
+    pointed = texts.filter(pc.match_substring(texts, "."))
+    if 0 < len(pointed) < len(texts) and pc.all(pc.match_substring_regex(pointed, r"^[1-9]\d{0,2}\.\d{3}$")).as_py():
+        raise InputError(f"{where}: among whole numbers, {pointed[0]} may be thousands. {mend}")
+    try:
+        return texts.cast(pa.float64())
+    except pa.ArrowInvalid as error:
+        raise InputError(f"{where}: {str(error).partition(' as a')[0][:100]}. {mend}") from None

@@ -162,6 +162,7 @@ def test_every_format_gives_one_graph_and_pairs_are_summed_before_the_threshold(
         (CLEAN + "Total,,17\n", "is a name|is empty"),
         (CLEAN + f"{A},{B},-1\n", "no count of synapses"),
         (CLEAN + f"{A},{B},many\n", "'many'"),
+        (CLEAN + f"{A},{B},1.234\n", "1.234 may be thousands"),
         (CLEAN + f"{A},{B}\n", "Expected 3 columns"),
         ("pre,post,strength\n1,2,3\n", "Name it with --weight"),
         ("a,b,c\n1,2,3\n", "--pre and --post"),
@@ -173,6 +174,19 @@ def test_every_format_gives_one_graph_and_pairs_are_summed_before_the_threshold(
 def test_what_is_wrong_is_named(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         built(tmp_path / "edges.csv", content)
+
+
+@pytest.mark.parametrize("counts", [("1.234", "5.000"), ("1.234", "0.5", "2"), ("0.125", "3")])
+def test_fractions_that_cannot_be_thousands_are_read(tmp_path, counts):
+    graph = built(tmp_path / "e.csv", "pre,post,weight\n" + "".join(f"{n},9,{one}\n" for n, one in enumerate(counts)))
+    assert graph.counts.tolist() == pytest.approx(list(map(float, counts)))
+
+
+@pytest.mark.parametrize("content", ["", "root_id,nt_type\n", f"cell,nt_type\n{A},GABA\n"])
+def test_a_table_of_neurons_is_never_passed_over(tmp_path, content):
+    (tmp_path / "neurons.csv").write_text(content)
+    with pytest.raises(InputError, match=r"neurons\.csv lists no neurons"):
+        built(tmp_path / "edges.csv", CLEAN, neurons=[tmp_path / "neurons.csv"])
 
 
 def test_long_ids_in_a_float_column_are_refused(tmp_path):
