@@ -9,7 +9,8 @@
  */
 #include "vector.h"
 
-enum { WIDE = 32, NARROW = 16, BLOCK = 64, TILE_BITS = 12, TILE = 1 << TILE_BITS, AHEAD = 48, STREAM_AHEAD = 256 };
+enum { WIDE = 32, NARROW = 16, BLOCK = 64, TILE_BITS = 12, TILE = 1 << TILE_BITS };
+enum { AHEAD = 48, SPIKES_AHEAD = 16, STREAM_AHEAD = 256, NEAR_SPIKERS = 8192 };
 
 typedef struct {
     uint16_t fired[2];
@@ -118,11 +119,18 @@ INLINE void add_spikes(vector *sums, const spiker *source, float weight) {
 #endif
 }
 
+/* With narrow vectors an edge takes so many instructions that the processor cannot look far ahead by itself. */
+INLINE void fetch_pair(const spiker *neurons, const int32_t *pair, int64_t n) {
+    if (LANES == 16 || n <= NEAR_SPIKERS) return;
+    __builtin_prefetch(neurons + pair[0]);
+    __builtin_prefetch(neurons + pair[1]);
+}
+
 void sweep_spikes(float *y, const float *x, const float *gain, const int32_t *starts, const int32_t *sources,
                   const float *weights, spiker *neurons, int64_t n, int64_t batch, int64_t threads) {
 #pragma omp parallel num_threads(threads)
     for (int64_t row = 0; row < batch; row += WIDE) {
-        int64_t rows = least(WIDE, batch - row);
+        int64_t rows = least(WIDE, batch - row), edges = starts[n];
 #pragma omp for
         for (int64_t first = 0; first < n; first += 16 * BLOCK) {
             uint32_t fired[16 * BLOCK] = {0};
@@ -142,6 +150,7 @@ void sweep_spikes(float *y, const float *x, const float *gain, const int32_t *st
                 for (; edge + 1 < end; edge += 2) {
                     __builtin_prefetch(sources + edge + STREAM_AHEAD);
                     __builtin_prefetch(weights + edge + STREAM_AHEAD);
+                    fetch_pair(neurons, sources + least(edge + SPIKES_AHEAD, edges - 2), n);
                     add_spikes(even, neurons + sources[edge], weights[edge]);
                     add_spikes(odd, neurons + sources[edge + 1], weights[edge + 1]);
                 }
