@@ -82,7 +82,7 @@ def _own_text(trained: Trained, entries: Sequence[str], here: Path) -> Tokens:
         for text, _ in whole_documents(Source(path)):
             if ANY_MARK.search(text) and "user" not in codec.marks:
                 raise InputError(f"{path} holds chat records, and this model was trained on none.")
-            documents.append(np.array(codec.encode([text, MARKS["end"]]), np.int32))
+            documents.append(np.array(codec.encode(text, MARKS["end"]), np.int32))
     if not documents:
         raise InputError(f"There is no text in {', '.join(entries)}.")
     return np.concatenate([[codec.marks["end"]], *documents])

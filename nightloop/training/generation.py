@@ -50,7 +50,7 @@ def prompt_ids(trained: Trained, text: str) -> list[int]:
 def _encoded(trained: Trained, text: str) -> list[int]:
     if any("\ud800" <= sign <= "\udfff" for sign in text):
         raise InputError("The prompt is not whole Unicode text. Send it as UTF-8.")
-    return trained.codec.encode([text])
+    return trained.codec.encode(text)
 
 
 class Generation:

@@ -93,8 +93,8 @@ def test_an_existing_tokenizer_in_gpt2s_form(tmp_path, cli, no_mlflow):
     theirs.save(str(tmp_path / "tokenizer.json"))
     corpus = prepared(tmp_path, tokenizer="tokenizer.json")
     assert (corpus.vocab_size, corpus.codec.marks) == (333, {"end": 0})
-    assert corpus.codec.encode(["The cat 你好"]) == theirs.encode("The cat 你好").ids
-    assert 0 not in corpus.codec.encode(["<|endoftext|>"])
+    assert corpus.codec.encode("The cat 你好") == theirs.encode("The cat 你好").ids
+    assert 0 not in corpus.codec.encode("<|endoftext|>")
     assert corpus.token_bytes[corpus.tokens("test")].sum() == corpus.count("test", "bytes")
     assert search_plan(Workspace(tmp_path)).starts[0][1].setting.root["vocab_size"] == 333
     cli(
@@ -124,4 +124,4 @@ def codec(tmp_path_factory):
 
 @given(st.text())
 def test_the_pieces_spell_any_text(codec, text):
-    assert b"".join(codec.pieces[index] for index in codec.encode([plain(text)])) == plain(text).encode()
+    assert b"".join(codec.pieces[index] for index in codec.encode(plain(text))) == plain(text).encode()

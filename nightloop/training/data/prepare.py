@@ -106,7 +106,7 @@ def _pack(spool: Spool, documents: Iterable[Document], codec: Codec, path: Path,
 
     with path.open("wb") as file:
         for batch in _batches(pieces()):
-            ids = codec.encode(batch)
+            ids = codec.encode(*batch)
             file.write(np.array(ids, token_type(codec.vocab_size)).tobytes())
             counts["tokens"] += len(ids)
             report(f"Tokenising the {path.stem} split: {counts['bytes'] / 1e6:,.0f} MB")

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -53,7 +53,7 @@ class Codec:
         merges = json.loads(self.tokenizer.to_str())["model"].get("merges")
         return hashlib.sha256(repr((self.pieces, merges, sorted(self.marks.items()))).encode()).hexdigest()[:16]
 
-    def encode(self, texts: Sequence[str]) -> list[int]:
+    def encode(self, *texts: str) -> list[int]:
         """One after another. They may hold marks."""
         parts = [part for text in texts for part in ANY_MARK.split(text) if part]
         marks = {MARKS[name]: [index] for name, index in self.marks.items()}
