@@ -72,7 +72,8 @@ def test_show_gives_lineage_and_diff(searched, cli):
     shown = json.loads(cli(searched, "show", walked.id[:6].upper(), "--json"))
     assert [step["name"] for step in shown["lineage"]] == ["tiny", walked.name]
     field = walked.edit.split()[0].rpartition(".")[2]
-    assert any(line[0] in "+-" and f'"{field}"' in line for line in shown["diff"])  # a default is not written
+    sign = "+" if f'"{field}"' in json.dumps(shown["setting"]) else "-"  # a default is not written
+    assert any(line[0] == sign and f'"{field}"' in line for line in shown["diff"])
     assert walked.edit in cli(searched, "show", walked.name)
     assert "the champion" in cli(searched, "show", "champion")
 
