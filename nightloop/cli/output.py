@@ -44,8 +44,9 @@ def printable(text: str) -> str:
 
 
 def validated(kind: type[S], options: Mapping[str, object]) -> S:
+    """From those of a command's options that are its fields."""
     try:
-        return kind.model_validate(dict(options))
+        return kind.model_validate({key: value for key, value in options.items() if key in kind.model_fields})
     except ValidationError as invalid:
         key, message = explain(invalid)
         raise InputError(f"--{str(key[0]).replace('_', '-')}: {message}") from None

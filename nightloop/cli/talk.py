@@ -35,7 +35,7 @@ def open_model(here: typer.Context, window: int = 0) -> "Trained":
 def _sampling(here: typer.Context) -> "Sampling":
     from nightloop.training.generation import Sampling
 
-    return validated(Sampling, {key: value for key, value in here.params.items() if key in Sampling.model_fields})
+    return validated(Sampling, here.params)
 
 
 @commands.command()

@@ -65,7 +65,7 @@ def train(
     if source and (here.obj / source).resolve() == (here.obj / out).resolve():
         raise InputError("--from and --out are one folder. Name a new one with --out.")
     workspace, seconds = open_workspace(here.obj), None if tokens else seconds_in(duration, "--for") or DEFAULT_SECONDS
-    stated = {key: value for key, value in here.params.items() if key in Recipe.model_fields and value is not None}
+    stated = {key: value for key, value in here.params.items() if value is not None}
     recipe = {key: value for key, value in validated(Recipe, stated).params.items() if key.partition(".")[2] in stated}
 
     from nightloop.orchestrator.control import refuse_an_agent
@@ -78,8 +78,8 @@ def train(
     )
     if tokenizer:
         workspace = workspace.changed(task=workspace.config.lm.model_copy(update={"tokenizer": tokenizer}))
-    stated = {key: value for key, value in here.params.items() if key in Regimen.model_fields}
-    regimen = validated(Regimen, stated | {"seconds": seconds, "validation_tokens": workspace.config.lm.score_tokens})
+    derived = {"seconds": seconds, "validation_tokens": workspace.config.lm.score_tokens}
+    regimen = validated(Regimen, here.params | derived)
     folders = (here.obj / out).resolve(), source and here.obj / source
     request = Request(
         name, folders[0], recipe, regimen, folders[1], context, rank, precision, threads, compiled, prompt

@@ -46,3 +46,7 @@ def read_about(path: Path) -> About:
         return About(**json.loads(metadata["about"]))
     except (ValueError, KeyError, TypeError, RecursionError):
         raise damaged(path, "its header cannot be read") from None
+
+
+def sizes_of(graph: Path | None) -> dict[str, Any]:
+    return read_about(graph).sizes if graph else {}

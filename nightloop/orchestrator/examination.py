@@ -10,7 +10,7 @@ import numpy as np
 from nightloop.connectome.about import read_about
 from nightloop.errors import InputError
 from nightloop.models.parse import parse
-from nightloop.orchestrator.machine import take_seats, usable_cores
+from nightloop.orchestrator.machine import take_one_seat
 from nightloop.runs.config import Workers
 from nightloop.runs.workspace import Workspace, find_root
 from nightloop.training.anesthesia import sweep
@@ -51,10 +51,7 @@ def examine(trained: Trained, folder: Path, here: Path, wishes: Wishes, tell: Re
         from nightloop.training.diagnostics.heat_maps import draw_couplings
 
         report["heat_maps"] = list(map(str, draw_couplings(trained.model, wishes.heat_maps)))
-    workers = (workspace.config.workers if workspace else Workers()).model_copy(
-        update={"count": 1, "cpus": usable_cores()}
-    )
-    with take_seats(workers) as [seat]:
+    with take_one_seat(workspace.config.workers if workspace else Workers()) as seat:
         trained.model.to(Hardware.take(seat.threads, seat.gpu).device)
         if wishes.anesthesia:
             tell("Sweeping the anesthesia")

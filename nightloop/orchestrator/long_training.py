@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from nightloop.connectome.about import read_about
+from nightloop.connectome.about import read_about, sizes_of
 from nightloop.errors import InputError, NightloopError
 from nightloop.models.canonical import canonical
 from nightloop.models.compiler import build
 from nightloop.models.parse import parse
 from nightloop.models.setting import Setting
-from nightloop.orchestrator.machine import take_seats, usable_cores
+from nightloop.orchestrator.machine import take_one_seat
 from nightloop.orchestrator.plan import entries_named
 from nightloop.orchestrator.signals import stop_signals
 from nightloop.orchestrator.task import prepare_task
@@ -65,6 +65,7 @@ class _Subject:
     context: int
     corpus: Corpus
     graph: Path | None
+    parent: Card | None
 
 
 def run_training(
@@ -72,8 +73,7 @@ def run_training(
 ) -> tuple[Course, str | None]:
     """Returns the training as it stands, and why MLflow is behind if it is."""
     subject, out = _subject(workspace, request, report), request.out
-    one_worker = workspace.config.workers.model_copy(update={"count": 1, "cpus": request.threads or usable_cores()})
-    with take_seats(one_worker) as [seat]:
+    with take_one_seat(workspace.config.workers, request.threads) as seat:
         hardware = Hardware.take(seat.threads, seat.gpu)
         precisions = {"auto": hardware.precision, "bf16": torch.bfloat16, "fp32": torch.float32}
         hardware = replace(hardware, precision=precisions[request.precision])
@@ -87,9 +87,8 @@ def run_training(
                 with stop_signals() as stop:
                     for news in course.run(stop.is_set, request.prompt, request.compiled):
                         watch(course, news)
-                        if (
-                            news.validation and not course.record.finished
-                        ):  # only what is saved, so a kill doubles nothing
+                        # Only what is saved, so that a kill doubles nothing.
+                        if news.validation and not course.record.finished:
                             mirror.catch_up(course.record.entries, "RUNNING")
                 status = "FINISHED" if course.record.finished else "KILLED"
             except ModelError as error:
@@ -109,11 +108,7 @@ def _subject(workspace: Workspace, request: Request, report: Report) -> _Subject
     graph = (checkpoint.checked_graph(source, parent) if source and parent else None) or ready.graph
     if graph and ready.graph and read_about(graph).id != read_about(ready.graph).id:
         raise InputError(f"{source} was trained on another graph than task.wiring. Remove that key to keep its own.")
-    demands = {
-        "vocab_size": ready.corpus.vocab_size,
-        "context": context,
-        "wiring": read_about(graph).sizes if graph else {},
-    }
+    demands = {"vocab_size": ready.corpus.vocab_size, "context": context, "wiring": sizes_of(graph)}
     model: Setting | bytes
     if request.name:
         (name, design), *others = entries_named(workspace, request.name, demands)
@@ -136,6 +131,7 @@ def _subject(workspace: Workspace, request: Request, report: Report) -> _Subject
         context,
         ready.corpus,
         graph if needs_graph else None,
+        parent,
     )
 
 
@@ -177,9 +173,8 @@ def _holding(out: Path) -> Iterator[None]:
 
 
 def _open(subject: _Subject, request: Request) -> Trained:
-    out, codec, own = request.out, subject.corpus.codec, subject.model
+    out, codec, own, parent = request.out, subject.corpus.codec, subject.model, subject.parent
     graph = read_about(subject.graph).id if subject.graph else None
-    parent = checkpoint.read_card(request.source) if request.source else None
     plan = {"the model": own.id if isinstance(own, Setting) else digest_of(own)[:12], "the text": subject.corpus.id}
     plan |= {"the graph": graph, "from": parent and parent.id, "context": subject.context, **subject.recipe.params}  # type: ignore[dict-item]
     plan |= request.regimen.model_dump()

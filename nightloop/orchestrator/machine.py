@@ -96,3 +96,10 @@ def take_seats(wanted: Workers) -> Iterator[list[Seat]]:
         share = min(1.0, usable_cores() / (len(devices) * wanted.cpus))
         each, names = wanted.memory or memory // len(devices), list(gpus.values())
         yield [Seat(wanted.cpus, each, gpu, share, None if gpu is None else names[gpu]) for gpu in devices]
+
+
+@contextmanager
+def take_one_seat(wanted: Workers, threads: int | None = None) -> Iterator[Seat]:
+    """For work outside a search. It has every core, unless told otherwise."""
+    with take_seats(wanted.model_copy(update={"count": 1, "cpus": threads or usable_cores()})) as [seat]:
+        yield seat

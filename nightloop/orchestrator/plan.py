@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from nightloop.connectome.about import read_about
+from nightloop.connectome.about import read_about, sizes_of
 from nightloop.errors import InputError
 from nightloop.models.anchors import setting_files
 from nightloop.models.fields import Values
@@ -94,12 +94,7 @@ def read_moves(workspace: Workspace, starts: list[Design]) -> Moves:
     try:
         if isinstance(config.task, CommandTask):
             return Moves(config.search.locks, starts, context=0, space=config.space)
-        return Moves(
-            config.search.locks,
-            starts,
-            config.task.context,
-            wiring=read_about(workspace.graph).sizes if workspace.graph else None,
-        )
+        return Moves(config.search.locks, starts, config.task.context, wiring=sizes_of(workspace.graph))
     except BadKeyError as error:
         raise workspace.file.error(error.key, sentence(error)) from None
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nightloop.connectome.about import read_about
+from nightloop.connectome.about import read_about, sizes_of
 from nightloop.connectome.graph import read_graph
 from nightloop.errors import InputError
 from nightloop.orchestrator.machine import Seat
@@ -148,7 +148,7 @@ def demands_of(workspace: Workspace) -> dict[str, Any]:
     """What the task asks of a setting, as `parse` takes it."""
     task, graph = workspace.config.lm, workspace.graph
     vocab_size = prepare_task(workspace, lambda text: None).corpus.vocab_size if task.tokenizer else task.vocab_size
-    return {"vocab_size": vocab_size, "context": task.context, "wiring": read_about(graph).sizes if graph else {}}
+    return {"vocab_size": vocab_size, "context": task.context, "wiring": sizes_of(graph)}
 
 
 def check_inputs(workspace: Workspace) -> None:

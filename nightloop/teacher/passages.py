@@ -15,7 +15,7 @@ from nightloop.training.data.spool import digest_of_text
 SHORTEST, LONGEST = 300, 900
 ONE_SOURCE_CHARACTERS = 20_000
 """The passages of a longer document are sources of their own, or none of a book could ever be held out."""
-MOST_PAGE_BYTES = 2**23
+MOST_PAGE_CHARACTERS = 2**23
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ def from_url(url: str) -> Iterator[Passage]:
             if not kind.startswith(("text/", "application/xhtml")):
                 raise NightloopError(f"{url} is {kind[:60]}, not text")
             for block in response.iter_text():
-                if len(text := text + block) > MOST_PAGE_BYTES:
-                    raise NightloopError(f"{url} has over {MOST_PAGE_BYTES:,} characters")
+                if len(text := text + block) > MOST_PAGE_CHARACTERS:
+                    raise NightloopError(f"{url} has over {MOST_PAGE_CHARACTERS:,} characters")
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise NightloopError(f"{url} could not be fetched: {str(error).splitlines()[:1]}") from None
     if "html" in kind:

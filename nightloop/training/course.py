@@ -69,7 +69,6 @@ class News:
     share: float
     point: Point | None
     validation: dict[str, Any] | None = None
-    saved: bool = False
 
 
 class Course:
@@ -109,11 +108,11 @@ class Course:
             self.record.finished, stop = self.cursor.spent, stopping()
             if self.cursor.spent or (share < 1 and int(share * regimen.validations) > self.record.validations):
                 self.record.validations, validation = int(share * regimen.validations), self._validate(tokens, prompt)
-            if saving := bool(validation or stop or time.monotonic() - saved_at > SAVE_SECONDS):
+            if validation or stop or time.monotonic() - saved_at > SAVE_SECONDS:
                 self._require_finite(learner.largest_weight(), tokens)
                 self._save()
                 saved_at = time.monotonic()
-            yield News(share, point, validation, saving)
+            yield News(share, point, validation)
             if stop:
                 return
 

@@ -18,12 +18,15 @@ class Splits:
         # A small corpus gives up to a fifth of itself, so that a held-out split still fills some windows.
         self._target = int(min(max(total * HELD_OUT_SHARE, min(total / 5, 8192)), MOST_HELD_OUT_BYTES))
         self._longest = 2 * self._target
-        if spool.size(self._longest) < total / 2 and not spool.has_derived:
+        fitting = spool.size(self._longest)
+        if fitting < total / 2 and not spool.has_derived:
             spool.forget_origins()  # a few values of `id` or `url` for all the records name no documents
-        if spool.size(self._longest) < total / 2 or self._target > total / 10:
+            fitting = spool.size(self._longest)
+        if fitting < total / 2 or self._target > total / 10:
             # Whole documents that fit a held-out split would not represent the corpus, or would swallow it.
             spool.cut(section_bytes=max(self._target // 8, 512))
-        if not spool.size(self._longest) and total > 8192:
+            fitting = spool.size(self._longest)
+        if not fitting and total > 8192:
             mend = "Bring more sources, or give each passage a source_id of its own."
             raise InputError(f"its records come from so few sources that none can be held out. {mend}")
 
