@@ -9,17 +9,25 @@ from setuptools import Extension, setup
 FLAGS = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     FLAGS["avx2"] = ["-mavx2", "-mfma"]
-    FLAGS["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]
-THREADS = ["-fopenmp"] if sys.platform == "linux" else []  # Apple's compiler has no OpenMP
+    FLAGS["avx512"] = ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mprefer-vector-width=512"]
+THREADS = ["-fopenmp"] if sys.platform == "linux" else ["-fopenmp-simd"]  # Apple's compiler has no threads
+# Not -ffast-math: a diverged model's NaN has to reach the loss.
+COMMON = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fno-wrapv"]
+
+
+def sources(pattern):
+    return sorted(path.as_posix() for path in Path("nightloop/kernels").glob(pattern))
+
 
 setup(
     ext_modules=[
         Extension(
             f"nightloop.kernels._{name}",
-            sorted(path.as_posix() for path in Path("nightloop/kernels").glob("*.c")),
-            depends=["nightloop/kernels/vector.h"],
-            extra_compile_args=["-O3", "-std=gnu11", "-ffp-contract=fast", *flags, *THREADS],
+            sources("*.c"),
+            depends=sources("*.h"),
+            extra_compile_args=[*COMMON, *flags, *THREADS],
             extra_link_args=THREADS,
+            libraries=["m"],
             optional=True,
         )
         for name, flags in FLAGS.items()

@@ -30,7 +30,7 @@ def q_task() -> Iterator[ReadyLm]:
     with tempfile.TemporaryDirectory() as folder:
         task = prepare_task(Workspace(write_template(Path(folder), "q").parent), report=lambda text: None)
         baselines = ", ".join(f"{name} {x:.3f}" for name, x in count_baselines(task.corpus, task.protocol).items())
-        print(f"{Hardware.take(threads=1).describe()}, {usable_cores()} at a time. Baselines: {baselines}.\n")
+        print(f"\n{Hardware.take(threads=1).describe()}, {usable_cores()} at a time. Baselines: {baselines}.")
         yield task
 
 

@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.feather
 import torch
 
+from benchmarks.timing import interleaved
 from nightloop.connectome.about import read_about
 from nightloop.connectome.graph import Graph, write_graph
 from nightloop.connectome.synthetic import synthetic
@@ -30,16 +31,6 @@ from nightloop.training.learner import LocalLearner
 from nightloop.training.optimizer import make_optimizers
 
 NEURONS, EDGES, BATCH, FIRING = 164_587, 25_600_000, 32, 0.15
-
-
-def interleaved(contestants: list[Callable[[], object]], rounds: int) -> list[list[float]]:
-    seconds: list[list[float]] = [[] for _ in contestants]
-    for _ in range(rounds + 1):
-        for own, work in zip(seconds, contestants, strict=True):
-            began = time.perf_counter()
-            work()
-            own.append(time.perf_counter() - began)
-    return [own[1:] for own in seconds]
 
 
 def race(name: str, path: Path, rounds: int) -> None:

@@ -10,9 +10,10 @@ from nightloop.runs.units import format_duration
 from nightloop.runs.workspace import find_root, open_workspace, service_running
 
 commands = typer.Typer()
-NO_KERNELS = (
-    "plain torch, with its CSR product for connectomes. On a CPU, installing with gcc or clang adds faster ones"
-)
+KERNELS = {
+    "off": "plain torch, with its CSR product for connectomes. Installing with gcc or clang adds faster ones",
+    "cuda": "torch's own, replayed as a graph",
+}
 
 
 @commands.command()
@@ -41,7 +42,7 @@ def doctor(
             "Machine": f"{report['cores']} cores, {report['memory'] / 1e9:.0f} GB, {report['gpus']} GPUs seen by torch",
             "Workers": f"{report['workers']} x {hardware['device']}, {report['worker_memory'] / 1e9:.1f} GB each",
             "Precision": hardware["precision"],
-            "Kernels": f"C, {hardware['kernels']}" if hardware["kernels"] != "off" else NO_KERNELS,
+            "Kernels": KERNELS.get(hardware["kernels"], f"C, {hardware['kernels']}"),
             "Speed": f"llama trains at {report['tokens_per_second']:,.0f} tokens/s on one worker",
             "One trial": f"{format_duration(lesson['seconds'])}: {lesson['tokens']:,} tokens, {lesson['steps']} steps",
             "Bits/byte": format_scores(report.get("scores", {})) or None,

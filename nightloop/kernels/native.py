@@ -6,17 +6,21 @@ from collections.abc import Callable
 from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from nightloop.errors import InputError, suggest
 
 BUILDS = ("avx512", "avx2", "portable")
 OFF = "off"
+BAND, WIDEST_VECTOR = 64, 16
+"""As in scalar.h and vector.h."""
 P = ParamSpec("P")
 R = TypeVar("R")
+_C_TYPES = {torch.float32, torch.int64, torch.int32, torch.bool}
 
 
 @cache
@@ -35,15 +39,44 @@ def build_in_use() -> str:
 
 
 @cache
-def kernel(build: str, name: str, arguments: int) -> Callable[..., None]:
-    """Each argument is an int64_t, or the address of a contiguous tensor, or None."""
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)((name, ctypes.CDLL(usable_builds()[build])))
+def _library(build: str) -> ctypes.CDLL:
+    return ctypes.CDLL(usable_builds()[build])
+
+
+def run(name: str, *arguments: Tensor | float | None, build: str | None = None) -> None:
+    """Call a C function, with the number of threads last. An int is an int64_t, and a float a float."""
+    getattr(_library(build or build_in_use()), name)(*map(_for_c, (*arguments, torch.get_num_threads())))
+
+
+def _for_c(value: Tensor | float | None) -> Any:
+    if isinstance(value, Tensor):
+        if not (value.is_cpu and value.is_contiguous() and value.dtype in _C_TYPES):
+            raise ValueError(f"a kernel cannot take {value.dtype} on {value.device}, with strides {value.stride()}")
+        return ctypes.c_void_p(value.data_ptr())
+    return None if value is None else ctypes.c_float(value) if isinstance(value, float) else ctypes.c_int64(value)
+
+
+def dense(x: Tensor, *shape: int) -> Tensor:
+    """As C wants it. With a shape, broadcast to it or refused: C would read past a tensor that is too small."""
+    return (x.expand(shape) if shape and x.shape != shape else x).float().contiguous()
+
+
+def in_whole_vectors(x: Tensor, axes: int = 1) -> Tensor:
+    """Dense, with zeros after the last axes."""
+    padding = [side for size in reversed(x.shape[-axes:]) for side in (0, -size % WIDEST_VECTOR)]
+    return dense(F.pad(x, padding) if any(padding) else x)
+
+
+def activation_kind(act: nn.Module) -> int | None:
+    """As in scalar.h."""
+    return {nn.SiLU: 0, nn.GELU: 1 + (getattr(act, "approximate", "") == "tanh"), nn.Tanh: 3}.get(type(act))
 
 
 def tuned(file: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """The function of the same name in kernels/FILE.py runs instead, if the first argument is fp32 on the CPU.
 
-    It may return NotImplemented. An export leaves this decorator out.
+    So it does for bf16 under autocast, and then gives fp32. It may return NotImplemented. An export leaves this
+    decorator out.
     """
 
     def decorate(plain: Callable[P, R]) -> Callable[P, R]:
@@ -51,11 +84,16 @@ def tuned(file: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
 
         @wraps(plain)
         def choose(*arguments: P.args, **options: P.kwargs) -> R:
-            first = arguments[0]
-            fits = isinstance(first, Tensor) and first.is_cpu and first.dtype == torch.float32
-            result = fast(*arguments, **options) if fits and build_in_use() != OFF else NotImplemented
+            fits = not torch.compiler.is_compiling() and _fits(arguments[0]) and build_in_use() != OFF
+            result = fast(*arguments, **options) if fits else NotImplemented
             return plain(*arguments, **options) if result is NotImplemented else result
 
         return choose
 
     return decorate
+
+
+def _fits(x: Any) -> bool:
+    if type(x) not in (Tensor, nn.Parameter) or not x.is_cpu or not x.numel():
+        return False
+    return x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and torch.is_autocast_enabled("cpu"))

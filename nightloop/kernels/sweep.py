@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nightloop.kernels.native import build_in_use, kernel
+from nightloop.kernels.native import build_in_use, run
 
 PANEL, TILE_BITS = 32, 12
 """As in sweep.c."""
@@ -23,11 +23,7 @@ def _sweep(
         torch.empty_like(x),
         torch.empty(PANEL * (neurons + (threads << TILE_BITS) * (way == "tiles")), dtype=x.dtype),
     )
-    matrix = starts.data_ptr(), edges.data_ptr(), weights.data_ptr()
-    scale = None if gain is None else gain.data_ptr()
-    kernel(build, f"sweep_{way}", 10)(
-        y.data_ptr(), x.data_ptr(), scale, *matrix, room.data_ptr(), neurons, batch, threads
-    )
+    run(f"sweep_{way}", y, x, gain, starts, edges, weights, room, neurons, batch, build=build)
     return y
 
 
@@ -56,8 +52,8 @@ def sparse_product(weights: Tensor, targets: Tensor, sources: Tensor, neurons: i
             raise ValueError(f"a sweep takes rows of {neurons} values in fp32, on the CPU")
         way, gain = "spikes" if spikes else dense, gain if gain is None else gain.contiguous()
         # On a small graph, the dispatcher would cost a third as much as the sweep.
-        run = _OPERATOR if torch.compiler.is_compiling() else _sweep
-        return run(x.contiguous(), gain, build, way, *layouts[way])
+        sweep = _OPERATOR if torch.compiler.is_compiling() else _sweep
+        return sweep(x.contiguous(), gain, build, way, *layouts[way])
 
     return product
 

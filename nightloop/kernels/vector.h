@@ -40,3 +40,22 @@ INLINE void transpose(vector *square) {
         for (int i = 0; i < LANES; i++) square[i] = zipped[i];
     }
 }
+
+/* sums[i] is the sum of the lanes of vectors[i]. */
+INLINE void sum_each(float *sums, const vector *vectors, int64_t count) {
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) {
+        vector square[LANES];
+        for (int r = 0; r < LANES; r++) square[r] = vectors[i + r];
+#pragma GCC unroll 4
+        for (int half = LANES / 2; half; half /= 2)
+            for (int r = 0; r < half; r++)
+                square[r] = SHUFFLE(square[r], square[r + half], ZIP(0)) +
+                            SHUFFLE(square[r], square[r + half], ZIP(LANES / 2));
+        *(vector *)(sums + i) = square[0];
+    }
+    for (; i < count; i++) {
+        sums[i] = 0;
+        for (int lane = 0; lane < LANES; lane++) sums[i] += vectors[i][lane];
+    }
+}

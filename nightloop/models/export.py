@@ -5,12 +5,9 @@ import hashlib
 import json
 import re
 import textwrap
-from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 
 from nightloop.models.canonical import canonical
+from nightloop.models.library import definitions_for, imports_for
 from nightloop.models.parse import parse
 from nightloop.models.plan import Call, plan
 from nightloop.models.setting import Setting
@@ -29,9 +26,9 @@ def export(setting: Setting) -> str:
     document = canonical(setting)
     builder = _Builder()
     result = builder.expression(plan(parse(document)), indent=4, used=len("return "))  # so paths fit the document
-    definitions = _definitions_for(builder.targets)
+    definitions = definitions_for(builder.targets)
     build = "\n".join(["def build(vocab_size: int) -> nn.Module:", *builder.statements, f"    return {result}"])
-    preamble = f'{_HEADER}\n{_imports(definitions)}\n\nSETTING = """\n{format_json(document)}\n"""'
+    preamble = f'{_HEADER}\n{imports_for(definitions)}\n\nSETTING = """\n{format_json(document)}\n"""'
     code = "\n\n\n".join([preamble, *(definition.source for definition in definitions), build])
     return f"{code}\n\n\n# checksum: {_checksum(code)}\n"
 
@@ -128,57 +125,3 @@ class _Builder:
 def _fitted(opening: str, entries: list[str], closing: str, indent: int, used: int) -> str:
     flat = f"{opening}{', '.join(entries)}{closing}"
     return flat if "\n" not in flat and indent + used + len(flat) < WIDTH else _block(opening, entries, closing, indent)
-
-
-@dataclass(frozen=True)
-class _Definition:
-    source: str
-    mentions: tuple[str, ...]
-
-
-@cache
-def _library() -> tuple[dict[str, _Definition], dict[str, tuple[str, str]]]:
-    """Every top-level name under `modules`; and every outside name that they import, with its module and spelling."""
-    definitions: dict[str, _Definition] = {}
-    imports: dict[str, tuple[str, str]] = {}
-    for path in sorted(Path(__file__).with_name("modules").glob("*.py")):
-        lines = path.read_text("utf-8").splitlines()
-        for node in ast.parse("\n".join(lines)).body:
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                module = getattr(node, "module", "")
-                if not module.startswith("nightloop"):
-                    imports |= {alias.asname or alias.name: (module, ast.unparse(alias)) for alias in node.names}
-            elif isinstance(node, ast.ClassDef | ast.FunctionDef | ast.Assign):
-                name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else node.name
-                kept = [one for one in getattr(node, "decorator_list", []) if not ast.unparse(one).startswith("tuned(")]
-                first = min(part.lineno for part in [node, *kept])
-                mentions = dict.fromkeys(part.id for part in ast.walk(node) if isinstance(part, ast.Name))
-                assert name not in definitions, f"two modules define {name}, and an export has one namespace"
-                definitions[name] = _Definition("\n".join(lines[first - 1 : node.end_lineno]), tuple(mentions))
-    return definitions, imports
-
-
-def _definitions_for(names: Iterable[str]) -> list[_Definition]:
-    """The named definitions and all that they mention, each after those that it needs."""
-    library, seen, ordered = _library()[0], set[str](), list[_Definition]()
-
-    def include(name: str) -> None:
-        if name in library and name not in seen:
-            seen.add(name)
-            for mention in library[name].mentions:
-                include(mention)
-            ordered.append(library[name])
-
-    for name in sorted(names):
-        include(name)
-    return ordered
-
-
-def _imports(definitions: list[_Definition]) -> str:
-    known = _library()[1]
-    used = sorted({known[name] for definition in definitions for name in definition.mentions if name in known})
-    lines = [f"import {name}" for module, name in used if not module]
-    for module in dict.fromkeys(module for module, _ in used if module):
-        lines.append(f"from {module} import {', '.join(name for source, name in used if source == module)}")
-    standard, torch = ([line for line in lines if ("torch" in line) == wanted] for wanted in (False, True))
-    return "\n".join([*standard, "", *torch])

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from nightloop.errors import InputError
+from nightloop.kernels.native import tuned
+from nightloop.models.library import unedited_operators
 from nightloop.training.learner import ModelError
 
 
@@ -19,6 +21,8 @@ def builder_in(path: Path) -> Any:
     assert spec and spec.loader
     module = sys.modules["model"] = module_from_spec(spec)
     spec.loader.exec_module(module)
+    for name, file in unedited_operators(path.read_bytes()).items():  # or an export would lose to its own setting
+        setattr(module, name, tuned(file)(getattr(module, name)))
     if not callable(build := getattr(module, "build", None)):
         raise ModelError("it has no function `build(vocab_size)`")
     return build

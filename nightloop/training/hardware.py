@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import platform
 import time
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from typing import Any
 
 import torch
 
-from nightloop.kernels.native import OFF, build_in_use
+from nightloop.kernels.native import build_in_use
 from nightloop.training.processor import cpu_facts, cpu_name
 
 PROBE_SECONDS = 0.015
@@ -35,6 +36,7 @@ class Hardware:
             flags = cpu_facts().get("flags", "").split()
             native = torch.backends.mkldnn.is_available() and ("avx512_bf16" in flags or "amx_bf16" in flags)
             return cls(torch.device("cpu"), torch.bfloat16 if native else torch.float32)
+        os.environ.setdefault("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1")  # or a Radeon has no fused attention
         torch.cuda.set_device(gpu)
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         device = torch.device("cuda", gpu)
@@ -56,7 +58,7 @@ class Hardware:
             "device": cpu_name() if self.device.type == "cpu" else torch.cuda.get_device_name(self.device),
             "precision": "bf16" if self.is_bf16 else "fp32",
             "threads": torch.get_num_threads(),
-            "kernels": build_in_use() if self.device.type == "cpu" else OFF,
+            "kernels": build_in_use() if self.device.type == "cpu" else self.device.type,
             "torch": str(torch.__version__),
         }
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nightloop.training.hardware import Hardware
+from nightloop.training.replay import Replay
 from nightloop.training.scoring import target_nats
 
 GRADIENT_NORM = 1.0
@@ -53,12 +54,25 @@ class LocalLearner:
         self._groups = [(group, group["lr"]) for optimizer in optimizers for group in optimizer.param_groups]
         self._options = inspect.signature(model.forward).parameters.keys() & {"last", "auxiliary"}
         self.parameters = sum(weight.numel() for weight in self._weights)
+        self.replay = Replay(model, hardware.device) if hardware.device.type == "cuda" else None
         model.train()
 
     def step(self, windows: Tensor, output: int, rate: float) -> Tensor:
         for group, peak in self._groups:
             group["lr"] = peak * rate
+        loss = (
+            self.replay(self._differentiate, windows, output) if self.replay else self._differentiate(windows, output)
+        )
+        for optimizer in self._optimizers:
+            optimizer.step()
+        if after_step := getattr(self._model, "after_step", None):
+            after_step()
+        return loss
+
+    def _differentiate(self, windows: Tensor, output: int) -> Tensor:
         losses = []
+        for weight in self._weights:
+            weight.grad = None
         for rows in windows.chunk(self._passes):
             auxiliary: list[Tensor] = []
             with self._hardware.autocast():
@@ -66,16 +80,11 @@ class LocalLearner:
             losses.append((loss := target_nats(logits.float(), rows).mean()).detach())
             if loss.requires_grad:
                 (sum(auxiliary, loss) / self._passes).backward()
-        nn.utils.clip_grad_norm_(self._weights, self._clip, foreach=True)
-        for optimizer in self._optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-        if after_step := getattr(self._model, "after_step", None):
-            after_step()
+        nn.utils.clip_grad_norm_(self._weights, self._clip)
         return torch.stack(losses).mean()
 
     def compile(self) -> None:
-        self._run = typing.cast(nn.Module, torch.compile(self._model))
+        self._run, self.replay = typing.cast(nn.Module, torch.compile(self._model)), None
 
     @torch.no_grad()
     def logits(self, ids: Tensor, last: int, exact: bool = False) -> Tensor:

@@ -1,22 +1,58 @@
 """Muon for the hidden matrices, AdamW for everything else."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from nightloop.kernels.native import tuned
 from nightloop.models.modules.parts import StackedLinear
 from nightloop.runs.recipe import Recipe
 
+Rounds = Sequence[tuple[float, float, float]]
+QUICK: Rounds = ((6.9295, -18.4579, 12.9008), (2.6844, -1.932, 0.4213))
+THOROUGH: Rounds = (
+    (8.0188, -21.7378, 15.2753),
+    (3.9143, -2.7178, 0.4891),
+    (3.4964, -2.5216, 0.4827),
+    (2.5334, -1.8139, 0.4094),
+)
+"""Each is the odd quintic nearest to 1 on the range that the last one leaves, with room for bf16's rounding (the method
+of Amsel et al. 2025). QUICK takes [0.04, 1] to within 0.3 of 1, and THOROUGH does so for [0.003, 1]."""
+SMALL_BATCH = 4
+"""Up to here the rounds are much of a step, and what the later ones would bring up is noise."""
 
-def orthogonalise(matrices: Tensor, steps: int = 5) -> Tensor:
+
+def orthogonalise(matrices: Tensor, rounds: Rounds) -> Tensor:
     """Push the singular values of each wide matrix [N, rows, columns] towards 1 (Newton-Schulz)."""
     x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
-    for _ in range(steps):
+    for number, (a, b, c) in enumerate(rounds):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        square = gram @ gram
+        if number == 0:  # this bounds the largest singular value more tightly than the norm of x did
+            stretch = square.norm(dim=(1, 2), keepdim=True).pow(-0.25).clamp(max=x.shape[1] ** 0.5)
+            x, gram, square = x * stretch, gram * stretch**2, square * stretch**4
+        x = torch.baddbmm(x, square.add_(gram, alpha=b / c), x, beta=a, alpha=c)
     return x
+
+
+@tuned("muon")
+def muon_step(
+    momentum: Tensor,
+    weights: Sequence[Tensor],
+    rounds: Rounds,
+    beta: float,
+    kept: float,
+    step: float,
+    precision: torch.dtype,
+) -> None:
+    """`momentum` [N, rows, columns] has each matrix of the weights in turn, in its wide form."""
+    gradients = torch.cat([_wide(torch.zeros_like(own) if own.grad is None else own.grad) for own in weights])
+    momentum.lerp_(gradients, 1 - beta)
+    directions = orthogonalise(gradients.lerp_(momentum, beta).to(precision), rounds)
+    for weight, direction in zip(map(_wide, weights), directions.split([len(_wide(w)) for w in weights]), strict=True):
+        (weight if kept == 1 else weight.mul_(kept)).sub_(direction, alpha=step)
 
 
 class Muon(torch.optim.Optimizer):
@@ -26,30 +62,29 @@ class Muon(torch.optim.Optimizer):
     """
 
     def __init__(
-        self, matrices: Iterable[Tensor], lr: float, momentum: float, weight_decay: float, precision: torch.dtype
+        self,
+        matrices: Iterable[Tensor],
+        lr: float,
+        momentum: float,
+        weight_decay: float,
+        precision: torch.dtype,
+        rounds: Rounds,
     ) -> None:
         by_shape = defaultdict(list)
         for matrix in matrices:
             by_shape[_wide(matrix).shape[-2:]].append(matrix)
         groups = [{"params": group} for group in by_shape.values()]
         super().__init__(groups, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
-        self._precision = precision
+        self._precision, self._rounds = precision, rounds
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            weights = [_wide(matrix) for matrix in group["params"]]
-            gradients = torch.cat([_wide(torch.zeros_like(m) if m.grad is None else m.grad) for m in group["params"]])
-            state = self.state[group["params"][0]]
-            if not state:
-                state["momentum"] = torch.zeros_like(gradients)
-            state["momentum"].lerp_(gradients, 1 - group["momentum"])
-            directions = orthogonalise(gradients.lerp_(state["momentum"], group["momentum"]).to(self._precision))
-            step_size = 0.2 * gradients.shape[2] ** 0.5 * group["lr"]
-            for weight, direction in zip(weights, directions.split([len(w) for w in weights]), strict=True):
-                if group["weight_decay"]:
-                    weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(direction, alpha=step_size)
+            weights, rate = group["params"], group["lr"]
+            if not (state := self.state[weights[0]]):
+                state["momentum"] = torch.cat([torch.zeros_like(_wide(weight)) for weight in weights]).contiguous()
+            kept, step = 1 - rate * group["weight_decay"], 0.2 * state["momentum"].shape[2] ** 0.5 * rate
+            muon_step(state["momentum"], weights, self._rounds, group["momentum"], kept, step, self._precision)
 
 
 def _wide(matrix: Tensor) -> Tensor:
@@ -104,7 +139,8 @@ def make_optimizers(
     ]
     optimizers: list[torch.optim.Optimizer] = []
     if recipe.optimizer == "muon" and matrices:
-        optimizers.append(Muon(matrices, recipe.lr, recipe.momentum, recipe.weight_decay, precision))
+        rounds = QUICK if recipe.batch <= SMALL_BATCH else THOROUGH
+        optimizers.append(Muon(matrices, recipe.lr, recipe.momentum, recipe.weight_decay, precision, rounds))
     else:
         groups.append({"params": matrices, "lr": recipe.lr, "weight_decay": recipe.weight_decay})
     return [*optimizers, torch.optim.AdamW(groups, betas=(recipe.momentum, beta2), fused=True)]

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nightloop.kernels.native import tuned
 from nightloop.training.data.corpus import Corpus, Protocol
 
 Predict = Callable[[Tensor, int], Tensor]
@@ -23,10 +24,15 @@ class Scored(NamedTuple):
     """The bits per byte of the batches so far. After the last it is the score."""
 
 
+@tuned("pointwise")
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits, targets, reduction="none")
+
+
 def target_nats(logits: Tensor, windows: Tensor) -> Tensor:
     """The loss [B, n] of each of the windows' last n tokens."""
     targets = windows[:, -logits.shape[1] :].to(logits.device)
-    return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets)
+    return cross_entropy(logits.flatten(0, 1), targets.flatten()).view_as(targets)
 
 
 def score_batches(predict: Predict, corpus: Corpus, protocol: Protocol, split: str = "validation") -> Iterator[Scored]:

@@ -8,13 +8,17 @@ from hypothesis import given, settings
 
 from nightloop.models.anchors import ANCHORS
 from nightloop.models.compiler import build
-from nightloop.models.files import load, read_document
+from nightloop.models.files import load
 from nightloop.models.modules import sweep
 from nightloop.models.parse import parse
 from nightloop.models.size import size
 from nightloop.models.specs import MECHANISMS
+from nightloop.runs.recipe import Recipe
+from nightloop.training.hardware import Hardware
+from nightloop.training.learner import LocalLearner
+from nightloop.training.optimizer import make_optimizers
 from tests.models.drawn import documents, redrawn
-from tests.support import ATTENTION, MLP, graph_for, stack
+from tests.support import ATTENTION, MLP, MOE, graph_for, stack
 
 
 def same(actual, expected):
@@ -119,18 +123,20 @@ def test_random_setting(document):
 
 
 @pytest.mark.parametrize("name", ANCHORS)
-def test_every_tensor_is_made_on_the_models_device(name, monkeypatch):
-    """The meta device stands in for a GPU. It holds no values, so it cannot route tokens to experts."""
-    document = read_document(ANCHORS[name].path)
-    for item in document["forward"][0].get("layer_loop", {}).get("body", []):
-        if item["type"] == "moe":
-            layers = {"layers": item["layers"]} if "layers" in item else {}
-            item.clear()
-            item.update(MLP | layers)
+def test_a_step_makes_every_tensor_on_the_device_and_reads_none_back(name, monkeypatch):
+    """The meta device stands in for a GPU. It holds no values, so whatever would wait for one raises."""
     monkeypatch.setattr(torch, "autocast", lambda *arguments, **options: nullcontext())
-    monkeypatch.setattr(sweep, "sparse_product", lambda *edges: lambda x, gain, spikes: x * gain)  # nor is it sparse
-    model = build(setting := parse(document), graph_for(setting))
-    assert model.to("meta")(torch.zeros(1, 40, dtype=torch.long, device="meta")).is_meta
+    monkeypatch.setattr(sweep, "sparse_product", lambda *edges: lambda x, gain, spikes: x * 2)  # it is not sparse
+    model = build(setting := load(ANCHORS[name].path), graph_for(setting)).to("meta")
+    muon = make_optimizers(model, Recipe(), torch.float32, 1024)[0]  # torch's fused AdamW refuses this device
+    learner = LocalLearner(model, [muon], Hardware(torch.device("meta"), torch.float32), 1024)
+    assert learner.step(torch.zeros(1, 18, dtype=torch.long), 8, 1.0).is_meta
+
+
+def test_running_every_expert_as_a_gpu_does_changes_nothing():
+    moe = redrawn(parse(stack(ATTENTION, MOE | {"gated": True}))).loops[0].sublayers[1].branch
+    tokens, chosen = torch.randn(30, 16).double(), torch.rand(30, 4).topk(2).indices
+    same(moe._of_everyone(tokens, chosen), moe._of_the_chosen(tokens, chosen, chosen.flatten().bincount().tolist()))
 
 
 def test_learned_positions_refuse_a_longer_input():

@@ -96,7 +96,8 @@ def test_show_lists_what_runs_and_the_lock_groups(tmp_path, cli):
 
 
 @pytest.mark.parametrize("name", ANCHORS)
-def test_flops_against_torchs_count_of_matrix_products(name):
+def test_flops_against_torchs_count_of_matrix_products(name, monkeypatch):
+    monkeypatch.setenv("NIGHTLOOP_KERNELS", "off")  # torch cannot count inside them
     setting = load(ANCHORS[name].path)
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         build(setting, graph_for(setting))(torch.randint(1024, (1, 511)))

@@ -4,6 +4,8 @@ import pytest
 import torch
 import transformers as hf
 
+from benchmarks.twins import LLAMA_SIZE, MLA_SIZE, Q_SIZE
+from benchmarks.twins import twin as twin_of
 from nightloop.models.anchors import ANCHORS
 from nightloop.models.files import load, read_document
 from nightloop.models.parse import parse
@@ -12,8 +14,6 @@ from tests.support import ATTENTION, MLP, MOE, stack
 
 IDS = torch.randint(1024, (2, 150), generator=torch.Generator().manual_seed(0))
 FP32_ANGLES = 1e-4  # transformers keeps RMSNorm and RoPE in fp32, whatever the model's type
-Q_SIZE = {"vocab_size": 1024, "hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4}
-LLAMA_SIZE = Q_SIZE | {"intermediate_size": 384, "rms_norm_eps": 1e-5, "tie_word_embeddings": True}
 
 
 def anchor(name):
@@ -70,7 +70,7 @@ def llama_twin(ours, twin):
 @pytest.mark.parametrize(("name", "depth"), [("llama", 4), ("looped", 4), ("llama-shared", 6)])
 def test_llama_and_its_shared_forms_unrolled(name, depth):
     ours = anchor(name)
-    twin = hf.LlamaForCausalLM(hf.LlamaConfig(**LLAMA_SIZE | {"num_hidden_layers": depth}))
+    twin = twin_of("llama", num_hidden_layers=depth)
     assert_same_logits(ours, llama_twin(ours, twin), FP32_ANGLES)
 
 
@@ -82,7 +82,7 @@ def test_shared_layers_are_the_ones_named():
 
 def test_mistral():
     ours = anchor("mistral")
-    twin = hf.MistralForCausalLM(hf.MistralConfig(**LLAMA_SIZE, num_key_value_heads=2, sliding_window=128))
+    twin = twin_of("mistral")
     assert_same_logits(ours, llama_twin(ours, twin), FP32_ANGLES)
 
 
@@ -104,7 +104,7 @@ def test_qk_norm_bias_head_width_and_an_untied_head():
 
 def test_gpt2():
     ours = anchor("gpt2")
-    twin = hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=1024, n_positions=512, n_embd=128, n_layer=4, n_head=4)).double()
+    twin = twin_of("gpt2").double()
     body = twin.transformer
     copy((body.wte, ours.embedding.tokens), (body.wpe, ours.embedding.positions), (body.ln_f, ours.head.norm))
     for theirs, (a, m) in zip(body.h, layers(ours), strict=True):
@@ -122,7 +122,7 @@ def test_gpt2():
 
 def test_bert():
     ours = anchor("bert-causal")
-    twin = hf.BertLMHeadModel(hf.BertConfig(**Q_SIZE, intermediate_size=512, layer_norm_eps=1e-5, is_decoder=True))
+    twin = twin_of("bert-causal")
     embeddings, head = twin.double().bert.embeddings, twin.cls.predictions
     torch.nn.init.zeros_(embeddings.token_type_embeddings.weight)
     copy((embeddings.position_embeddings, ours.embedding.positions), (embeddings.LayerNorm, ours.embedding.norm))
@@ -164,9 +164,8 @@ def frame_twin(ours, twin):
 
 
 def test_mixtral():
-    ours, rope = small_anchor("mixtral"), {"rope_type": "default", "rope_theta": 1e6}
-    config = hf.MixtralConfig(**LLAMA_SIZE | {"intermediate_size": 176}, num_key_value_heads=2, rope_parameters=rope)
-    assert_same_logits(ours, llama_twin(ours, hf.MixtralForCausalLM(config)).float(), FP32_ANGLES)
+    ours = small_anchor("mixtral")
+    assert_same_logits(ours, llama_twin(ours, twin_of("mixtral")).float(), FP32_ANGLES)
 
 
 def test_the_balancing_loss():
@@ -181,7 +180,7 @@ def test_the_balancing_loss():
 
 def test_mamba():
     ours = small_anchor("mamba")
-    twin = hf.MambaForCausalLM(hf.MambaConfig(vocab_size=1024, hidden_size=128, num_hidden_layers=4))
+    twin = twin_of("mamba")
     copy(
         (twin.backbone.embeddings, ours.embedding.tokens),
         (twin.backbone.norm_f, ours.head.norm),
@@ -208,9 +207,6 @@ def copy_mla(theirs, ours):
         norm.variance_epsilon = 1e-5  # transformers fixes these at 1e-6
 
 
-MLA_SIZE = {"num_key_value_heads": 4, "kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32}
-
-
 def test_deepseek_v3s_rotated_latent_attention():
     mla = {"type": "mla", "n_heads": 4, "q_rank": 24, "value_dim": 20}
     ours = redrawn(parse(stack(mla, MLP | {"hidden_dim": 384, "gated": True}, depth=4, d_model=128)), std=0.05).float()
@@ -223,22 +219,7 @@ def test_deepseek_v3s_rotated_latent_attention():
 
 def test_kimi_linear():
     ours = small_anchor("kimi-linear")
-    config = hf.KimiLinearConfig(
-        **LLAMA_SIZE | {"num_hidden_layers": 8},
-        **MLA_SIZE,
-        v_head_dim=32,
-        moe_intermediate_size=112,
-        num_local_experts=7,
-        num_experts_per_tok=2,
-        linear_head_dim=32,
-        linear_num_heads=4,
-        layer_types=(["linear_attention"] * 3 + ["full_attention"]) * 2,
-        mlp_layer_types=["dense"] + ["sparse"] * 7,
-        pad_token_id=None,
-        bos_token_id=None,
-        eos_token_id=None,
-    )
-    twin = hf.KimiLinearForCausalLM(config)
+    twin = twin_of("kimi-linear")
     for layer, kda in frame_twin(ours, twin):
         theirs = layer.self_attn
         if not hasattr(theirs, "forget_gate"):
@@ -259,26 +240,7 @@ def copy_compressor(theirs, ours):
 
 def test_deepseek_v4():
     ours = small_anchor("deepseek-v4", index_heads=32)  # with few heads scores tie, and the twin breaks ties at random
-    config = hf.DeepseekV4Config(
-        **Q_SIZE | {"num_hidden_layers": 8},
-        rms_norm_eps=1e-5,
-        moe_intermediate_size=112,
-        head_dim=32,
-        q_lora_rank=64,
-        num_experts_per_tok=2,
-        n_routed_experts=7,
-        layer_types=["sliding_attention"] * 2 + ["compressed_sparse_attention", "heavily_compressed_attention"] * 3,
-        compress_rates={"compressed_sparse_attention": 4, "heavily_compressed_attention": 32},
-        compress_rope_theta=40000.0,
-        sliding_window=32,
-        o_groups=2,
-        o_lora_rank=32,
-        index_n_heads=32,
-        index_head_dim=16,
-        index_topk=16,
-        partial_rotary_factor=0.25,
-    )
-    twin, loop = hf.DeepseekV4ForCausalLM(config), ours.loops[0]
+    twin, loop = twin_of("deepseek-v4", index_n_heads=32), ours.loops[0]
     for mixer in [*loop.mixers, loop.exit]:
         torch.nn.init.normal_(mixer.scale)
     for layer, a in frame_twin(ours, twin):

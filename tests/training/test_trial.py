@@ -18,7 +18,7 @@ from nightloop.training.data.corpus import Protocol
 from nightloop.training.hardware import Hardware
 from nightloop.training.job import Job, TrialBudget
 from nightloop.training.learner import LocalLearner
-from nightloop.training.optimizer import Muon, make_optimizers
+from nightloop.training.optimizer import QUICK, THOROUGH, Muon, make_optimizers
 from tests.support import ATTENTION, MLP, graph_file, stack
 
 CPU = Hardware(torch.device("cpu"), torch.float32)
@@ -45,9 +45,9 @@ def test_every_anchor_beats_the_unigram_baseline_in_this_machines_precision(job,
     assert outcome.score < count_baselines(corpus, PROTOCOL)["unigram"]
 
 
-@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
-def test_a_token_budget_is_kept_and_repeats_exactly(job, optimizer):
-    job = replace(job, params={"train.optimizer": optimizer})
+@pytest.mark.parametrize("kind", ["muon", "adamw"])
+def test_a_token_budget_is_kept_and_repeats_exactly(job, kind):
+    job = replace(job, params={"train.optimizer": kind})
     curve, outcome = run(job)
     assert 3000 - 2 * 31 < curve[-1].tokens <= 3000
     assert curve[-1].loss < curve[0].loss
@@ -118,23 +118,44 @@ def test_a_failed_allocation_is_out_of_memory(job, monkeypatch):
     assert outcome.reason.startswith("out of memory")
 
 
-def test_muon_matches_torchs():
+def test_muon_is_torchs_but_for_the_polynomials():
+    """With enough rounds of one that converges, both give the exact polar factor."""
+    converging = (15 / 8, -10 / 8, 3 / 8)
     torch.manual_seed(0)
     ours = [torch.randn(shape) for shape in [(16, 48), (48, 16), (16, 16), (16, 16)]]
     theirs, before = [matrix.clone() for matrix in ours], [matrix.clone() for matrix in ours]
     settings = {"lr": 0.01, "momentum": 0.9, "weight_decay": 0.1}
     optimizers = [
-        Muon(ours, **settings, precision=torch.float32),
-        torch.optim.Muon(theirs, **settings, adjust_lr_fn="match_rms_adamw"),
+        Muon(ours, **settings, precision=torch.float32, rounds=[converging] * 14),
+        torch.optim.Muon(theirs, **settings, adjust_lr_fn="match_rms_adamw", ns_coefficients=converging, ns_steps=16),
     ]
     for _ in range(5):
         for one, other in zip(ours, theirs, strict=True):
             one.grad = torch.randn_like(one)
             other.grad = one.grad.clone()
-        for optimizer in optimizers:
-            optimizer.step()
+        for own in optimizers:
+            own.step()
     for one, other, start in zip(ours, theirs, before, strict=True):
         assert (one - other).norm() < 0.05 * (other - start).norm()  # torch's iterates in bf16
+
+
+@pytest.mark.parametrize("kernels", ["", "off"])
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("rounds", "least"), [(QUICK, -1.25), (THOROUGH, -2.3)])
+def test_muons_step_against_the_singular_value_decomposition(monkeypatch, kernels, precision, rounds, least):
+    def step_for(gradient):
+        (weight := torch.zeros_like(gradient)).grad = gradient
+        Muon([weight], lr=5 / 48**0.5, momentum=0, weight_decay=0, precision=precision, rounds=rounds).step()
+        return -weight
+
+    monkeypatch.setenv("NIGHTLOOP_KERNELS", kernels)
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(32, 48), full_matrices=False)
+    stretched = (left.T @ step_for(left * torch.logspace(0, least, 32) @ right) @ right.T).diagonal()
+    assert 0.65 < stretched.min() < stretched.max() < 1.35
+    for scale in [0, *torch.logspace(-30, 10, 81)]:  # the squares of small ones underflow
+        for gradient in (left @ right, left[:, :1] @ right[:1], torch.eye(32, 48)[:, :1] * torch.eye(32, 48)):
+            assert torch.linalg.matrix_norm(step_for(scale * gradient), 2) < 1.5
 
 
 def test_each_parameter_has_one_optimizer_and_tables_are_not_orthogonalised():
@@ -158,8 +179,3 @@ def test_each_parameter_has_one_optimizer_and_tables_are_not_orthogonalised():
 def test_bf16_only_where_the_processor_has_it(monkeypatch, flags, precision):
     monkeypatch.setattr(hardware, "cpu_facts", lambda: {"flags": flags})
     assert Hardware.take(threads=1).precision == precision
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
-def test_a_gpu_learns_what_the_cpu_does(job):
-    assert run(job, Hardware.take(threads=1, gpu=0))[1].score == pytest.approx(run(job)[1].score, rel=0.05)

@@ -1,9 +1,10 @@
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nightloop.kernels.native import tuned
 from nightloop.models.modules.norms import RmsNorm
 from nightloop.models.modules.parts import UNSHARED, Context, Sharing, State, exact, linear
 from nightloop.models.modules.rope import rotate_halves
@@ -25,6 +26,7 @@ def query_blocks(q: Tensor, keys: int, window: int) -> Iterator[tuple[Tensor, sl
         yield block, slice(first, end), visible_keys(block.shape[-2], end - first, window, q.device)
 
 
+@tuned("attention")
 def attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0) -> Tensor:
     """Causal attention in which the queries [B, H, T, c] belong to the last T of the keys [B, G, S, c]."""
     queries, keys, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
@@ -37,9 +39,49 @@ def attend(q: Tensor, k: Tensor, v: Tensor, window: int = 0) -> Tensor:
             blocks.append(torch.baddbmm(bias, block, k[:, seen].mT).softmax(-1) @ v[:, seen])
         return torch.cat(blocks, dim=1).unflatten(0, q.shape[:2])
     # is_causal aligns the first query with the first key, which is wrong behind a cache.
-    plain = queries == keys and not 0 < window < keys
-    mask = None if plain else visible_keys(queries, keys, window, q.device)
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=plain, enable_gqa=group > 1)
+    if queries == keys and not 0 < window < keys:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=group > 1)
+    if group > 1:  # a GPU's fused kernel for masks takes no groups
+        k, v = (x.repeat_interleave(group, dim=1) for x in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, visible_keys(queries, keys, window, q.device))
+
+
+@tuned("attention")
+def attend_with(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    window: int = 0,
+    chosen: Tensor | None = None,
+    slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    bonus: Callable[[slice, slice], Tensor] | None = None,
+    dropout: float = 0,
+) -> Tensor:
+    """`attend`, with more. For the first N keys, `chosen` [B, 1 or H, T, N] takes the place of the window.
+
+    A score falls by its head's slope for each token of distance, and rises by `bonus(queries, keys)`. A head's sink
+    is one more score, that has no value.
+    """
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    blocks, cached, optional = [], k.shape[2] - q.shape[2], 0 if chosen is None else chosen.shape[3]
+    for block, seen, visible in query_blocks(q * q.shape[-1] ** -0.5, k.shape[2], window):
+        own = slice(seen.stop - cached - len(visible), seen.stop - cached)
+        spans = slice(0, min(optional, seen.start)), seen
+        places = torch.cat([torch.arange(span.start, span.stop, device=q.device) for span in spans])
+        keys, values = (torch.cat([x[:, :, span] for span in spans], dim=2) for x in (k, v))
+        distances = places[-len(visible) :, None] - places
+        visible = (distances >= 0) & ((distances < (window or seen.stop)) | (places < optional))
+        if chosen is not None:
+            picked = chosen[:, :, own, : seen.stop]
+            visible = visible & F.pad(picked, (0, len(places) - picked.shape[3]), value=True)
+        scores = exact(block @ keys.mT) + torch.where(visible, 0.0, -torch.inf)
+        scores = scores if slopes is None else scores - slopes[:, None, None] * distances
+        scores = scores + bonus(own, seen) if bonus else scores
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], dim=-1)
+        blocks.append(F.dropout(scores.softmax(-1)[..., : len(places)], dropout).to(v.dtype) @ values)
+    return torch.cat(blocks, dim=2)
 
 
 class Attention(nn.Module):
@@ -74,7 +116,9 @@ class Attention(nn.Module):
         self.out = linear(n_heads * head_dim, d_model, bias, gain=0)
 
     def forward(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
-        q = rotate_halves(self.q_norm(self._heads(self.q(x))), context.start, *self.rope)
+        asking = x[:, -context.wanted :]
+        first = context.start + x.shape[1] - asking.shape[1]
+        q = rotate_halves(self.q_norm(self._heads(self.q(asking))), first, *self.rope)
         if "kv" in self.sharing.borrows:
             k, v = self.sharing.borrowed("kv", context)
         else:
@@ -85,11 +129,11 @@ class Attention(nn.Module):
             state = k[:, :, -self.window :], v[:, :, -self.window :]
         heads = attend(q, k, v, self.window)  # [B, H, T, c]
         if self.xsa:
-            own = F.normalize(exact(v[:, :, -x.shape[1] :]), dim=-1).repeat_interleave(q.shape[1] // v.shape[1], dim=1)
+            own = F.normalize(exact(v[:, :, -q.shape[2] :]), dim=-1).repeat_interleave(q.shape[1] // v.shape[1], dim=1)
             heads = heads - (heads * own).sum(-1, keepdim=True) * own
         heads = heads.transpose(1, 2)
         if self.gate is not None:
-            heads = heads * 2 * self.gate(x[..., : self.gate.in_features]).sigmoid()[..., None]
+            heads = heads * 2 * self.gate(asking[..., : self.gate.in_features]).sigmoid()[..., None]
         return self.out(heads.flatten(2)), state
 
     def _heads(self, x: Tensor) -> Tensor:

@@ -167,7 +167,8 @@ class Interleaved(nn.Module):
             if start and start % self.chunk == 0:
                 trace, activity = self.brain.run(torch.div(pooled, self.chunk), activity)
                 latent, pooled, traces = trace.latent, 0, [*traces, trace]
-            piece, inner = self.loop(piece, inner, replace(context, ids=ids, start=start, offset=self.back(latent)))
+            own = replace(context, ids=ids, start=start, offset=self.back(latent), wanted=0)
+            piece, inner = self.loop(piece, inner, own)
             start, pooled = start + ids.shape[1], pooled + self.brain.norm(piece).sum(1, keepdim=True)
             outputs.append(piece)
         if traces and context.auxiliary is not None:

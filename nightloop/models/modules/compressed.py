@@ -100,7 +100,8 @@ def indexer_loss(scores: Tensor, q: Tensor, entries: Tensor, visible: Tensor) ->
     """
     floor = torch.finfo(scores.dtype).min  # not -inf, as the first queries see no entry at all
     with torch.no_grad():
-        wanted = exact(q @ entries[:, None].mT).masked_fill(~visible[:, None], floor).softmax(-1).mean(1)
+        matches = exact(q @ (entries[:, None].mT * q.shape[-1] ** -0.5))
+        wanted = matches.add_(~visible[:, None] * matches.new_full((), floor)).softmax(-1).mean(1)
     divergence = F.kl_div(scores.masked_fill(~visible, floor).log_softmax(-1), wanted, reduction="none")
     return (divergence * visible).sum(-1).mean()
 

@@ -1,7 +1,17 @@
 import torch
 from torch import Tensor, nn
 
+from nightloop.kernels.native import tuned
 from nightloop.models.modules.parts import Context, State, activation, linear
+
+
+@tuned("recurrences")
+def elman_scan(drives: Tensor, weight: Tensor, act: nn.Module, h: Tensor) -> Tensor:
+    steps, weight = [], weight.T.to(drives.dtype)
+    for drive in drives.unbind(1):  # indexing instead would make the backward pass quadratic
+        h = act(torch.addmm(drive, h, weight))
+        steps.append(h)
+    return torch.stack(steps, dim=1)
 
 
 class Elman(nn.Module):
@@ -15,10 +25,6 @@ class Elman(nn.Module):
 
     def forward(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
         drives = self.input(x)
-        weight = self.recurrent.weight.T.to(drives.dtype)
         h = torch.zeros_like(drives[:, 0]) if state is None else state
-        steps = []
-        for drive in drives.unbind(1):  # indexing instead would make the backward pass quadratic
-            h = self.act(torch.addmm(drive, h, weight))
-            steps.append(h)
-        return torch.stack(steps, dim=1), h
+        states = elman_scan(drives, self.recurrent.weight, self.act, h)
+        return states, states[:, -1]

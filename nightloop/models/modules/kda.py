@@ -2,13 +2,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nightloop.kernels.native import tuned
 from nightloop.models.modules.norms import RmsNorm
-from nightloop.models.modules.parts import Context, State, exact, linear, without_autocast
+from nightloop.models.modules.parts import Context, State, exact, linear, unit_rms, without_autocast
 from nightloop.models.modules.recurrent import CausalConv, step_bias
 
 DELTA_CHUNK = 16
 
 
+@tuned("delta")
 def delta_rule(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, write: Tensor, memory: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -59,14 +61,18 @@ class DeltaAttention(nn.Module):
     def forward(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
         past, memory = state or (None, None)
         mixed, past = self.conv(torch.cat([self.q(x), self.k(x), self.v(x)], dim=-1), past)
-        q, k, v = map(self._heads, F.silu(mixed).chunk(3, dim=-1))  # [B * H, T, c]
-        q, k = (u * (u.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for u in (q, k))
+        q, k, v = (
+            exact(mixed).unflatten(-1, (3, self.n_heads, -1)).permute(2, 0, 3, 1, 4).flatten(1, 2)
+        )  # [B * H, T, c]
+        width = q.shape[-1]
+        # The keys get a length of 1, and the queries that over the root of the width.
+        q, k = (unit_rms(u, u.new_full((width,), width**power), 1e-6 / width) for u, power in ((q, -1), (k, -0.5)))
         steps = self._heads(F.softplus(self.forget(self.forget_down(x)) + self.step_bias))
         log_decay = -self.log_rate.exp().repeat(len(x))[:, None, None] * steps
-        write, width = self._heads(self.write(x)).sigmoid(), q.shape[-1]
+        write = self._heads(self.write(x)).sigmoid()
         with without_autocast(x):
             memory = q.new_zeros(len(q), width, width) if memory is None else memory
-            out, memory = delta_rule(q * width**-0.5, k, v, log_decay, write, memory)
+            out, memory = delta_rule(q, k, v, log_decay, write, memory)
         out = self.norm(out).unflatten(0, (len(x), -1)).transpose(1, 2).flatten(2)
         return self.out(out * self.gate(self.gate_down(x)).sigmoid()), (past, memory)
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nightloop.kernels.native import tuned
 from nightloop.models.modules.microtubule import Rates, small_linear
 from nightloop.models.modules.neurons import softplus_inverse
 from nightloop.models.modules.parts import Context, StackedLinear, State, exact, without_autocast
@@ -14,6 +15,7 @@ from nightloop.models.modules.parts import Context, StackedLinear, State, exact,
 LIQUID_CHUNK = 32
 
 
+@tuned("recurrences")
 def leaky_scan(drive: Tensor, rate: Tensor, damping: float, z: Tensor) -> Tensor:
     """`z = damping λ z + (1 − λ) drive[t]` with λ = exp(−rate), for drive [n, T, c], rate [n] and z [n, 1, c].
 

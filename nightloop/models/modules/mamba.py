@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nightloop.kernels.native import tuned
+from nightloop.models.modules.mlp import mlp_hidden
 from nightloop.models.modules.parts import Context, State, exact, linear, without_autocast
 from nightloop.models.modules.recurrent import CausalConv, step_bias
 
@@ -65,6 +67,19 @@ class SelectiveScan(torch.autograd.Function):
         return d_step, d_rate, d_drive, d_write, d_read, d_h
 
 
+@tuned("selective")
+def selective_scan(
+    step: Tensor, rate: Tensor, drive: Tensor, write: Tensor, read: Tensor, h: Tensor
+) -> tuple[Tensor, Tensor]:
+    """SelectiveScan, for inputs [B, T, ...]. They are padded with steps of 0, which leave h as it is."""
+    length, size = step.shape[1], min(SCAN_CHUNK, step.shape[1])
+    step, drive, write, read = (
+        F.pad(part, (0, 0, 0, -length % size)).unflatten(1, (-1, size)) for part in (step, drive, write, read)
+    )
+    y, h = SelectiveScan.apply(step, rate, drive, write, read, h)
+    return y.flatten(1, 2)[:, :length], h
+
+
 class Mamba(nn.Module):
     """A selective state-space block. The state is the convolution's past and h [B, state_dim, inner]."""
 
@@ -78,20 +93,14 @@ class Mamba(nn.Module):
         self.step.bias = nn.Parameter(step_bias(inner))
         self.log_rate = nn.Parameter(torch.arange(1.0, state_dim + 1).log()[:, None].repeat(1, inner))
         self.skip = nn.Parameter(torch.ones(inner))
-        self.out = linear(inner, d_model, gain=0)
+        self.act, self.out = nn.SiLU(), linear(inner, d_model, gain=0)
 
     def forward(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
         past, h = state or (None, self.skip.new_zeros(len(x), *self.log_rate.shape))
         u, gate = self.up(x).chunk(2, dim=-1)
-        u, past = self.conv(u, past)
-        u = F.silu(u + self.conv_bias)
+        u, past = self.conv(u, past, self.conv_bias)
         step, write, read = exact(self.select(u)).split(self.selection_parts, dim=-1)
-        length, size = x.shape[1], min(SCAN_CHUNK, x.shape[1])
         with without_autocast(x):
             step = F.softplus(self.step(step))
-            step, drive, write, read = (
-                F.pad(part, (0, 0, 0, -length % size)).unflatten(1, (-1, size))
-                for part in (step, step * u, write, read)
-            )  # a step of 0 leaves h as it is
-            y, h = SelectiveScan.apply(step, -self.log_rate.exp(), drive, write, read, h)
-        return self.out((y.flatten(1, 2)[:, :length] + self.skip * u) * F.silu(gate)), (past, h)
+            y, h = selective_scan(step, -self.log_rate.exp(), step * u, write, read, h)
+        return self.out(mlp_hidden(y.addcmul(self.skip, u), gate, self.act)), (past, h)

@@ -1,13 +1,12 @@
 """MT-LNN's attention, and what its workspace and its coherence share with it."""
 
-from collections.abc import Callable
 from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nightloop.models.modules.attention import query_blocks
+from nightloop.models.modules.attention import attend_with
 from nightloop.models.modules.parts import Context, State, exact, linear
 from nightloop.models.modules.rope import rotate_halves
 
@@ -28,19 +27,8 @@ def extended(state: State, window: int, *new: Tensor) -> tuple[list[Tensor], lis
     return whole, [cache[..., -window:, :] for cache in whole]
 
 
-def attend_by(
-    rescore: Callable[[Tensor, slice, Tensor], Tensor], q: Tensor, k: Tensor, v: Tensor, window: int, dropout: float
-) -> Tensor:
-    """Causal attention [B, T, H * c], in blocks of queries.
-
-    `rescore` gets a block's scores [B, H, t, s], its range of keys and its mask. It returns the masked logits.
-    """
-    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
-    blocks = []
-    for block, seen, visible in query_blocks(q * q.shape[-1] ** -0.5, k.shape[2], window):
-        weights = rescore(exact(block @ k[:, :, seen].mT), seen, visible).softmax(-1)
-        blocks.append(F.dropout(weights, dropout) @ v[:, :, seen])
-    return torch.cat(blocks, dim=2).transpose(1, 2).flatten(2)
+def join_heads(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(2)
 
 
 class MicrotubuleAttention(nn.Module):
@@ -79,16 +67,13 @@ class MicrotubuleAttention(nn.Module):
         q, k = (rotate_halves(own, context.start, self.width, 1e4) for own in (q, k))
         (k, v, *polar), state = extended(state, self.window, k, v, *([self.polarity_k(x)] if self.low_rank else []))
         slopes = self.polarity_direction.clamp(-1, 1) / self.span + F.softplus(self.gtp_gamma)
-        asking, cached = self.polarity_q(x) if self.low_rank else x, k.shape[2] - x.shape[1]
+        asking = self.polarity_q(x) if self.low_rank else x
 
-        def rescore(scores: Tensor, seen: slice, visible: Tensor) -> Tensor:
-            keys = torch.arange(seen.start, seen.stop, device=x.device)
-            distances = keys[-len(visible) :, None] - keys
-            scores = scores + (-slopes[:, None, None] * distances).masked_fill(~visible, -torch.inf)
-            if self.low_rank:
-                own = asking[:, seen.stop - cached - len(visible) : seen.stop - cached]
-                content = exact(own @ polar[0][:, seen].mT).sigmoid()[:, None]
-                scores = scores.addcmul(self.polarity_gate.sigmoid()[:, None, None], content)
-            return scores
+        def by_content(queries: slice, keys: slice) -> Tensor:
+            content = exact(asking[:, queries] @ polar[0][:, keys].mT).sigmoid()[:, None]
+            return self.polarity_gate.sigmoid()[:, None, None] * content
 
-        return self.out(attend_by(rescore, q, k, v, self.window, self.dropout * self.training)), state
+        bonus, dropout = by_content if self.low_rank else None, self.dropout * self.training
+        return self.out(
+            join_heads(attend_with(q, k, v, self.window, slopes=slopes, bonus=bonus, dropout=dropout))
+        ), state

@@ -76,12 +76,12 @@ class LanguageModel(nn.Module):
 
         To train, pass a list as `auxiliary` and add what lands in it to the loss; call `after_step` after each step.
         """
-        x, _ = self._stream(ids, None, auxiliary)
+        x, _ = self._stream(ids, None, auxiliary, last)
         return self.head(x[:, -last:])
 
     def decode(self, ids: Tensor, state: State = None) -> tuple[Tensor, State]:
         """Logits for the ids that follow `state`, and the state after them."""
-        x, state = self._stream(ids, state, None)
+        x, state = self._stream(ids, state, None, 0)
         return self.head(x), state
 
     def after_step(self) -> None:
@@ -89,11 +89,12 @@ class LanguageModel(nn.Module):
             if callable(update := getattr(module, "after_step", None)):
                 update()
 
-    def _stream(self, ids: Tensor, state: State, auxiliary: list[Tensor] | None) -> tuple[Tensor, State]:
+    def _stream(self, ids: Tensor, state: State, auxiliary: list[Tensor] | None, last: int) -> tuple[Tensor, State]:
         stages = [self.embedding, *self.loops]
         start, *states = state or [0] + [None] * len(stages)
         x, context = ids, Context(ids, start, auxiliary)
         for index, stage in enumerate(stages):
+            context.wanted = last if stage is stages[-1] else 0
             x, states[index] = stage(x, states[index], context)
             x = exact(x)  # a residual stream is kept out of bf16
         return x, [start + ids.shape[1], *states]

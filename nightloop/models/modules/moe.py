@@ -1,12 +1,26 @@
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nightloop.kernels.native import tuned
 from nightloop.models.modules.mlp import Mlp, mlp_hidden
-from nightloop.models.modules.parts import Context, StackedLinear, State, activation, exact, linear, without_autocast
+from nightloop.models.modules.parts import (
+    Context,
+    StackedLinear,
+    State,
+    activation,
+    blend,
+    exact,
+    linear,
+    without_autocast,
+)
 
 BALANCE_LOSS_WEIGHT = 0.01
 BALANCE_BIAS_STEP = 0.001
+MOST_IDLE_EXPERTS = 8
+"""For each chosen one. Up to here a GPU runs them all, which beats stopping to ask it how many tokens each has."""
 
 
 def hashed_experts(vocab_size: int, experts: int, count: int) -> Tensor:
@@ -16,9 +30,18 @@ def hashed_experts(vocab_size: int, experts: int, count: int) -> Tensor:
     return (first[:, None] + torch.randperm(experts, generator=generator)[:count]) % experts
 
 
+@tuned("experts")
+def grouped_linear(x: Tensor, weight: Tensor, counts: list[int]) -> Tensor:
+    """The first counts[0] rows of x through weight[0], and so on."""
+    groups = [(rows, matrix) for rows, matrix in zip(x.split(counts), weight.unbind(), strict=True) if len(rows)]
+    # The CPU's bf16 library compiles a kernel for every new shape, so keep the shapes few.
+    return torch.cat([(F.pad(rows, (0, 0, 0, -len(rows) % 64)) @ matrix.T)[: len(rows)] for rows, matrix in groups])
+
+
 class Moe(nn.Module):
     """Each token goes to its own best experts, whatever the other tokens do."""
 
+    pointwise = True
     choice_bias: Tensor
     load: Tensor
     assigned: Tensor | None
@@ -63,20 +86,19 @@ class Moe(nn.Module):
         if self.assigned is None:
             chosen = (scores + self.choice_bias).topk(self.count).indices
         else:
-            chosen = self.assigned[context.ids.flatten()]
+            chosen = self.assigned[context.ids[:, -x.shape[1] :].flatten()]
         weights = scores.gather(1, chosen)
         weights = self.scale * weights / (weights.sum(1, keepdim=True) + 1e-20)
-        load = chosen.flatten().bincount(minlength=self.routed)
+        load = torch.zeros_like(scores, dtype=torch.long).scatter_(1, chosen, 1).sum(0)
         if context.auxiliary is not None and self.balance == "bias" and x.requires_grad:
             self.load += load
         if context.auxiliary is not None and self.balance == "loss":
             mean_scores = (scores / scores.sum(1, keepdim=True)).mean(0)
             context.auxiliary.append(BALANCE_LOSS_WEIGHT * self.routed * (load * mean_scores).sum() / len(tokens))
 
-        by_expert = chosen.flatten().argsort(stable=True)
-        outputs = self._experts(tokens.index_select(0, by_expert // self.count).split(load.tolist()))
-        outputs = outputs.index_select(0, by_expert.argsort()).unflatten(0, (-1, self.count))
-        y = (outputs * weights[..., None]).sum(1).view_as(x)
+        everyone = not x.is_cpu and self.routed <= (1 + MOST_IDLE_EXPERTS) * self.count
+        outputs = self._of_everyone(tokens, chosen) if everyone else self._of_the_chosen(tokens, chosen, load.tolist())
+        y = blend(outputs, weights).view_as(x)
         return y + self.shared(x, None, context)[0] if self.shared else y, None
 
     def after_step(self) -> None:
@@ -91,13 +113,16 @@ class Moe(nn.Module):
             return F.softplus(logits).clamp(min=1e-20).sqrt()  # the root's slope at 0 is infinite
         return logits.softmax(1) if self.score == "softmax" else logits.sigmoid()
 
-    def _experts(self, inputs: tuple[Tensor, ...]) -> Tensor:
-        gates = self.gate.weight.unbind() if self.gate else [None] * self.routed
-        outputs = []
-        for x, up, gate, down in zip(inputs, self.up.weight.unbind(), gates, self.down.weight.unbind(), strict=True):
-            if len(x):
-                # The CPU's bf16 library compiles a kernel for every new shape, so keep the shapes few.
-                padded = F.pad(x, (0, 0, 0, -len(x) % 64))
-                hidden = mlp_hidden(self.act, padded @ up.T, None if gate is None else padded @ gate.T, self.clamp)
-                outputs.append((hidden @ down.T)[: len(x)])
-        return torch.cat(outputs)
+    def _of_the_chosen(self, tokens: Tensor, chosen: Tensor, counts: list[int]) -> Tensor:
+        by_expert = chosen.flatten().argsort(stable=True)
+        x = tokens.index_select(0, by_expert // self.count)
+        outputs = self._experts(x, lambda x, weight: grouped_linear(x, weight, counts))
+        return outputs.index_select(0, by_expert.argsort()).unflatten(0, (-1, self.count))
+
+    def _of_everyone(self, tokens: Tensor, chosen: Tensor) -> Tensor:
+        outputs = self._experts(tokens, lambda x, weight: x @ weight.mT).transpose(0, 1)
+        return outputs.gather(1, chosen[..., None].expand(-1, -1, tokens.shape[1]))
+
+    def _experts(self, x: Tensor, through: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        gate = through(x, self.gate.weight) if self.gate else None
+        return through(mlp_hidden(through(x, self.up.weight), gate, self.act, self.clamp), self.down.weight)

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nightloop.kernels.native import tuned
+
 State = Any
 
 
@@ -22,6 +24,8 @@ class Context:
     caches: dict[tuple[str, int], Any] = field(default_factory=dict)
     offset: Tensor | None = None
     """What a brain adds to each sublayer's input, and never to the stream."""
+    wanted: int = 0
+    """If not 0, only so many last positions of the output will be read, and a mechanism may return just those."""
 
 
 @dataclass(frozen=True)
@@ -82,5 +86,12 @@ def without_autocast(x: Tensor) -> torch.autocast:
     return torch.autocast(x.device.type, enabled=False)
 
 
-def unit_rms(x: Tensor) -> Tensor:
-    return F.rms_norm(exact(x), x.shape[-1:], eps=1e-5)
+@tuned("pointwise")
+def unit_rms(x: Tensor, weight: Tensor | None = None, eps: float = 1e-5) -> Tensor:
+    return F.rms_norm(exact(x) if weight is None else x.to(weight.dtype), x.shape[-1:], weight, eps)
+
+
+@tuned("streams")
+def blend(streams: Tensor, weights: Tensor) -> Tensor:
+    """Each token's streams [..., n, d], summed by its own weights [..., n]."""
+    return (weights[..., None] * streams).sum(-2)

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from nightloop.kernels.native import tuned
 from nightloop.models.modules.loops import Loop, Run, Sublayer
-from nightloop.models.modules.parts import linear, unit_rms, without_autocast
+from nightloop.models.modules.parts import blend, linear, unit_rms, without_autocast
 
 MIX_FLOOR = 1e-6
 
@@ -51,22 +52,32 @@ class StreamLogits(nn.Module):
         self.bias = nn.Parameter(torch.zeros(sum(parts)))
 
     def forward(self, streams: Tensor) -> list[Tensor]:
-        flat = streams.flatten(2)
-        mean_square = flat.norm(dim=-1, keepdim=True).square() / flat.shape[-1]
-        with without_autocast(streams):  # the RMS norm is a scalar per token, so it can wait until after the map
-            raw = (self.map(flat) * (mean_square + 1e-5).rsqrt()).split(self.parts, dim=-1)
+        with without_autocast(streams):
+            raw = self.map(unit_rms(streams.flatten(2))).split(self.parts, dim=-1)
         return [
             scale * part + bias for scale, part, bias in zip(self.scale, raw, self.bias.split(self.parts), strict=True)
         ]
 
 
+@tuned("streams")
+def balance(matrix: Tensor, rounds: int, floor: float) -> Tensor:
+    """Divides the columns of matrices [n, n, ...] by their sums, and in each further round the rows first."""
+    for axis in [0, *[1, 0] * (rounds - 1)]:
+        matrix = matrix / (matrix.sum(axis, keepdim=True) + floor)
+    return matrix
+
+
 def sinkhorn(logits: Tensor, rounds: int) -> Tensor:
     """Matrices [..., n, n] whose columns sum to 1, and whose rows nearly do."""
     matrix = logits.movedim((-2, -1), (0, 1)).contiguous()  # tokens last, so that sums run over long vectors
-    matrix = matrix.softmax(1) + MIX_FLOOR
-    for axis in [0, *[1, 0] * (rounds - 1)]:
-        matrix = matrix / (matrix.sum(axis, keepdim=True) + MIX_FLOOR)
-    return matrix.movedim((0, 1), (-2, -1))
+    return balance(matrix.softmax(1) + MIX_FLOOR, rounds, MIX_FLOOR).movedim((0, 1), (-2, -1))
+
+
+@tuned("streams")
+def remix(streams: Tensor, matrix: Tensor, write: Tensor, fresh: Tensor) -> Tensor:
+    """Stream j becomes the sum of matrix[i, j] times stream i, plus write[j] times `fresh`."""
+    with without_autocast(streams):
+        return torch.addcmul(matrix.mT.contiguous() @ streams, write[..., None], fresh[..., None, :])
 
 
 class HyperConnections(Loop):
@@ -82,15 +93,11 @@ class HyperConnections(Loop):
     def join(self, x: Tensor, run: Run) -> Tensor:
         streams = x[:, :, None].expand(-1, -1, self.streams, -1).contiguous()
         for index, mixer in enumerate(self.mixers):
-            read, write, remix = mixer(streams)
-            y = run(index, self._blend(streams, read))
-            remix = sinkhorn(remix.unflatten(-1, (self.streams, -1)), self.rounds)
-            with without_autocast(x):
-                streams = torch.addcmul(remix.mT.contiguous() @ streams, 2 * write.sigmoid()[..., None], y[:, :, None])
-        return self._blend(streams, *self.exit(streams))
-
-    def _blend(self, streams: Tensor, logits: Tensor) -> Tensor:
-        return ((logits.sigmoid() + MIX_FLOOR)[..., None] * streams).sum(2)
+            read, write, matrix = mixer(streams)
+            y = run(index, blend(streams, read.sigmoid() + MIX_FLOOR))
+            matrix = sinkhorn(matrix.unflatten(-1, (self.streams, -1)), self.rounds)
+            streams = remix(streams, matrix, 2 * write.sigmoid(), y)
+        return blend(streams, self.exit(streams)[0].sigmoid() + MIX_FLOOR)
 
 
 class AttentionResiduals(Loop):

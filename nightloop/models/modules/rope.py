@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from nightloop.kernels.native import tuned
 from nightloop.models.modules.parts import exact
 
 
@@ -15,6 +16,7 @@ def turn(a: Tensor, b: Tensor, first: int, theta: float, stride: int = 1) -> tup
     return a * cos - b * sin, a * sin + b * cos
 
 
+@tuned("pointwise")
 def rotate_halves(x: Tensor, start: int, channels: int, theta: float) -> Tensor:
     """Llama's layout, on the first `channels` of x [..., T, c]: i is paired with i + channels/2."""
     if channels == 0:
@@ -23,6 +25,7 @@ def rotate_halves(x: Tensor, start: int, channels: int, theta: float) -> Tensor:
     return torch.cat([*turn(a, b, start, theta), rest], dim=-1)
 
 
+@tuned("pointwise")
 def rotate_neighbours(x: Tensor, start: int, channels: int, theta: float, stride: int = 1) -> Tensor:
     """DeepSeek's layout, on the last `channels` of x [..., T, c]: 2i is paired with 2i + 1."""
     if channels == 0:

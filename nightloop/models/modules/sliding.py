@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor, nn
 
-from nightloop.models.modules.attention import QUERY_BLOCK, query_blocks
+from nightloop.models.modules.attention import attend_with
 from nightloop.models.modules.norms import RmsNorm
 from nightloop.models.modules.parts import UNSHARED, Context, Sharing, StackedLinear, State, linear, unit_rms
 from nightloop.models.modules.rope import rotate_neighbours
@@ -38,7 +38,7 @@ class SlidingAttention(nn.Module):
         recent, distant_state = state or (None, None)
         latent = self.q_norm(self.q_down(x))
         q = unit_rms(self.q(latent).unflatten(-1, (-1, self.head_dim))).transpose(1, 2)  # [B, H, T, c]
-        q = rotate_neighbours(q, context.start, *self.rope) * self.head_dim**-0.5
+        q = rotate_neighbours(q, context.start, *self.rope)
         if "kv" in self.sharing.borrows:
             near = self.sharing.borrowed("kv", context)
         else:
@@ -48,7 +48,8 @@ class SlidingAttention(nn.Module):
             recent = near[:, -self.window :]
         distant, chosen, distant_state = self.distant_entries(x, latent, q, distant_state, context)
 
-        heads = self._attend(q, near, distant, chosen)
+        entries = torch.cat([distant, near], dim=1)[:, None]
+        heads = attend_with(q, entries, entries, self.window, chosen[:, None], sinks=self.sinks)
         heads = rotate_neighbours(heads, -context.start, *self.rope, stride=-1)  # the values carried their position
         grouped = heads.transpose(1, 2).flatten(2).unflatten(-1, (len(self.groups.weight), -1))
         return self.out(torch.einsum("btgi,goi->btgo", grouped, self.groups.weight).flatten(2)), (recent, distant_state)
@@ -58,17 +59,3 @@ class SlidingAttention(nn.Module):
     ) -> tuple[Tensor, Tensor, State]:
         """Entries [B, N, c] beyond the window, and which of them each query sees [B, T, N]. Here, none."""
         return x.new_zeros(len(x), 0, self.head_dim), x.new_zeros(*x.shape[:2], 0, dtype=torch.bool), None
-
-    def _attend(self, q: Tensor, near: Tensor, distant: Tensor, chosen: Tensor) -> Tensor:
-        """One softmax covers the window, the chosen entries, and a sink that has no value."""
-        batch, heads = q.shape[:2]
-        blocks = []
-        in_blocks = zip(query_blocks(q, near.shape[1], self.window), chosen.split(QUERY_BLOCK, dim=1), strict=True)
-        for (block, seen, visible), picked in in_blocks:
-            entries = torch.cat([near[:, seen], distant], dim=1)
-            scores = (block.flatten(1, 2) @ entries.mT).unflatten(1, (heads, -1))
-            mask = torch.where(torch.cat([visible.expand(batch, -1, -1), picked], dim=-1), 0.0, -torch.inf)
-            sinks = self.sinks[:, None, None].expand(*block.shape[:3], 1).to(scores.dtype)
-            weights = torch.cat([scores + mask[:, None].to(scores.dtype), sinks], dim=-1).softmax(-1)[..., :-1]
-            blocks.append((weights.flatten(1, 2) @ entries).unflatten(1, (heads, -1)))
-        return torch.cat(blocks, dim=2)

@@ -1,7 +1,8 @@
 import torch
 from torch import Tensor, nn
 
-from nightloop.models.modules.microtubule import attend_by, extended, small_linear, split_heads
+from nightloop.models.modules.attention import attend_with
+from nightloop.models.modules.microtubule import extended, join_heads, small_linear, split_heads
 from nightloop.models.modules.norms import LayerNorm
 from nightloop.models.modules.parts import Context, State
 
@@ -23,9 +24,6 @@ class Workspace(nn.Module):
         w = self.norm(self.compress(x))
         q, k, v = (split_heads(part(w), self.head_dim) for part in (self.q, self.k, self.v))
         (k, v), state = extended(state, self.window, k, v)
-
-        def rescore(scores: Tensor, seen: slice, visible: Tensor) -> Tensor:
-            return scores + torch.where(visible, 0.0, -torch.inf)
-
-        w = self.out_norm(w + self.out(attend_by(rescore, q, k, v, self.window, self.dropout * self.training)))
+        heads = attend_with(q, k, v, self.window, dropout=self.dropout * self.training)
+        w = self.out_norm(w + self.out(join_heads(heads)))
         return self.gate * self.broadcast(w), state

@@ -1,0 +1,169 @@
+/* Causal attention that never forms the whole matrix of scores, and never visits what a block of queries cannot see.
+ *
+ * q is [batch, queries, heads, width]; k and v are [batch, keys, groups, ...], and the queries belong to the last keys.
+ * Scores are held with the queries along the vectors, so the softmax needs no sum across a vector, and a head may have
+ * any width. The forward pass keeps each query's log-sum-exp, from which the backward pass recomputes its weights.
+ */
+#include "product.h"
+
+enum { QUERIES = 32, KEYS = 96 };
+
+typedef struct {
+    int64_t batch, heads, groups, queries, keys, width, value_width, window;
+    int64_t optional, choosers; /* `chosen` is [batch, choosers, queries, optional], over the first keys */
+} shape;
+
+/* One block of one head's queries. */
+typedef struct {
+    const shape *s;
+    float *k, *v, *q, *scores; /* [keys, width], [keys, value_width], [width, QUERIES], [KEYS, QUERIES] */
+    const uint8_t *chosen;
+    float slope;
+    int64_t count, position, optional_end, window_start;
+} block;
+
+static block open_head(const shape *s, const float *k, const float *v, const float *slopes, int64_t task) {
+    int64_t head = task % s->heads, first = task / s->heads * s->keys * s->groups + head / (s->heads / s->groups);
+    block b = {s, scratch(s->keys * (s->width + s->value_width) + QUERIES * (s->width + KEYS + 1))};
+    b.v = b.k + s->keys * s->width, b.q = b.k + in_whole_vectors(s->keys * (s->width + s->value_width));
+    b.scores = b.q + s->width * QUERIES, b.slope = slopes ? slopes[head] : 0;
+    copy_rows(b.k, s->width, k + first * s->width, s->groups * s->width, s->keys, s->width);
+    copy_rows(b.v, s->value_width, v + first * s->value_width, s->groups * s->value_width, s->keys, s->value_width);
+    return b;
+}
+
+/* Returns the number of its first row, in tensors shaped like q. */
+static int64_t open_block(block *b, const float *q, const uint8_t *chosen, int64_t task, int64_t query) {
+    const shape *s = b->s;
+    int64_t sequence = task / s->heads, head = task % s->heads, row = (sequence * s->queries + query) * s->heads + head;
+    b->count = least(QUERIES, s->queries - query), b->position = s->keys - s->queries + query;
+    b->window_start = greatest(s->optional, s->window ? b->position + 1 - s->window : 0), b->optional_end = 0;
+    if (s->optional) {
+        b->chosen = chosen + ((sequence * s->choosers + head % s->choosers) * s->queries + query) * s->optional;
+        for (int64_t i = 0; i < b->count; i++)
+            for (int64_t key = least(s->optional, b->position + b->count); key > b->optional_end; key--)
+                if (b->chosen[i * s->optional + key - 1]) b->optional_end = key;
+    }
+    memset(b->q, 0, sizeof(float) * s->width * QUERIES);
+    copy_turned(b->q, QUERIES, q + row * s->width, s->heads * s->width, b->count, s->width);
+    float scale = 1 / sqrtf(s->width);
+    SIMD for (int64_t i = 0; i < s->width * QUERIES; i++) b->q[i] *= scale;
+    return row;
+}
+
+/* Moves `key` past what no query sees, and scores the next keys. Returns how many, which at the end is 0. */
+static int64_t next_scores(const block *b, int64_t *key) {
+    const shape *s = b->s;
+    int optional = *key < b->optional_end;
+    if (!optional) *key = greatest(*key, b->window_start);
+    int64_t count = least(KEYS, (optional ? b->optional_end : b->position + b->count) - *key);
+    if (count <= 0) return 0;
+    product(b->scores, QUERIES, (strided){b->k + *key * s->width, s->width, 1}, b->q, QUERIES, count, QUERIES, s->width, 0);
+    int reach = s->window && !optional ? least(s->window, s->keys) : INT32_MAX;
+    for (int64_t j = 0; j < count; j++) {
+        float *row = b->scores + j * QUERIES, slope = b->slope;
+        int distance = b->position - *key - j;
+        if (slope || distance < 0 || distance > reach - QUERIES) {
+            SIMD for (int i = 0; i < QUERIES; i++)
+                row[i] = (distance + i < 0) | (distance + i >= reach) ? -INFINITY : row[i] - slope * (distance + i);
+        }
+    }
+    if (optional)
+        for (int64_t i = 0; i < b->count; i++)
+            for (int64_t j = 0; j < count; j++) {
+                static const float penalty[] = {-INFINITY, 0};
+                b->scores[j * QUERIES + i] += penalty[b->chosen[i * s->optional + *key + j] != 0];
+            }
+    return count;
+}
+
+void attention_forward(float *out, float *log_sums, const float *q, const float *k, const float *v,
+                       const uint8_t *chosen, const float *slopes, const float *sinks, const shape *s, int64_t threads) {
+    int64_t wide = s->value_width;
+    PARALLEL for (int64_t task = 0; task < s->batch * s->heads; task++) {
+        block b = open_head(s, k, v, slopes, task);
+        float *read = scratch(wide * QUERIES);
+        for (int64_t query = 0; query < s->queries; query += QUERIES) {
+            int64_t row = open_block(&b, q, chosen, task, query);
+            float top[QUERIES], sum[QUERIES], shrink[QUERIES];
+            for (int i = 0; i < QUERIES; i++) top[i] = sinks ? sinks[task % s->heads] : -1e30f, sum[i] = sinks != NULL;
+            memset(read, 0, sizeof(float) * wide * QUERIES);
+            for (int64_t key = 0, count; (count = next_scores(&b, &key)); key += count) {
+                float (*scores)[QUERIES] = (void *)b.scores;
+                memcpy(shrink, top, sizeof top);
+                for (int64_t j = 0; j < count; j++) {
+                    SIMD for (int i = 0; i < QUERIES; i++) top[i] = top[i] > scores[j][i] ? top[i] : scores[j][i];
+                }
+                SIMD for (int i = 0; i < QUERIES; i++) sum[i] *= shrink[i] = exponential(shrink[i] - top[i]);
+                for (int64_t j = 0; j < count; j++) {
+                    SIMD for (int i = 0; i < QUERIES; i++) sum[i] += scores[j][i] = exponential(scores[j][i] - top[i]);
+                }
+                for (int64_t c = 0; c < wide; c++) {
+                    SIMD for (int i = 0; i < QUERIES; i++) read[c * QUERIES + i] *= shrink[i];
+                }
+                product(read, QUERIES, (strided){b.v + key * wide, 1, wide}, b.scores, QUERIES, wide, QUERIES, count, 1);
+            }
+            for (int64_t c = 0; c < wide; c++) {
+                SIMD for (int i = 0; i < QUERIES; i++) read[c * QUERIES + i] /= sum[i];
+            }
+            copy_turned(out + row * wide, s->heads * wide, read, QUERIES, wide, b.count);
+            for (int64_t i = 0; i < b.count; i++) log_sums[row + i * s->heads] = top[i] + logf(sum[i]);
+        }
+        free(read), free(b.k);
+    }
+}
+
+/* d_k and d_v have an entry for each head, and d_slopes and d_sinks one for each sequence: the caller sums them. */
+void attention_backward(float *d_q, float *d_k, float *d_v, float *d_slopes, float *d_sinks, const float *d_out,
+                        const float *out, const float *log_sums, const float *q, const float *k, const float *v,
+                        const uint8_t *chosen, const float *slopes, const float *sinks, const shape *s,
+                        int64_t threads) {
+    int64_t width = s->width, wide = s->value_width, k_down = in_whole_vectors(width), v_down = in_whole_vectors(wide);
+    float scale = 1 / sqrtf(width);
+    PARALLEL for (int64_t task = 0; task < s->batch * s->heads; task++) {
+        block b = open_head(s, k, v, slopes, task);
+        float *sum_k = scratch((s->keys + QUERIES) * (k_down + v_down) + QUERIES * (width + wide + KEYS));
+        float *sum_v = sum_k + s->keys * k_down, *q_rows = sum_v + s->keys * v_down, *d_rows = q_rows + QUERIES * k_down;
+        float *sum_q = d_rows + QUERIES * v_down, *d_read = sum_q + QUERIES * width, *d_scores = d_read + QUERIES * wide;
+        double d_slope = 0, d_sink = 0;
+        for (int64_t query = 0; query < s->queries; query += QUERIES) {
+            int64_t row = open_block(&b, q, chosen, task, query);
+            copy_turned(q_rows, k_down, b.q, QUERIES, width, QUERIES);
+            copy_rows(d_rows, v_down, d_out + row * wide, s->heads * wide, b.count, wide);
+            copy_turned(d_read, QUERIES, d_rows, v_down, QUERIES, wide);
+            memset(sum_q, 0, sizeof(float) * width * QUERIES);
+            float log_sum[QUERIES] = {0}, mean[QUERIES] = {0};
+            for (int64_t i = 0, own = row; i < b.count; i++, own += s->heads) {
+                float dot = 0;
+                SIMD_SUM(dot) for (int64_t c = 0; c < wide; c++) dot += d_out[own * wide + c] * out[own * wide + c];
+                log_sum[i] = log_sums[own], mean[i] = dot;
+                if (sinks) d_sink -= dot * expf(sinks[task % s->heads] - log_sum[i]);
+            }
+            for (int64_t key = 0, count; (count = next_scores(&b, &key)); key += count) {
+                product(d_scores, QUERIES, (strided){b.v + key * wide, wide, 1}, d_read, QUERIES, count, QUERIES, wide, 0);
+                for (int64_t j = 0; j < count; j++) {
+                    float *weights = b.scores + j * QUERIES, *d = d_scores + j * QUERIES, moment = 0;
+                    SIMD for (int i = 0; i < QUERIES; i++) {
+                        weights[i] = exponential(weights[i] - log_sum[i]);
+                        d[i] = weights[i] * (d[i] - mean[i]);
+                    }
+                    if (!slopes) continue;
+                    int distance = b.position - key - j, rows = b.count;
+                    SIMD_SUM(moment) for (int i = 0; i < rows; i++) moment += d[i] * (distance + i);
+                    d_slope -= moment;
+                }
+                strided weights = {b.scores, QUERIES, 1}, d = {d_scores, QUERIES, 1}, keys = {b.k + key * width, 1, width};
+                product(sum_v + key * v_down, v_down, weights, d_rows, v_down, count, v_down, b.count, 1);
+                product(sum_k + key * k_down, k_down, d, q_rows, k_down, count, k_down, b.count, 1);
+                product(sum_q, QUERIES, keys, d_scores, QUERIES, width, QUERIES, count, 1);
+            }
+            SIMD for (int64_t i = 0; i < width * QUERIES; i++) sum_q[i] *= scale;
+            copy_turned(d_q + row * width, s->heads * width, sum_q, QUERIES, width, b.count);
+        }
+        int64_t first = task / s->heads * s->keys * s->heads + task % s->heads;
+        copy_rows(d_k + first * width, s->heads * width, sum_k, k_down, s->keys, width);
+        copy_rows(d_v + first * wide, s->heads * wide, sum_v, v_down, s->keys, wide);
+        d_slopes[task] = d_slope, d_sinks[task] = d_sink;
+        free(sum_k), free(b.k);
+    }
+}

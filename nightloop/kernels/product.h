@@ -1,0 +1,66 @@
+/* Products of matrices that fit a core's cache, for kernels that would spend longer calling BLAS than in it. */
+#pragma once
+#include "scalar.h"
+
+/* Entry (i, j) is at[i * down + j * across], so a transposition costs nothing. */
+typedef struct {
+    const float *at;
+    int64_t down, across;
+} strided;
+
+/* Two vectors of sums for each row leave just enough registers for the operands. */
+enum { TALL = LANES == 16 ? 8 : 6 };
+
+INLINE int64_t in_whole_vectors(int64_t count) { return LANES * blocks_of(LANES, count); }
+
+INLINE void product_tile(int rows, int vectors, float *c, int64_t c_down, strided a, const float *b, int64_t b_down,
+                         int64_t depth, int add) {
+    vector sums[TALL][2];
+    for (int i = 0; i < rows; i++)
+        for (int j = 0; j < vectors; j++) sums[i][j] = add ? ((vector *)(c + i * c_down))[j] : (vector){0};
+    for (int64_t p = 0; p < depth; p++, a.at += a.across, b += b_down)
+        for (int i = 0; i < rows; i++)
+            for (int j = 0; j < vectors; j++) sums[i][j] += a.at[i * a.down] * ((const vector *)b)[j];
+    for (int i = 0; i < rows; i++)
+        for (int j = 0; j < vectors; j++) ((vector *)(c + i * c_down))[j] = sums[i][j];
+}
+
+INLINE void product_strip(int vectors, float *c, int64_t c_down, strided a, const float *b, int64_t b_down,
+                          int64_t rows, int64_t depth, int add) {
+#define TILES(size, wanted)                                              \
+    for (; wanted; rows -= size, c += size * c_down, a.at += size * a.down) \
+    product_tile(size, vectors, c, c_down, a, b, b_down, depth, add)
+    TILES(TALL, rows == TALL || rows > TALL + 2); /* two tiles of four beat six and two */
+    TILES(4, rows >= 4);
+    TILES(1, rows);
+#undef TILES
+}
+
+/* c [rows, columns] = a [rows, depth] b [depth, columns], plus c if `add`. The columns are whole vectors. */
+static void product(float *c, int64_t c_down, strided a, const float *b, int64_t b_down, int64_t rows, int64_t columns,
+                    int64_t depth, int add) {
+    int64_t j = 0;
+    for (; j + 2 * LANES <= columns; j += 2 * LANES) product_strip(2, c + j, c_down, a, b + j, b_down, rows, depth, add);
+    if (j < columns) product_strip(1, c + j, c_down, a, b + j, b_down, rows, depth, add);
+}
+
+INLINE void copy_rows(float *to, int64_t to_down, const float *from, int64_t from_down, int64_t rows, int64_t columns) {
+    for (int64_t i = 0; i < rows; i++) {
+        SIMD for (int64_t j = 0; j < columns; j++) to[i * to_down + j] = from[i * from_down + j];
+    }
+}
+
+/* to [columns, rows] = the transpose of from [rows, columns]. */
+static inline void copy_turned(float *to, int64_t to_down, const float *from, int64_t from_down, int64_t rows,
+                               int64_t columns) {
+    for (int64_t i = 0; i < rows; i += LANES)
+        for (int64_t j = 0; j < columns; j += LANES)
+            if (i + LANES <= rows && j + LANES <= columns) {
+                vector square[LANES];
+                for (int r = 0; r < LANES; r++) square[r] = *(const vector *)(from + (i + r) * from_down + j);
+                transpose(square);
+                for (int r = 0; r < LANES; r++) *(vector *)(to + (j + r) * to_down + i) = square[r];
+            } else
+                for (int64_t r = i; r < least(i + LANES, rows); r++)
+                    for (int64_t s = j; s < least(j + LANES, columns); s++) to[s * to_down + r] = from[r * from_down + s];
+}

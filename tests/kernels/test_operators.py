@@ -1,0 +1,240 @@
+"""Every build of every kernel, in fp32, against the plain operator in fp64: values and all gradients."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nightloop.kernels import native
+from nightloop.models.modules.attention import attend, attend_with
+from nightloop.models.modules.coherence import among_the_best
+from nightloop.models.modules.elman import elman_scan
+from nightloop.models.modules.kda import delta_rule
+from nightloop.models.modules.liquid import leaky_scan
+from nightloop.models.modules.mamba import selective_scan
+from nightloop.models.modules.mlp import mlp_hidden
+from nightloop.models.modules.moe import grouped_linear
+from nightloop.models.modules.parts import activation, blend, unit_rms
+from nightloop.models.modules.recurrent import silu_conv
+from nightloop.models.modules.residuals import balance, remix
+from nightloop.models.modules.rope import rotate_halves, rotate_neighbours
+from nightloop.training.optimizer import QUICK, THOROUGH, muon_step
+from nightloop.training.scoring import cross_entropy
+
+some = settings(max_examples=25)
+FEW, LENGTHS, WIDTHS = st.integers(1, 3), st.integers(1, 70), st.sampled_from([1, 3, 8, 16, 20, 32, 48, 70])
+ACTS = st.sampled_from(["silu", "gelu", "gelu_new", "tanh"]).map(activation)
+
+
+@pytest.fixture(scope="module", params=list(native.usable_builds()), autouse=True)
+def build(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NIGHTLOOP_KERNELS", request.param)
+        yield
+
+
+def is_real(value):
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def results(operator, arguments, dtype, threads=1):
+    arguments = [one.detach().to(dtype).requires_grad_() if is_real(one) else one for one in arguments]
+    torch.set_num_threads(threads)
+    try:
+        outputs = operator(*arguments)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        pulls = [torch.arange(one.numel()).view(one.shape).sin().to(dtype) for one in outputs]
+        return [*outputs, *torch.autograd.grad(outputs, list(filter(is_real, arguments)), pulls)]
+    finally:
+        torch.set_num_threads(1)
+
+
+def check(operator, *arguments, tolerance=2e-5):
+    """Errors are measured against each result's largest entry."""
+    fast, plain = results(operator, arguments, torch.float32), results(operator.__wrapped__, arguments, torch.float64)
+    assert any(kernels_behind(fast[0].grad_fn))
+    for ours, expected, threaded in zip(fast, plain, results(operator, arguments, torch.float32, 3), strict=True):
+        bound = tolerance * max(1, expected.abs().max().item())
+        torch.testing.assert_close(ours.double(), expected, rtol=0, atol=bound)
+        torch.testing.assert_close(threaded, ours, rtol=0, atol=bound / 5)
+
+
+def kernels_behind(node):
+    """So that a test cannot pass by comparing the plain operator with itself."""
+    if getattr(node, "_forward_cls", None) and node._forward_cls.__module__.startswith("nightloop.kernels"):
+        yield node
+    for parent, _ in node.next_functions if node else ():
+        yield from kernels_behind(parent)
+
+
+def random(*shapes):
+    torch.manual_seed(0)
+    return [torch.randn(shape[::-1]).permute(*reversed(range(len(shape)))) for shape in shapes]  # strided, as views are
+
+
+@settings(max_examples=80)
+@given(FEW, FEW, FEW, st.integers(8, 140), st.sampled_from([0, 1, 31, 130]), WIDTHS, WIDTHS, st.data())
+def test_attention(batch, groups, group, queries, cached, width, value_width, data):
+    heads, keys, window = groups * group, queries + cached, data.draw(st.sampled_from([0, 1, 2, 31, 32, 33, 100, 500]))
+    shapes = (batch, heads, queries, width), (batch, groups, keys, width), (batch, groups, keys, value_width)
+    q, k, v, slopes, sinks = random(*shapes, (heads,), (heads,))
+    check(attend, 3 * q, k, v, window)
+    optional = data.draw(st.sampled_from([0, cached, keys]))
+    chosen = torch.rand(batch, data.draw(st.sampled_from([1, heads])), queries, optional) < 0.2
+    chosen |= torch.arange(optional) == cached + torch.arange(queries)[:, None]  # each query sees something
+    slopes, sinks = (one if data.draw(st.booleans()) else None for one in (slopes / 10, sinks))
+    check(attend_with, q, k, v, window, chosen, slopes, sinks, tolerance=2e-4 if slopes is not None else 2e-5)
+
+
+def test_attention_to_huge_scores_and_none_at_all():
+    q, k, v = random(*[(1, 2, 40, 8)] * 3)
+    check(attend, 300 * q, k, v, tolerance=1e-3)
+    check(attend_with, q, k, v, 0, torch.zeros(1, 1, 40, 40, dtype=torch.bool), None, torch.tensor([-5.0, 5]))
+
+
+def test_later_tokens_change_not_one_bit():
+    q, k, v = random(*[(2, 2, 100, 16)] * 3)
+    other = [torch.cat([x[:, :, :45], 100 * x[:, :, 45:]], dim=2) for x in (q, k, v)]
+    assert torch.equal(attend(q, k, v)[:, :, :45], attend(*other)[:, :, :45])
+
+
+@some
+@given(FEW, LENGTHS, st.integers(1, 90), st.sampled_from([1, 10, 1e6]))
+def test_the_best_few_with_ties(batch, rows, width, fineness):
+    scores = (random((batch, rows, width))[0] * fineness).round()
+    scores, counts = scores.masked_fill(scores < -fineness, -torch.inf), torch.randint(1, width + 1, (rows,))
+    assert torch.equal(among_the_best(scores, counts, width), among_the_best.__wrapped__(scores, counts, width))
+
+
+@some
+@given(FEW, LENGTHS, WIDTHS, st.booleans(), st.sampled_from([1e-2, 1, 1e4]))
+def test_the_norm(batch, length, width, weighted, scale):
+    x, weight = random((batch, length, width), (width,))
+    check(unit_rms, scale * x, weight if weighted else None, tolerance=2e-4 if width == 1 else 2e-5)
+
+
+@some
+@given(st.lists(FEW, min_size=1, max_size=2), LENGTHS, st.integers(1, 20), st.integers(0, 5), st.integers(0, 50))
+def test_the_rotations(leading, length, pairs, rest, start):
+    [x] = random((*leading, length, 2 * pairs + rest))
+    check(rotate_halves, x, start, 2 * pairs, 1e4)
+    check(rotate_neighbours, x, -start, 2 * pairs, 50.0, -2)
+
+
+@settings(max_examples=50)
+@given(st.integers(1, 9000), ACTS, st.booleans(), st.sampled_from([0, 0.5]), st.sampled_from([1, 5, 200]))
+def test_the_gate(count, act, gated, clamp, scale):
+    up, gate = random((count,), (count,))
+    check(mlp_hidden, scale * up, scale * gate if gated else None, act, clamp, tolerance=3e-6)
+
+
+@some
+@given(LENGTHS, st.integers(1, 300), st.sampled_from([1, 100]))
+def test_the_loss(rows, width, scale):
+    check(cross_entropy, scale * random((rows, width))[0], torch.randint(width, (rows,)), tolerance=3e-6)
+
+
+def test_a_target_outside_the_vocabulary_is_an_error():
+    with pytest.raises(IndexError):
+        cross_entropy(torch.zeros(2, 5), torch.tensor([0, 5]))
+
+
+def test_a_nan_is_never_swallowed():
+    x = torch.ones(1, 1, 20, 16)
+    (broken := x.clone())[0, 0, 3, 3] = torch.nan
+    outputs = [attend(x, broken, x), unit_rms(broken), cross_entropy(broken[0, 0], torch.zeros(20).long())]
+    outputs += [mlp_hidden(x, broken, activation(name), 1.0) for name in ("silu", "gelu", "gelu_new", "tanh")]
+    assert all(one.isnan().any() for one in outputs)
+
+
+@some
+@given(FEW, LENGTHS, st.integers(1, 5), WIDTHS, st.integers(1, 20))
+def test_streams(batch, length, count, width, rounds):
+    tokens = batch, length
+    streams, weights, matrix, fresh = random(
+        *[(*tokens, *own) for own in ((count, width), (count,), (count,) * 2, (width,))]
+    )
+    check(blend, streams, weights)
+    check(remix, streams, matrix, weights, fresh)
+    check(balance, (3 * matrix).movedim((2, 3), (0, 1)).softmax(1) + 1e-6, rounds, 1e-6, tolerance=1e-4)
+
+
+@some
+@given(st.lists(st.integers(0, 150), min_size=1, max_size=5).filter(any), WIDTHS, WIDTHS)
+def test_experts_and_those_that_get_no_token(counts, inputs, outputs):
+    check(grouped_linear, *random((sum(counts), inputs), (len(counts), outputs, inputs)), counts)
+
+
+@some
+@given(FEW, LENGTHS, WIDTHS, st.integers(1, 5), st.booleans())
+def test_the_convolution(batch, length, width, taps, biased):
+    x, weights, bias = random((batch, length + taps - 1, width), (width, taps), (width,))
+    check(silu_conv, x, weights, bias if biased else None)
+
+
+@some
+@given(FEW, LENGTHS, WIDTHS, st.integers(1, 17), st.sampled_from([0.1, 500]))
+def test_the_selective_scan(batch, length, width, states, speed):
+    wide, narrow = (batch, length, width), (batch, length, states)
+    step, rate, *rest = random(wide, (states, width), wide, narrow, narrow, (batch, states, width))
+    check(selective_scan, step.abs(), -speed * rate.abs(), *rest)
+
+
+@some
+@given(FEW, LENGTHS, WIDTHS, st.sampled_from([0.01, 40]))
+def test_the_delta_rule(sequences, length, width, speed):
+    q, k, v, decay, write, memory = random(
+        *[(sequences, length, width)] * 4, (sequences, length, 1), (sequences, width, width)
+    )
+    check(delta_rule, q, k / k.norm(dim=2, keepdim=True), v, -speed * decay.abs(), write.sigmoid(), memory)
+
+
+@some
+@given(FEW, LENGTHS, WIDTHS, st.sampled_from([0.001, 1, 100]), st.sampled_from([1, 0.5, 0]))
+def test_the_leak(lines, length, width, speed, damping):
+    drive, rate, z = random((lines, length, width), (lines,), (lines, 1, width))
+    check(leaky_scan, drive, speed * rate.abs(), damping, z)
+
+
+@some
+@given(st.sampled_from([1, 2, 3, 7, 20]), LENGTHS, WIDTHS | st.sampled_from([128, 150]), ACTS)
+def test_the_elman_cell(batch, length, width, act):
+    drives, weight, h = random((batch, length, width), (width, width), (batch, width))
+    check(elman_scan, drives, 0.3 * weight / width**0.5, act, h)
+
+
+@some
+@given(WIDTHS, WIDTHS, st.sampled_from([1, 3]))
+def test_muon(one, other, threads):
+    shapes = (one, other), (other, one), (2, one, other), (other, one)
+    starts, outcomes = [own.contiguous() for own in random(*shapes)], []
+    for step, dtype in ((muon_step, torch.float32), (muon_step.__wrapped__, torch.float64)):
+        weights, momentum = (
+            [own.to(dtype, copy=True) for own in starts],
+            torch.zeros(5, *sorted([one, other]), dtype=dtype),
+        )
+        torch.set_num_threads(threads)
+        for seed in range(3):
+            torch.manual_seed(seed)
+            for weight in weights[: 4 - seed % 2]:
+                weight.grad = torch.randn(weight.shape).to(dtype) * (seed > 0)
+            weights[3].grad = None if seed % 2 else weights[3].grad
+            step(momentum, weights, THOROUGH if seed % 2 else QUICK, 0.7, 0.9, 0.5, dtype)
+        torch.set_num_threads(1)
+        outcomes.append([momentum, *weights])
+    torch.testing.assert_close(*outcomes, check_dtype=False, rtol=0, atol=1e-3)
+
+
+def test_c_never_sees_a_tensor_of_the_wrong_size_or_kind():
+    x = torch.ones(1, 2, 10, 8)
+    for call in (
+        lambda: unit_rms(x, torch.ones(7)),
+        lambda: attend(x, x[..., :7], x),
+        lambda: attend(x, x, x[:, :, :9]),
+        lambda: mlp_hidden(x, x[..., :7], activation("silu")),
+        lambda: blend(x, torch.ones(1, 2, 9)),
+    ):
+        with pytest.raises(RuntimeError, match="must match"):
+            call()
+    with pytest.raises(ValueError, match="a kernel cannot take"):
+        native.run("rms_forward", x.double())
