@@ -8,6 +8,7 @@ from nightloop.orchestrator.engine import Engine, Limits
 from nightloop.orchestrator.machine import Seat
 from nightloop.orchestrator.plan import search_plan
 from nightloop.orchestrator.task import open_task
+from nightloop.runs.history import machine_of
 from nightloop.runs.ledger import open_ledger
 from nightloop.runs.records import Point, State
 from nightloop.runs.workspace import Workspace
@@ -32,6 +33,7 @@ class FormulaWorker:
     def __init__(self, formula, device):
         self.formula, self.flight = formula, None
         self.seat, self.hardware = Seat(1, 10**10, None), {"device": device}
+        self.machine = machine_of(self.hardware)
 
     @property
     def idle(self):

@@ -12,7 +12,6 @@ import typer
 from nightloop.cli.output import AsJson, complain, print_facts, print_json, print_table, say
 from nightloop.cli.reports import print_trials
 from nightloop.errors import InputError, NightloopError
-from nightloop.runs import checkout as code
 from nightloop.runs import leaderboard as ranking
 from nightloop.runs import switch as switches
 from nightloop.runs.history import History
@@ -78,11 +77,13 @@ def await_verdicts(workspace: Workspace) -> None:
 
 
 def candidate_json(workspace: Workspace, history: History, candidate: Candidate) -> dict[str, Any]:
+    from nightloop.runs.checkout import diff
+
     lineage, row = history.lineage(candidate), ranking.row(history, candidate)
     report = asdict(candidate) | (asdict(row) if row else {"candidate": candidate.id, "score": None})
     report["lineage"] = [{"candidate": step.id, "name": step.name, "edit": step.edit} for step in lineage]
     report["verdicts"] = [verdict_json(history, verdict) for verdict in _verdicts_of(history, candidate)]
-    report["diff"] = code.diff(workspace, lineage[-2], candidate) if candidate.parent else []
+    report["diff"] = diff(workspace, lineage[-2], candidate) if candidate.parent else []
     return report | {"trials": [trial_json(history, trial) for trial in history.trials_of(candidate.id)]}
 
 
@@ -140,10 +141,12 @@ def checkout(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write it here, not in the working tree.")] = None,
 ) -> None:
     """Bring a candidate's code back. Unsaved work is never overwritten."""
+    from nightloop.runs.checkout import check_out
+
     workspace = open_workspace(context.obj)
     history = snapshot(workspace).history
     candidate = history.find(name)
-    changes = code.check_out(workspace, history, candidate, out and context.obj / out)
+    changes = check_out(workspace, history, candidate, out and context.obj / out)
     say("\n".join(changes) or f"The code of {candidate.name} is there already.")
     if candidate.params:
         complain(f"Its parameters are not in the code: {json.dumps(candidate.params)}", style=None)

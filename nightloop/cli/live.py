@@ -21,13 +21,13 @@ from nightloop.runs.wording import figure, trial_note, trial_result, verdict_lin
 if TYPE_CHECKING:
     from nightloop.orchestrator.workers import Worker
 
-BAR_CELLS = 20
+BAR_CELLS, MOST_ROWS = 20, 16
 
 
 class LiveDisplay:
     def __init__(self, live: Live) -> None:
         self._live = live
-        self._introduced = False
+        self._introduced, self._machines = False, set[str]()
         self._rulings: int | None = None
 
     def _say(self, text: str, style: str | None = None) -> None:
@@ -35,6 +35,9 @@ class LiveDisplay:
 
     def phase(self, text: str) -> None:
         self._live.update(Spinner("dots", Text(text)))
+
+    def tell(self, text: str) -> None:
+        self._say(text, "yellow")
 
     def update(self, engine: Engine, workers: Sequence["Worker"], finished: Sequence[Trial]) -> None:
         if not self._introduced:
@@ -47,9 +50,14 @@ class LiveDisplay:
             device = hardware["device"] + (f" ({hardware['precision']})" if "precision" in hardware else "")
             self._say(f"{engine.config.name}: {engine.config.goal}", style="bold")
             pace, hint = f"{each} a trial" if each else "no deadline", " Ctrl-C stops." * self._live.console.is_terminal
-            self._say(f"{len(workers)} x {device}, {pace}.{hint}")
+            where = f"{len(workers)} x " if (address := engine.config.workers.address) == "local" else f"{address}: "
+            self._say(f"{where}{device}, {pace}.{hint}")
             if wiring := engine.facts.get("wiring"):
                 self._say(f"Wiring: {wiring}.")
+        if (unlike := {worker.machine for worker in workers} - self._machines) and engine.history.machine:
+            self._machines |= unlike
+            for machine in unlike - {"", engine.history.machine}:
+                self.tell(f"{machine} stays idle: in equal time it cannot be ranked with {engine.history.machine}.")
         for trial in finished:
             self._say(*_result(engine, trial))
         closed = [verdict for verdict in engine.history.verdicts if verdict.ruling is not Ruling.OPEN]
@@ -61,7 +69,7 @@ class LiveDisplay:
                 )
         self._rulings = len(closed)
         if self._live.console.is_terminal:
-            rows = [_worker_row(engine, worker) for worker in workers]
+            rows = [_worker_row(engine, worker) for worker in workers[:MOST_ROWS]]
             headers = [">trial", "name", "proposer", "budget", ">loss", ">tokens/s", "now"]
             self._live.update(Group(Text(), table(headers, rows), Text(_summary(engine), style="bold")))
 

@@ -29,7 +29,7 @@ from nightloop.cli import (
 from nightloop.cli.output import complain
 from nightloop.errors import InputError, NightloopError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 @app.callback()

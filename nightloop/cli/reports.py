@@ -24,7 +24,7 @@ def leaderboard(
     as_json: AsJson = False,
 ) -> None:
     """The champion, then the other candidates by their mean score."""
-    search = snapshot(open_workspace(context.obj))
+    search = snapshot(open_workspace(context.obj), top or (None if as_json else TOP))
     if as_json:
         print_json([asdict(row) for row in ranking.leaderboard(search.history, top)])
     else:
@@ -53,7 +53,7 @@ def print_leaderboard(search: Snapshot, top: int) -> None:
     print_table([">#", "candidate", "name", f">{objective.metric}", ">95%", ">seeds", *details], cells)
     baselines = format_scores(search.facts.get("baselines", {}))
     remark = "Scores are self-reported." if objective.self_reported else f"Count baselines: {baselines}."
-    say(f"{remark} Showing {len(rows)} of {len(ranking.in_order(search.history))} candidates.")
+    say(f"{remark} Showing {len(rows)} of {search.rows} candidates.")
     if wiring := search.facts.get("wiring"):
         say(f"Wiring: {wiring}.")
     if rows[0].standing is Standing.UNSEEDED:

@@ -17,7 +17,7 @@ from nightloop.runs.config import CommandTask
 from nightloop.runs.history import History
 from nightloop.runs.leaderboard import snapshot
 from nightloop.runs.records import State
-from nightloop.runs.units import parse_duration
+from nightloop.runs.units import format_duration, parse_duration
 from nightloop.runs.workspace import Workspace, open_workspace, require_root, write_config, write_template
 
 commands = typer.Typer()
@@ -81,6 +81,16 @@ def run(context: typer.Context, trials: Trials = None, duration: Duration = None
         raise NightloopError(f"{cause}. The last one: {headline}. See `nightloop show {last.candidate[:8]}`.")
     at_limit = search.history.finished if workspace.config.budget.trials else None
     _suggest_next_steps(at_limit, isinstance(workspace.config.task, CommandTask))
+
+
+@commands.command()
+def restore(context: typer.Context) -> None:
+    """Bring a damaged ledger back from its automatic backup. The damaged one is kept."""
+    from nightloop.runs import backup
+
+    done = backup.restore(open_workspace(context.obj))
+    say(f"Restored {done.trials} finished trials, as they were {format_duration(int(max(0, done.seconds_old)))} ago.")
+    say(f"What was damaged is in {done.set_aside}. Carry on with `nightloop resume`.")
 
 
 def _mention_edits(workspace: Workspace, history: History) -> None:

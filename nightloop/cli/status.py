@@ -24,12 +24,12 @@ commands = typer.Typer()
 def status(context: typer.Context, as_json: AsJson = False) -> None:
     """Whether the search and its loop are running, how far it is, and who leads."""
     workspace = open_workspace(context.obj)
-    config, search, switch = workspace.config, snapshot(workspace), switches.read(workspace.root)
+    config, search, switch = workspace.config, snapshot(workspace, TOP), switches.read(workspace.root)
     history, top, serving = search.history, leaderboard(search.history, top=TOP), service_running(workspace.root)
     champion, leader = next(iter(top), None), next((row for row in top if row.standing is Standing.LEADER), None)
     last, walk = history.verdicts[-1] if history.verdicts else None, _walk(search)
     counts, elapsed = {state.value: history.counts[state] for state in State}, search.facts.get("elapsed", 0)
-    stopped = None if search.running or not history.trials else search.facts.get("stopped") or "it was killed"
+    stopped = None if search.running or not history.counts.total() else search.facts.get("stopped") or "it was killed"
     ours = switch.ledger == str(workspace.ledger)
     if as_json:
         report = {"name": config.name, "goal": config.goal, "enabled": switch.enabled, "running": search.running}

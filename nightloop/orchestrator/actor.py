@@ -2,22 +2,20 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from nightloop.orchestrator.machine import Seat
 from nightloop.training.command.job import CommandJob
+from nightloop.training.command.parcels import Parcel, parcels_of
 from nightloop.training.command.trial import run_command
 from nightloop.training.job import Job, Outcome, Progress
 from nightloop.training.processor import cpu_name
 
 
-def worker_environment(seat: Seat) -> dict[str, str]:
-    rocm_fused_attention = {"TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL": "1"}
-    return seat.thread_limits | rocm_fused_attention
-
-
 class TrialActor:
     def __init__(self, seat: Seat) -> None:
+        os.environ.update(seat.thread_limits)
         from nightloop.training.hardware import Hardware
         from nightloop.training.probe import warm_up
 
@@ -35,10 +33,18 @@ class TrialActor:
 
 class CommandActor:
     def __init__(self, seat: Seat) -> None:
-        self._hardware = {"device": seat.gpu_name or cpu_name(), "threads": seat.threads}
+        self._remote, device = seat.remote, seat.gpu_name
+        if seat.remote and seat.gpu is not None:
+            from nightloop.training.hardware import gpu_names
+
+            device = next(iter(gpu_names().values()), "a GPU")
+        self._hardware = {"device": device or cpu_name(), "threads": seat.threads}
 
     def introduce(self) -> tuple[int, dict[str, Any]]:
         return os.getpid(), self._hardware
 
-    def run(self, job: CommandJob) -> Iterator[Progress | Outcome]:
-        yield from run_command(job)
+    def run(self, job: CommandJob) -> Iterator[Progress | Parcel | Outcome]:
+        for event in run_command(replace(job, environment={**os.environ, **job.environment}) if self._remote else job):
+            if self._remote and isinstance(event, Outcome):
+                yield from parcels_of(job)
+            yield event

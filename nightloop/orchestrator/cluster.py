@@ -1,77 +1,101 @@
-"""A private Ray on this machine: on loopback only, in contact with nobody, and gone when we are."""
+"""Joining the user's own Ray cluster, whose nodes may come and go. Nothing is started, and nothing is left running."""
 
 import logging
 import os
-import secrets
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
-
-import psutil
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
 from nightloop.errors import NightloopError
-from nightloop.reaper import reaping
+from nightloop.runs.workspace import Workspace
 
-_PREFIX = "nightloop-"
-_LONGEST_FOLDER = 39  # Ray appends 64 bytes to make socket paths, which macOS caps at 103
+os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_UV_RUN_RUNTIME_ENV="0")  # Ray reads these as it loads
 
+import ray
 
-@dataclass(frozen=True)
-class Cluster:
-    services: list[psutil.Process]
+from nightloop.orchestrator.node import Node
+from nightloop.orchestrator.workers import Worker, last_line
 
-    def require_alive(self) -> None:
-        """Without its services Ray reports nothing, and every trial would seem to hang by its own fault."""
-        for service in self.services:
-            if not service.is_running() or service.status() == psutil.STATUS_ZOMBIE:
-                raise NightloopError("One of Ray's own processes has died. No result is lost. Run again to carry on.")
+CENSUS_SECONDS = 2
+CONNECT_SECONDS = 5
+SECOND_CHANCE_SECONDS = 60
 
 
 @contextmanager
-def local_ray(cpus: int, worker_environment: Mapping[str, str]) -> Iterator[Cluster]:
-    """Enter on the main thread, before anything imports Ray: its processes die with the thread that started them."""
-    os.environ.update(
-        worker_environment,
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # despite its name, this is what keeps Linux on loopback too
-        RAY_USAGE_STATS_ENABLED="0",
-        RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
-        RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO="0",  # GPUs are leased by us, so Ray must leave them visible
-        RAY_AUTH_MODE="token",  # other users of the machine can reach loopback
-        RAY_AUTH_TOKEN=secrets.token_hex(32),
-        RAY_worker_niceness="0",  # at Ray's own 15, any other busy process would starve a wall-clock trial
-        RAY_ROTATION_MAX_BYTES=str(2**24),
-        RAY_ROTATION_BACKUP_COUNT="1",
-    )
-    for name in ("RAY_ADDRESS", "RAY_REDIS_ADDRESS"):
-        os.environ.pop(name, None)
-    import ray
-    import ray._private.node
-
-    # That process asks cloud metadata addresses who it is, whatever the settings say. Actors do not need it.
-    ray._private.node.Node.start_api_server = lambda self, **options: None  # type: ignore[method-assign]
-    folder = _session_folder()
-    with reaping(folder):
-        bystanders = psutil.Process().children()
+def join_cluster(workspace: Workspace, actor_type: type) -> Iterator["Cluster"]:
+    address = workspace.config.workers.address
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()  # Ray would try for minutes
+    except OSError as error:
+        raise NightloopError(f"No Ray cluster answers at {address}: {error}. Check workers.address.") from None
+    try:
         try:
-            ray.init(
-                address="local",
-                include_dashboard=False,
-                num_cpus=cpus,
-                num_gpus=0,
-                resources={"TPU": 0},  # or finding a TPU would query Google's metadata host
-                object_store_memory=80 * 2**20,
-                log_to_driver=False,
-                logging_level=logging.ERROR,
-                _node_ip_address="127.0.0.1",
-                _temp_dir=folder,
-            )
-            yield Cluster([child for child in psutil.Process().children() if child not in bystanders])
-        finally:
-            ray.shutdown()
+            ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
+        except Exception as error:
+            mend = "Run nightloop on one of its nodes, with its versions of Python and Ray, and its RAY_AUTH_TOKEN."
+            raise NightloopError(
+                f"Cannot join the cluster at {address}: {' '.join(str(error).split())[:400]} {mend}"
+            ) from None
+        with closing(Cluster(workspace, actor_type)) as cluster:
+            yield cluster
+    finally:
+        ray.shutdown()
 
 
-def _session_folder() -> str:
-    """For Ray's sockets and logs."""
-    too_long = len(os.fsencode(tempfile.gettempdir())) + len(f"/{_PREFIX}12345678") > _LONGEST_FOLDER
-    return tempfile.mkdtemp(prefix=_PREFIX, dir="/tmp" if too_long and os.name == "posix" else None)
+class Cluster:
+    def __init__(self, workspace: Workspace, actor_type: type) -> None:
+        self.workers: list[Worker] = []
+        self._config, self._actor_type = workspace.config, actor_type
+        self._nodes: dict[str, Node] = {}
+        self._told: set[str] = set()
+        self._counted = -float(CENSUS_SECONDS)
+
+    def tend(self) -> list[str]:
+        if time.monotonic() - self._counted > CENSUS_SECONDS:
+            self._census()
+        for worker in [worker for worker in self.workers if worker.host.gone and not worker.flight]:
+            worker.dismiss()
+            self.workers.remove(worker)
+        news = [] if self._nodes else ["Waiting for a node with room for a worker."]
+        for node in self._nodes.values():
+            self._fill(node)
+            if node.gone:
+                news.append(f"Leaving out {node.name}: {node.gone}.")
+            elif node.seated:
+                news.append(f"{node.name} has joined, with {node.seated} worker{'s' * (node.seated > 1)}.")
+        if self._nodes and all(node.unfit for node in self._nodes.values()):
+            node = next(iter(self._nodes.values()))
+            raise NightloopError(f"No node of the cluster can be used. {node.name}: {node.gone}.")
+        told, self._told = self._told, set(news)
+        return [line for line in news if line not in told]
+
+    def close(self) -> None:
+        for worker in self.workers:
+            worker.dismiss()
+        for node in self._nodes.values():
+            node.close()
+
+    def _census(self) -> None:
+        try:
+            alive = {own["NodeID"]: own for own in ray.nodes() if own["Alive"]}
+        except Exception as error:
+            raise NightloopError(f"The cluster's head is gone ({last_line(error)}). Run again to carry on.") from None
+        wanted, self._counted = self._config.workers, time.monotonic()
+        # Workers on unlike devices could not be compared, so with GPUs there is none on a CPU.
+        on_gpus = wanted.gpus == 1 or (wanted.gpus is None and any("GPU" in own["Resources"] for own in alive.values()))
+        for key, node in list(self._nodes.items()):
+            if node.gone and node.seconds_gone > (SECOND_CHANCE_SECONDS if node.unfit else CENSUS_SECONDS):
+                self._nodes.pop(key).close()
+            elif key not in alive:
+                node.lose("its node has left the cluster")
+        for key, own in alive.items():
+            resources = own["Resources"]
+            if key not in self._nodes and resources.get("CPU", 0) >= wanted.cpus and resources.get("GPU", 0) >= on_gpus:
+                self._nodes[key] = Node(own, self._config, on_gpus)
+
+    def _fill(self, node: Node) -> None:
+        while node.answers and node.seated < len(node.seats) and len(self.workers) != self._config.workers.count:
+            self.workers.append(Worker(node.seats[node.seated], self._config.budget.grace, self._actor_type, node))
+            node.seated += 1

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -10,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from nightloop.orchestrator.plan import Plan
 from nightloop.orchestrator.task import ReadyLm, ReadyTask
-from nightloop.runs.history import machine_of
 from nightloop.runs.ledger import Ledger
 from nightloop.runs.records import Point, State, Trial
 from nightloop.runs.units import format_duration
 from nightloop.search.proposal import Situation
 from nightloop.search.strategy import starts_done
+from nightloop.search.submissions import waiting
 from nightloop.search.verdicts import next_ruling, target_reached
 from nightloop.training.job import Outcome
 
@@ -28,6 +29,9 @@ LOST_IN_A_ROW = 3
 FAILURES_TO_GIVE_UP = 10
 CLOCK_SAVE_SECONDS = 5
 PACE_TRIALS = 32
+SHORT_TRIAL_SECONDS = 120
+"""Up to here the next trial is proposed ahead. A longer one is worth a moment's wait for the very latest result."""
+ROLL_CALL_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Engine:
         self._queue = [trial.id for trial in self.history.trials.values() if trial.state is State.QUEUED]
         self._fixed_seconds = (task.budget.seconds or 0) * isinstance(task, ReadyLm)  # a command's is only a deadline
         self._clock_zero: float | None = None
-        self._lost_in_a_row = 0
+        self._lost_in_a_row, self._spare = 0, list[Any]()
         self._hopeless_at = self.history.finished + len(self._queue) + len(plan.starts) + FAILURES_TO_GIVE_UP
         self._judge()  # a kill may have come between a result and its ruling
         # So that no worker is started for a search that is over.
@@ -88,12 +92,16 @@ class Engine:
             self._judge()
         fit = self._alike(workers)
         for worker in fit:
-            if worker.idle and self._may_launch() and (trial := self._next_trial(len(fit))):
+            if worker.idle and self._may_launch():
+                if not (trial := self.history.trials[self._queue.pop(0)] if self._queue else self._propose(len(fit))):
+                    break
                 if self._clock_zero is None:
                     self._clock_zero = time.monotonic() - self.elapsed
                 self._store(replace(trial, state=State.RUNNING, started=time.time()))
                 may_rerun = trial.machine_faults + 1 < ATTEMPTS
                 worker.launch(trial.id, self.task.job(self.history, trial, worker.seat, may_rerun))
+        if self._wants_one_ready(len(fit)) and (trial := self._propose(len(fit))):
+            self._queue.append(trial.id)
         if self.elapsed - self.facts.get("elapsed", 0.0) > CLOCK_SAVE_SECONDS:
             self._ledger.note(self._remember(elapsed=self.elapsed))
         return [trial for trial in ended if trial.state.finished]
@@ -110,20 +118,35 @@ class Engine:
         room = self.history.finished + self.history.counts[State.RUNNING] < self.limits.trials
         return room and self._time_for_a_trial() and self.stop_reason() is None
 
+    def _wants_one_ready(self, workers: int) -> bool:
+        """So that no worker waits for a proposal. One worker on a token budget does wait, and so repeats exactly."""
+        if self._queue or not self.history.counts[State.RUNNING] or (workers == 1 and not self.task.budget.seconds):
+            return False
+        length = self._trial_seconds()
+        has_time = 0 < length < SHORT_TRIAL_SECONDS and self.elapsed + 2 * length < self.limits.seconds
+        return has_time and self._may_launch() and not waiting(self.history)
+
     def _alike(self, workers: Sequence["Worker"]) -> Sequence["Worker"]:
-        """Under a time budget only the first worker's kind of hardware trains, and only its results are ranked."""
+        """Under a time budget one kind of hardware trains and is ranked: the last, or without any the commonest."""
         if not self.task.budget.seconds:
             return workers
-        if workers[0].hardware and (machine := machine_of(workers[0].hardware)) != self.history.machine:
-            self._ledger.note(self._remember(machine=machine))
-            self.history = self._ledger.history()
-        return [w for w in workers if workers[0].hardware and machine_of(w.hardware) == self.history.machine]
+        kinds = Counter(worker.machine for worker in workers if worker.machine)
+        if kinds and self.history.machine not in kinds:
+            [(machine, count)] = kinds.most_common(1)
+            awaited = sum(not w.machine and time.monotonic() - w.created < ROLL_CALL_SECONDS for w in workers)
+            if awaited <= (0 if self.history.machine else count):
+                self._ledger.note(self._remember(machine=machine))
+                self.history = self._ledger.history()
+        return [worker for worker in workers if worker.machine and worker.machine == self.history.machine]
+
+    def _trial_seconds(self) -> float:
+        latest = (trial for trial in reversed(self.history.trials.values()) if trial.ended and trial.started)
+        lengths = [(trial.ended or 0) - (trial.started or 0) for trial in islice(latest, PACE_TRIALS)]
+        return median(lengths) if lengths else self._fixed_seconds
 
     def _horizon(self, workers: int) -> float:
         """How many trials the search will have at its limit, so that some can be kept for a closing verdict."""
-        latest = islice(reversed(self.history.trials.values()), PACE_TRIALS)
-        lengths = [trial.ended - trial.started for trial in latest if trial.ended and trial.started]
-        length = median(lengths) if lengths else self._fixed_seconds
+        length = self._trial_seconds()
         if math.isinf(self.limits.seconds) or length <= 0:
             return self.limits.trials
         return min(
@@ -133,12 +156,10 @@ class Engine:
     def _situation(self, horizon: float = math.inf) -> Situation:
         return Situation(self.config, self._plan.starts, self._plan.moves, self.history, self.facts, horizon)
 
-    def _next_trial(self, workers: int) -> Trial | None:
-        if self._queue:
-            return self.history.trials[self._queue.pop(0)]
+    def _propose(self, workers: int) -> Trial | None:
         if self._proposers_dry:
             return None
-        situation = self._situation(self._horizon(workers))
+        situation = replace(self._situation(self._horizon(workers)), workers=workers, spare=self._spare)
         if (proposal := self._plan.propose(situation)) is None:
             self._proposers_dry = True
             self._ledger.note(self._remember(**situation.news))

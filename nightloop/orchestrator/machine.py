@@ -1,10 +1,13 @@
 """How much of this machine a search may use, and how it is shared out."""
 
 import os
+import runpy
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -28,6 +31,7 @@ class Seat:
     cpu_share: float = 1.0
     """Below 1 if the workers have more threads than the machine has cores."""
     gpu_name: str | None = None
+    remote: bool = False
 
     @property
     def thread_limits(self) -> dict[str, str]:
@@ -82,20 +86,36 @@ def lease_gpus(ids: Sequence[str], most: int | None) -> Iterator[list[int]]:
 @contextmanager
 def take_seats(wanted: Workers) -> Iterator[list[Seat]]:
     gpus = {}
-    if wanted.gpus != 0:
+    if wanted.gpus != 0 and _may_have_gpus():
         from nightloop.training.hardware import gpu_names
 
         gpus = gpu_names()
     if wanted.gpus and not gpus:
         raise InputError("workers.gpus is 1, but torch sees no GPU. Write auto, or install a torch built for yours.")
     with lease_gpus(list(gpus), wanted.count) as held:
-        memory = int(MEMORY_SHARE * usable_memory())
-        room = min(usable_cores() // wanted.cpus, memory // (wanted.memory or LEAST_WORKER_MEMORY))
-        # Workers on unlike devices could not be compared, so with GPUs there is none on the CPU.
-        devices: Sequence[int | None] = held or [None] * (wanted.count or max(1, room))
-        share = min(1.0, usable_cores() / (len(devices) * wanted.cpus))
-        each, names = wanted.memory or memory // len(devices), list(gpus.values())
-        yield [Seat(wanted.cpus, each, gpu, share, None if gpu is None else names[gpu]) for gpu in devices]
+        names, seats = list(gpus.values()), share_out(wanted, usable_cores(), usable_memory(), held)
+        yield [seat if seat.gpu is None else replace(seat, gpu_name=names[seat.gpu]) for seat in seats]
+
+
+def share_out(wanted: Workers, cores: int, memory: int, gpus: Sequence[int], remote: bool = False) -> list[Seat]:
+    memory = int(MEMORY_SHARE * memory)
+    room = min(cores // wanted.cpus, memory // (wanted.memory or LEAST_WORKER_MEMORY))
+    # Workers on unlike devices could not be compared, so with GPUs there is none on the CPU.
+    devices: Sequence[int | None] = gpus or [None] * (wanted.count or max(1, room))
+    share, each = min(1.0, cores / (len(devices) * wanted.cpus)), wanted.memory or memory // len(devices)
+    return [Seat(wanted.cpus, each, gpu, share, remote=remote) for gpu in devices]
+
+
+def _may_have_gpus() -> bool:
+    """Torch takes seconds to load, so it is asked only if it is built for GPUs and there may be a driver."""
+    spec = find_spec("torch")
+    assert spec and spec.origin
+    built = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
+    drivers = (Path("/dev", name) for name in ("nvidiactl", "kfd", "dxg", "nvmap"))  # NVIDIA, AMD, WSL, Jetson
+    loaded = Path("/proc/driver/nvidia")  # its device files may be made on first use
+    return bool(built.get("cuda") or built.get("hip")) and (
+        sys.platform != "linux" or any(map(Path.exists, [*drivers, loaded]))
+    )
 
 
 @contextmanager

@@ -63,7 +63,7 @@ class ReadyCommand:
     seals: str
     budget: TrialBudget
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ), repr=False)
-    """The user's, from before Ray changes it."""
+    """The user's, from before Ray changes it. It stays on this machine."""
 
     def job(self, history: History, trial: Trial, seat: Seat, may_rerun: bool) -> CommandJob:
         candidate, config, log = history.candidates[trial.candidate], self.workspace.config, self.workspace.log_of
@@ -73,7 +73,7 @@ class ReadyCommand:
         return CommandJob(
             *(self.task, candidate.code, candidate.params, trial.seed, self.budget, config.budget.grace),
             *(self.tree, self.workspace.store, self.seals, log(trial.id), log(trial.id).with_name(attempt)),
-            environment=self.environment | seat.thread_limits | seat.visible_gpu | no_gpus,
+            environment=({} if seat.remote else self.environment | seat.visible_gpu) | seat.thread_limits | no_gpus,
             memory=config.workers.memory,
             may_rerun=may_rerun,
         )

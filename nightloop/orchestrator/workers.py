@@ -2,26 +2,26 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-import psutil
 import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from nightloop.errors import NightloopError
 from nightloop.orchestrator.actor import TrialActor
+from nightloop.orchestrator.host import AnyJob, Host
 from nightloop.orchestrator.machine import Seat
+from nightloop.runs.history import machine_of
 from nightloop.runs.records import Point, State
 from nightloop.runs.units import format_duration
 from nightloop.training.command.job import CommandJob
-from nightloop.training.job import Job, Outcome
+from nightloop.training.command.parcels import Parcel
+from nightloop.training.job import Outcome
 
-START_SECONDS = 300
 START_ATTEMPTS = 3
 PAUSE_SECONDS = 2
-CENSUS_SECONDS = 1
 
 
 @dataclass
@@ -29,127 +29,129 @@ class Flight:
     """A trial on a worker."""
 
     trial: int
-    job: Job | CommandJob
-    events: Any
+    job: AnyJob
+    delivery: Future[AnyJob]
+    events: Any = None
     began: float = field(default_factory=time.monotonic)
     heard: float = field(default_factory=time.monotonic)
     watched: float = field(default_factory=time.monotonic)
-    counted: float = field(default_factory=time.monotonic)
-    offspring: list[psutil.Process] = field(default_factory=list)
-    phase: str = "building"
+    phase: str = "sending"
     curve: list[Point] = field(default_factory=list)
 
 
 class Worker:
     """One warm actor. After it overruns or dies, a fresh one takes its seat."""
 
-    def __init__(self, seat: Seat, grace: float, actor_type: type = TrialActor) -> None:
-        self.seat, self._grace = seat, grace
-        self._actor_type: Any = ray.remote(num_cpus=0)(actor_type)
+    def __init__(self, seat: Seat, grace: float, actor_type: type = TrialActor, host: Host | None = None) -> None:
+        self.seat, self.host, self._grace, self.created = seat, host or Host(), grace, time.monotonic()
+        self._actor_type: Any = ray.remote(**self.host.placement(seat))(actor_type)
         self.flight: Flight | None = None
         self.hardware: dict[str, Any] = {}
+        self.machine = ""
         self._failed_starts = 0
         self._start()
 
     @property
     def idle(self) -> bool:
-        return self._process is not None and self.flight is None
+        return self._pid is not None and self.flight is None and self.host.answers
 
     @property
     def awaited(self) -> Any:
         """What `ray.wait` can watch for this worker's next word."""
-        return self.flight.events if self.flight else None if self._process else self._introduction
+        return self.flight.events if self.flight else None if self._pid else self._introduction
 
-    def launch(self, trial: int, job: Job | CommandJob) -> None:
-        self.flight = Flight(trial, job, self._actor.run.remote(job))
+    def launch(self, trial: int, job: AnyJob) -> None:
+        self.flight = Flight(trial, job, self.host.deliver(job))
+        if self.flight.delivery.done() and not self.flight.delivery.exception():
+            self._take_off(self.flight)
 
     def poll(self) -> tuple[Flight, Outcome] | None:
         """Take in what the actor has said. Returns a trial once, when it is over."""
-        if self._process is None:
+        if self._pid is None and not self.host.gone:
             self._check_start()
         if (flight := self.flight) is None:
             return None
         try:
-            outcome = self._listen(flight)
-        except RayError as error:
+            if (outcome := self._listen(flight)) is None and (outcome := self._ending(flight)):
+                self._replace()
+        except (RayError, NightloopError, OSError) as error:
             outcome = Outcome(State.FAILED, reason=_describe(error), machine_fault=True)
-            self._replace()
-        if outcome is None and (breach := self._breach(flight)):
-            outcome = Outcome(State.FAILED, reason=breach)
             self._replace()
         if outcome is None:
             return None
         self.flight = None
         return flight, outcome
 
+    def dismiss(self) -> None:
+        ray.kill(self._actor)
+        if self._pid:
+            self.host.kill(self._pid)  # ray.kill only asks, and a frozen process cannot answer
+
     def _start(self) -> None:
         self._actor: Any = self._actor_type.remote(self.seat)
         self._introduction = self._actor.introduce.remote()
-        self._process: psutil.Process | None = None
+        self._pid: int | None = None
         self._started = time.monotonic()
 
     def _replace(self) -> None:
-        ray.kill(self._actor)
-        if self._process:
-            with suppress(psutil.NoSuchProcess):
-                self._process.kill()  # ray.kill only asks, and a frozen process cannot answer
+        self.dismiss()
         self._start()
 
     def _check_start(self) -> None:
         try:
             if _has_spoken(self._introduction):
                 pid, self.hardware = ray.get(self._introduction)
-                self._process, self._failed_starts = psutil.Process(pid), 0
-            elif time.monotonic() - self._started > START_SECONDS:
-                raise NightloopError(f"No worker came up within {START_SECONDS} s. Run again to carry on.")
-        except (RayError, psutil.NoSuchProcess) as error:
+                self._pid, self.machine, self._failed_starts = pid, machine_of(self.hardware), 0
+                self.host.adopt(pid)
+            elif time.monotonic() - self._started > self.host.start_seconds:
+                self.host.give_up(f"No worker came up within {self.host.start_seconds} s.")
+        except RayError as error:
             self._failed_starts += 1
             if self._failed_starts == START_ATTEMPTS:
-                raise NightloopError(f"Workers cannot start: {_last_line(error)} Run again to carry on.") from None
+                self.host.give_up(f"Workers cannot start: {last_line(error)}")
             self._replace()
 
+    def _take_off(self, flight: Flight) -> None:
+        # Or a command's files would pile up in Ray's store faster than we write them.
+        run = self._actor.run.options(_generator_backpressure_num_objects=64)
+        flight.events, flight.phase = run.remote(flight.delivery.result()), "building"
+        flight.began = flight.heard = flight.watched = time.monotonic()
+
     def _listen(self, flight: Flight) -> Outcome | None:
-        while _has_spoken(flight.events):
-            event = ray.get(next(flight.events))
+        if flight.events is None and flight.delivery.done():
+            self._take_off(flight)
+        while flight.events is not None and _has_spoken(flight.events):
+            event, flight.heard = ray.get(next(flight.events)), time.monotonic()
             if isinstance(event, Outcome):
                 return event
-            flight.heard, flight.phase = time.monotonic(), event.phase
-            if event.point:
-                flight.curve.append(event.point)
+            if isinstance(event, Parcel) and isinstance(flight.job, CommandJob):
+                event.unpack(flight.job)
+            else:
+                flight.phase = event.phase
+                flight.curve += filter(None, [event.point])
         return None
 
+    def _ending(self, flight: Flight) -> Outcome | None:
+        """A trial is blamed for its silence only while its machine is heard from."""
+        if not (reason := self.host.gone or (flight.events is not None and self._breach(flight))):
+            return None
+        lost = self.host.gone or (not self.host.answers and "its node stopped answering")
+        return Outcome(State.FAILED, reason=lost or reason, machine_fault=bool(lost))
+
     def _breach(self, flight: Flight) -> str | None:
-        now, budget, grace = time.monotonic(), flight.job.budget.seconds, format_duration(self._grace)
+        now, budget, grace = time.monotonic(), flight.job.budget.seconds, self._grace
         if (pause := now - flight.watched) > PAUSE_SECONDS:
             # We were stopped or asleep ourselves, and very likely so was the trial. That is not its fault.
             flight.began, flight.heard = flight.began + pause, min(now, flight.heard + pause)
-        flight.watched = now
-        extra = flight.job.extra_seconds
-        if now - flight.heard > self._grace + extra * (
-            flight.phase == "building" or isinstance(flight.job, CommandJob)
-        ):
-            return f"timed out: no sign of life for {grace} (budget.grace) while {flight.phase}"
-        if budget and now - flight.began > budget + self._grace + extra:
-            return f"timed out: still {flight.phase} {grace} (budget.grace) after its {format_duration(budget)}"
-        if (allowed := flight.job.memory) and (used := self._memory(flight)) > allowed:
+        flight.watched, extra = now, flight.job.extra_seconds
+        if now - flight.heard > grace + extra * (flight.phase == "building" or isinstance(flight.job, CommandJob)):
+            return f"timed out: no sign of life for {format_duration(grace)} (budget.grace) while {flight.phase}"
+        if budget and now - flight.began > budget + grace + extra:
+            late = f"{format_duration(grace)} (budget.grace) after its {format_duration(budget)}"
+            return f"timed out: still {flight.phase} {late}"
+        if (allowed := flight.job.memory) and self._pid and (used := self.host.memory(self._pid)) > allowed:
             return f"out of memory: took {used / 1e9:.1f} GB of {allowed / 1e9:.1f} GB (workers.memory)"
         return None
-
-    def _memory(self, flight: Flight) -> int:
-        """The worker's own or, if that is more, what the processes that it has started take together."""
-        with suppress(psutil.Error):
-            assert self._process
-            if time.monotonic() - flight.counted > CENSUS_SECONDS:
-                flight.counted, flight.offspring = time.monotonic(), self._process.children(recursive=True)
-            return max(_private_bytes(self._process), sum(map(_private_bytes, flight.offspring)))
-        return 0
-
-
-def _private_bytes(process: psutil.Process) -> int:
-    with suppress(psutil.Error):
-        usage = process.memory_info()
-        return usage.rss - getattr(usage, "shared", 0)  # mapped libraries and token files cost nothing
-    return 0
 
 
 def wait_for_any(workers: Sequence[Worker], seconds: float) -> None:
@@ -163,11 +165,13 @@ def _has_spoken(awaited: Any) -> bool:
     return bool(ray.wait([awaited], timeout=0)[0])
 
 
-def _last_line(error: Exception) -> str:
+def last_line(error: Exception) -> str:
     return str(error).strip().rpartition("\n")[2][:300]
 
 
-def _describe(error: RayError) -> str:
+def _describe(error: Exception) -> str:
     if isinstance(error, OutOfMemoryError):
         return "out of memory: the whole machine ran short, and Ray ended the worker"
-    return f"the worker raised {_last_line(error)}" if isinstance(error, RayTaskError) else "the worker died"
+    if isinstance(error, RayError):
+        return f"the worker raised {last_line(error)}" if isinstance(error, RayTaskError) else "the worker died"
+    return f"its files could not be moved: {error}"

@@ -148,7 +148,15 @@ class Workers(Section):
     cpus: Annotated[Whole, Field(ge=1, le=1024)] = 1
     gpus: OrAuto[Annotated[Whole, Field(ge=0, le=1)]] = None
     memory: OrAuto[Memory] = None
-    address: Word[Literal["local"]] = "local"
+    address: str = "local"
+
+    @field_validator("address")
+    @classmethod
+    def _local_or_a_head(cls, address: str) -> str:
+        port = re.fullmatch(r"(?:[\w.-]+|\[[\da-f:]+\]):(\d{1,5})", address := address.strip().lower())
+        if address != "local" and not (port and int(port[1]) < 2**16):
+            raise ValueError(f"{address[:80]!r} is no Ray head. Write local, or the HOST:PORT that `ray start` printed")
+        return address
 
 
 def _read_agent(written: Any) -> str | list[str]:

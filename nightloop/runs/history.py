@@ -1,7 +1,9 @@
 """Every candidate, trial and verdict of a search, in memory, with the ranking that follows from them."""
 
+from bisect import bisect_left, insort
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from statistics import fmean
 from typing import Any
 
@@ -13,9 +15,27 @@ RankKey = tuple[bool, float, int]
 
 def machine_of(hardware: Mapping[str, Any]) -> str:
     """What decides how far a timed trial gets."""
-    return ", ".join(str(hardware[key]) for key in ("device", "precision") if key in hardware) + (
-        f", {threads} threads" if (threads := hardware.get("threads", 1)) > 1 else ""
-    )
+    words = [str(hardware[key]) for key in ("device", "precision") if key in hardware]
+    words += [f"{threads} threads"] if (threads := hardware.get("threads", 1)) > 1 else []
+    return ", ".join(words + ["no C kernels"] * (hardware.get("kernels") == "off"))
+
+
+class Ranking:
+    """Candidates' ids, kept in the order of their keys."""
+
+    def __init__(self) -> None:
+        self.keys: dict[str, RankKey] = {}
+        self.order: list[str] = []
+
+    def drop(self, candidate: str) -> None:
+        if candidate in self.keys:
+            del self.order[bisect_left(self.order, self.keys[candidate], key=self.keys.__getitem__)]
+            del self.keys[candidate]
+
+    def put(self, candidate: str, key: RankKey) -> None:
+        self.drop(candidate)
+        self.keys[candidate] = key
+        insort(self.order, candidate, key=self.keys.__getitem__)
 
 
 class History:
@@ -43,8 +63,7 @@ class History:
         self.turns: Counter[str] = Counter()
         """Trials by proposer."""
         self._ids_of: dict[str, list[int]] = defaultdict(list)
-        self._rank_keys: dict[str, RankKey] = {}
-        self._unlike_keys: dict[str, RankKey] = {}
+        self._here, self._elsewhere = Ranking(), Ranking()
         for trial in trials:
             self.put(trial)
         for verdict in verdicts:
@@ -62,15 +81,15 @@ class History:
         if trial.foul:
             self.fouls.setdefault(trial.candidate, trial)
         if trial.candidate in self.fouls:
-            self._rank_keys.pop(trial.candidate, None)
-            self._unlike_keys.pop(trial.candidate, None)
+            self._here.drop(trial.candidate)
+            self._elsewhere.drop(trial.candidate)
         elif trial.state.finished:
             alike = self.is_alike(trial)
             own = self.alike(trial.candidate) if alike else self.unlike(trial.candidate)
             if losses := self.losses(own):
                 # Dropping a seed that diverged would flatter the mean, so such a candidate ranks after all others.
                 key = (any(one.at_fault for one in own), fmean(losses), own[0].id)
-                (self._rank_keys if alike else self._unlike_keys)[trial.candidate] = key
+                (self._here if alike else self._elsewhere).put(trial.candidate, key)
 
     def rule(self, verdict: Verdict) -> None:
         """Add a verdict, or replace the open one by its next state."""
@@ -123,17 +142,25 @@ class History:
         return [self.objective.loss(trial.score) for trial in trials if trial.score is not None]
 
     def loss(self, candidate: str) -> float | None:
-        return self._rank_keys[candidate][1] if candidate in self._rank_keys else None
+        return self._here.keys[candidate][1] if candidate in self._here.keys else None
 
-    def ranked(self, alike: bool = True) -> list[Candidate]:
+    def ranked(self, alike: bool = True, top: int | None = None) -> list[Candidate]:
         """The candidates that have a score on this machine, or else on another, best mean first."""
-        keys = self._rank_keys if alike else self._unlike_keys
-        return [self.candidates[key] for key in sorted(keys, key=keys.__getitem__)]
+        return [self.candidates[key] for key in (self._here if alike else self._elsewhere).order[:top]]
+
+    def in_order(self) -> list[Candidate]:
+        """The champion, the others by their mean, and last those whose scores are all from other hardware."""
+        everyone = [self.champion(), *self.ranked(), *self.ranked(alike=False)]
+        return list({candidate.id: candidate for candidate in everyone if candidate}.values())
+
+    def landmarks(self, best: int, latest: int) -> list[Candidate]:
+        """What a proposer learns from, so that a proposal takes no longer after a week than after an hour."""
+        kept = [*self.ranked(top=best), *list(islice(reversed(self.candidates.values()), latest))[::-1]]
+        return list({candidate.id: candidate for candidate in kept}.values())
 
     def leader(self) -> Candidate | None:
         """The one that looks best, which may be luck."""
-        best = min(self._rank_keys, key=self._rank_keys.__getitem__, default=None)
-        return self.candidates[best] if best else None
+        return next(iter(self.ranked(top=1)), None)
 
     def champion(self) -> Candidate | None:
         """Until the start candidates have all run, the leader stands in."""

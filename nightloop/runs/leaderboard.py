@@ -10,6 +10,7 @@ from nightloop.runs.history import History
 from nightloop.runs.ledger import open_ledger
 from nightloop.runs.recipe import Params
 from nightloop.runs.records import Candidate, Ruling, State
+from nightloop.runs.student import critical_value
 from nightloop.runs.workspace import Workspace
 
 FRESH_SEEDS = 3
@@ -96,14 +97,8 @@ def _standing(history: History, candidate: Candidate) -> Standing:
     return Standing.FORMER if last.ruling.crowns else Standing.HELD_OFF
 
 
-def in_order(history: History) -> list[Candidate]:
-    """The champion, the others by their mean, and last those whose scores are all from other hardware."""
-    everyone = [history.champion(), *history.ranked(), *history.ranked(alike=False)]
-    return list({candidate.id: candidate for candidate in everyone if candidate}.values())
-
-
 def leaderboard(history: History, top: int | None = None) -> list[Row]:
-    rows = [own for candidate in in_order(history)[:top] if (own := row(history, candidate))]
+    rows = [own for candidate in history.in_order()[:top] if (own := row(history, candidate))]
     for rank, other in enumerate(rows[1:], 1):
         if other.standing is Standing.UNTESTED and not other.failed_seeds:
             if history.objective.loss(other.score - rows[0].score) < 0 or rows[0].standing is Standing.UNLIKE:
@@ -116,9 +111,7 @@ def interval(scores: Sequence[float], level: float = 0.95) -> tuple[float, float
     """Student's interval for the mean over seeds."""
     if len(scores) < 2:
         return None
-    from scipy.special import stdtrit
-
-    reach = float(stdtrit(len(scores) - 1, (1 + level) / 2)) * stdev(scores) / len(scores) ** 0.5
+    reach = critical_value(len(scores) - 1, level) * stdev(scores) / len(scores) ** 0.5
     return fmean(scores) - reach, fmean(scores) + reach
 
 
@@ -127,14 +120,20 @@ class Snapshot:
     history: History
     facts: dict[str, Any]
     running: bool
+    rows: int
+    """Of its whole leaderboard."""
 
 
-def snapshot(workspace: Workspace) -> Snapshot:
-    """The search as it stands. A trial that a killed engine left running is shown as what it is: queued."""
+def snapshot(workspace: Workspace, top: int | None = None) -> Snapshot:
+    """The search as it stands. A trial that a killed engine left running is shown as what it is: queued.
+
+    With `top`, the history has only what the leaderboard's first rows need, which is far quicker.
+    """
     running = workspace.engine_running()
     with open_ledger(workspace.ledger) as ledger:
-        history, facts = ledger.history(), ledger.facts()
+        history, rows = ledger.excerpt(top) if top else (whole := ledger.history(), len(whole.in_order()))
+        facts = ledger.facts()
     if not running:
         for trial in [trial for trial in history.trials.values() if trial.state is State.RUNNING]:
             history.put(replace(trial, state=State.QUEUED, started=None))
-    return Snapshot(history, facts, running)
+    return Snapshot(history, facts, running, rows)

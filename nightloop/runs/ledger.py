@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict
@@ -9,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from nightloop.errors import NightloopError
-from nightloop.runs.history import History
-from nightloop.runs.records import Candidate, Objective, Point, Ruling, State, Trial, Verdict
+from nightloop.runs.history import History, machine_of
+from nightloop.runs.records import FOUL, Candidate, Objective, Point, Ruling, State, Trial, Verdict
 
 FORMAT = 2
 _SCHEMA = f"""
@@ -36,6 +37,11 @@ CREATE TABLE IF NOT EXISTS notes (id INTEGER PRIMARY KEY, text TEXT NOT NULL);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+_RANKING = """SELECT candidate FROM trials GROUP BY candidate
+    HAVING count(score) AND NOT total(state = 'rejected' AND instr(reason, ?) = 1)
+    ORDER BY max(at_fault), ? * avg(score), min(id)"""
+_OF_INTEREST = """SELECT value FROM json_each(?) UNION SELECT candidate FROM trials WHERE state = 'running'
+    UNION SELECT challenger FROM verdicts WHERE ruling IN ('first', 'better') OR id = (SELECT max(id) FROM verdicts)"""
 _JSON_COLUMNS = ("setting", "params", "hardware", "seeds")
 
 
@@ -48,17 +54,34 @@ class Ledger:
     def history(self) -> History:
         with self._db:
             self._db.execute("BEGIN")  # one snapshot, though the engine may be writing
-            candidates = [Candidate(**row) for row in self._rows("candidates ORDER BY rowid")]
-            trials, verdicts = map(_trial, self._rows("trials ORDER BY id")), self._rows("verdicts ORDER BY id")
-            facts = self.facts()
-            objective = Objective(**facts.get("objective", {}))
-            history = History(candidates, trials, map(_verdict, verdicts), facts.get("machine"), objective)
-            history.submissions = self.submissions()
-            return history
+            return self._history("")
+
+    def excerpt(self, top: int) -> tuple[History, int]:
+        """Enough of the history for its counts and its best `top` rows, and how many rows it has in all."""
+        with self._db:
+            self._db.execute("BEGIN")
+            facts, kinds = self.facts(), self._db.execute("SELECT DISTINCT hardware FROM trials WHERE hardware != '{}'")
+            if facts.get("machine") and any(machine_of(_decoded(kind)) != facts["machine"] for [kind] in kinds):
+                return (history := self._history("")), len(history.in_order())
+            sign = Objective(**facts.get("objective", {})).loss(1)
+            ranked = [candidate for [candidate] in self._db.execute(_RANKING, (FOUL, sign))]
+            history = self._history(_OF_INTEREST, json.dumps(ranked[: top + 8]))  # sums may round near ties apart
+            counts = self._db.execute("SELECT state, count(*) FROM trials GROUP BY state")
+            history.counts = Counter({State(state): count for state, count in counts})
+            return history, len(ranked)
+
+    def _history(self, only: str, *arguments: object) -> History:
+        candidates = self._rows(f"candidates {only and f'WHERE id IN ({only})'} ORDER BY rowid", *arguments)
+        trials = self._rows(f"trials {only and f'WHERE candidate IN ({only})'} ORDER BY id", *arguments)
+        verdicts, facts = map(_verdict, self._rows("verdicts ORDER BY id")), self.facts()
+        rest = facts.get("machine"), Objective(**facts.get("objective", {}))
+        history = History((Candidate(**row) for row in candidates), map(_trial, trials), verdicts, *rest)
+        history.submissions = self.submissions()
+        return history
 
     def submissions(self, after: int = 0) -> list[Candidate]:
         rows = self._rows("submissions WHERE id > ? ORDER BY id", after)
-        return [Candidate(**json.loads(row["candidate"])) for row in rows]
+        return [Candidate(**_decoded(row["candidate"])) for row in rows]
 
     def submit(self, candidate: Candidate) -> None:
         with self._db:
@@ -77,22 +100,34 @@ class Ledger:
             self._db.execute("UPDATE candidates SET parameters = ? WHERE id = ?", (candidate.parameters, candidate.id))
 
     def facts(self) -> dict[str, Any]:
-        return {row["key"]: json.loads(row["value"]) for row in self._rows("facts")}
+        return {row["key"]: _decoded(row["value"]) for row in self._rows("facts")}
+
+    def check(self) -> None:
+        """Raises if any page is damaged. Ordinary reads would miss those that they do not need."""
+        if (found := self._db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise sqlite3.DatabaseError(found.rpartition("\n")[2])
+
+    def copy_to(self, path: Path) -> None:
+        with closing(sqlite3.connect(path)) as copy:
+            self._db.backup(copy)
+            copy.execute("PRAGMA journal_mode = DELETE")  # so that it is one file
 
     def has_trials(self) -> bool:
         return self._db.execute("SELECT 1 FROM trials").fetchone() is not None
 
-    def finished_ids(self) -> list[int]:
-        return [row[0] for row in self._db.execute("SELECT trial FROM curves ORDER BY trial")]
+    def finished(self) -> list[tuple[int, float]]:
+        """Each finished trial's number, and when it began."""
+        query = "SELECT id, coalesce(started, ended) FROM trials WHERE state NOT IN ('queued', 'running') ORDER BY id"
+        return list(map(tuple, self._db.execute(query)))
 
     def finished_trial(self, number: int) -> tuple[Candidate, Trial, list[Point]]:
         [trial] = map(_trial, self._rows("trials WHERE id = ?", number))
         [candidate] = self._rows("candidates WHERE id = ?", trial.candidate)
         [curve] = self._rows("curves WHERE trial = ?", number)
-        return Candidate(**candidate), trial, [Point(*point) for point in json.loads(curve["points"])]
+        return Candidate(**candidate), trial, [Point(*point) for point in _decoded(curve["points"])]
 
     def diagnostics(self, trial: int) -> dict[str, float]:
-        return next((json.loads(row["figures"]) for row in self._rows("diagnostics WHERE trial = ?", trial)), {})
+        return next((_decoded(row["figures"]) for row in self._rows("diagnostics WHERE trial = ?", trial)), {})
 
     def note(self, facts: Mapping[str, Any]) -> None:
         with self._db:
@@ -145,7 +180,14 @@ class Ledger:
 
     def _rows(self, where: str, *arguments: object) -> Iterator[dict[str, Any]]:
         for row in self._db.execute(f"SELECT * FROM {where}", arguments):
-            yield {key: json.loads(value) if key in _JSON_COLUMNS else value for key, value in dict(row).items()}
+            yield {key: _decoded(value) if key in _JSON_COLUMNS else value for key, value in dict(row).items()}
+
+
+def _decoded(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, TypeError):
+        raise sqlite3.DatabaseError("a record is garbled") from None
 
 
 def _encoded(row: dict[str, Any]) -> dict[str, Any]:
@@ -162,10 +204,20 @@ def _verdict(row: dict[str, Any]) -> Verdict:
     return Verdict(**row)
 
 
+class DamagedError(NightloopError):
+    pass
+
+
+def backup_of(ledger: Path) -> Path:
+    return ledger.with_suffix(".backup.db")
+
+
 @contextmanager
 def open_ledger(path: Path, *, create: bool = False) -> Iterator[Ledger]:
     """Without `create`, a search that has not started reads as an empty ledger, and no file appears."""
     try:
+        if backup_of(path).exists() and not (path.exists() and path.stat().st_size):
+            raise sqlite3.DatabaseError("it is missing or empty")  # SQLite would take that for a new one
         with closing(sqlite3.connect(path if create or path.exists() else ":memory:", timeout=30)) as connection:
             [version] = connection.execute("PRAGMA user_version").fetchone()
             if version > FORMAT:
@@ -175,10 +227,15 @@ def open_ledger(path: Path, *, create: bool = False) -> Iterator[Ledger]:
             connection.row_factory = sqlite3.Row
             connection.execute("PRAGMA synchronous = FULL")  # a commit must survive a power cut
             connection.execute("PRAGMA foreign_keys = ON")
-            if version < FORMAT:  # each format has only added tables
+            if create:
+                Ledger(connection).check()  # nothing is written to a damaged one
                 connection.execute("PRAGMA journal_mode = WAL")  # readers never block the engine
+            if version < FORMAT:  # each format has only added tables
                 connection.executescript(_SCHEMA)
             yield Ledger(connection)
     except sqlite3.DatabaseError as error:
-        mend = "Its finished trials are untouched: check the disk, or restore the file from a copy."
+        if getattr(error, "sqlite_errorname", "SQLITE_CORRUPT").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+            mend = "`nightloop restore` brings back its backup" if backup_of(path).exists() else "It has no backup"
+            raise DamagedError(f"The ledger {path} is damaged: {error}. It is left as it is. {mend}.") from error
+        mend = "Its finished trials are untouched. Check the disk, and run again."
         raise NightloopError(f"Cannot use the ledger {path}: {error}. {mend}") from error

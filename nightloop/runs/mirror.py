@@ -2,26 +2,27 @@
 
 import json
 import re
-import threading
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
-from nightloop.runs.ledger import Ledger, open_ledger
+from nightloop.runs.ledger import Ledger
 from nightloop.runs.records import Candidate, Objective, Point, State, Trial
-from nightloop.runs.tracking import artifact_location, configure_mlflow, connect, is_served, load_mlflow
+from nightloop.runs.tracking import artifact_location, connect
 from nightloop.runs.workspace import Workspace
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
 
-RETRY_SECONDS = 15
-
 
 class Mirror:
-    """Keeps no record of its own: runs carry their trial's number, and ending a run marks it complete."""
+    """Keeps no record of its own. A run has its trial's number and start time, and ending it marks it complete.
+
+    The number alone would not do: a restored or copied search gives it to another trial.
+    """
 
     def __init__(self, workspace: Workspace, ledger: Ledger) -> None:
         self._ledger, self._facts = ledger, ledger.facts()
@@ -30,19 +31,24 @@ class Mirror:
         self._run_filter = f"tags.search = '{self._facts['search_id']}'"
         self._experiment = open_experiment(self._client, workspace)
         self.ranked_page = self._save_ranked_view()
-        self._complete: set[int] = set()
-        self._begun: dict[int, str] = {}
+        self._complete: set[tuple[int, int]] = set()
+        self._begun: dict[tuple[int, int], str] = {}
+        self._is_ours = not workspace.config.tracking_uri
         for run in self._runs():
+            key = int(run.data.tags["trial"]), run.info.start_time
             if run.info.status == "RUNNING" and run.info.lifecycle_stage == "active":
-                self._begun[int(run.data.tags["trial"])] = run.info.run_id
+                self._begun[key] = run.info.run_id
             else:
-                self._complete.add(int(run.data.tags["trial"]))
+                self._complete.add(key)
 
-    def catch_up(self) -> None:
-        for number in self._ledger.finished_ids():
-            if number not in self._complete:
-                self._log(*self._ledger.finished_trial(number))
-                self._complete.add(number)
+    def catch_up(self, during_a_run: AbstractContextManager[object] | None = None) -> None:
+        for number, started in self._ledger.finished():
+            if (key := (number, int(1000 * started))) not in self._complete:
+                with during_a_run or nullcontext():
+                    self._log(*self._ledger.finished_trial(number), self._begun.pop(key, None))
+                self._complete.add(key)
+        while self._is_ours and self._begun:  # of trials that the ledger no longer has
+            self._client.set_terminated(self._begun.popitem()[1], "KILLED")
 
     def _save_ranked_view(self) -> str:
         """The path of a table of this search's runs, best first. A URL alone could not choose its columns."""
@@ -66,7 +72,7 @@ class Mirror:
             if not (token := page.token):
                 return
 
-    def _log(self, candidate: Candidate, trial: Trial, curve: list[Point]) -> None:
+    def _log(self, candidate: Candidate, trial: Trial, curve: list[Point], run: str | None) -> None:
         from mlflow.entities import Metric, Param
 
         assert trial.ended is not None
@@ -79,7 +85,6 @@ class Mirror:
                 "self-reported",
                 _legal(self._objective.metric, taken=("score", "seconds")),
             )
-        run = self._begun.get(trial.id)
         run = run or self._client.create_run(self._experiment, started, tags, candidate.name).info.run_id
         # Timestamps come from the ledger, because only an identical metric is ignored when logged twice.
         metrics = [Metric(curve_name, p.loss, started + int(1000 * p.seconds), p.tokens) for p in curve]
@@ -142,54 +147,3 @@ def describe_fault(error: Exception) -> str:
     """One line, without any password that a URI holds."""
     text = re.sub(r"(?<=://)[^/\s]*@", "", str(error)).strip()
     return f"{type(error).__name__}: {text.splitlines()[0][:200] if text else 'no detail'}"
-
-
-class BackgroundMirror:
-    """A Mirror on a thread of its own, so that a slow or absent MLflow never holds up the search."""
-
-    def __init__(self, workspace: Workspace) -> None:
-        configure_mlflow()
-        self._workspace = workspace
-        self._work, self._closing = threading.Event(), False
-        self._thread = threading.Thread(target=self._serve, name="mlflow-mirror", daemon=True)
-        self.loaded = threading.Event()
-        """Set once the CPU-heavy start-up is over."""
-        self.fault: str | None = None
-        """Why MLflow is behind, while it is."""
-
-    def start(self) -> None:
-        self._thread.start()
-
-    def wake(self) -> None:
-        self._work.set()
-
-    def close(self, patience: float) -> None:
-        """One last pass. What it does not finish in time, a later mirror will."""
-        self._closing = True
-        self.wake()
-        if self._thread.ident is None:
-            self.start()
-        self._thread.join(patience)
-        if self._thread.is_alive():
-            self.fault = self.fault or f"it did not catch up within {patience} s"
-
-    def _serve(self) -> None:
-        mirror = None
-        with mirror_lock(self._workspace), open_ledger(self._workspace.ledger) as ledger:
-            while True:
-                self._work.clear()
-                last_pass = self._closing
-                try:
-                    if is_served(self._workspace):
-                        load_mlflow()
-                        self.loaded.set()  # nobody waits for a server
-                    mirror = mirror or Mirror(self._workspace, ledger)
-                    mirror.catch_up()
-                    self.fault = None
-                except Exception as error:
-                    # A request that failed may still have arrived, so the next pass asks what is there.
-                    mirror, self.fault = None, describe_fault(error)
-                self.loaded.set()
-                if last_pass:
-                    return
-                self._work.wait(RETRY_SECONDS if self.fault else None)

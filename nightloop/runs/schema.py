@@ -22,7 +22,7 @@ class BadKeyError(ValueError):
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(defer_build=True, frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod

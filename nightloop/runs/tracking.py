@@ -28,15 +28,8 @@ _DEFAULTS = {
 }
 
 
-def configure_mlflow() -> None:
-    """Changing the environment is not thread-safe, so a caller with threads does this before it starts them."""
-    for name, value in (_DEFAULTS | dict(os.environ) | NO_OUTSIDE_CONTACT).items():
-        if os.environ.get(name) != value:
-            os.environ[name] = value
-
-
 def load_mlflow() -> "type[MlflowClient]":
-    configure_mlflow()
+    os.environ.update(_DEFAULTS | dict(os.environ) | NO_OUTSIDE_CONTACT)
     from mlflow import MlflowClient
 
     logging.getLogger("mlflow").setLevel(logging.ERROR)

@@ -100,6 +100,13 @@ class Tree:
                 yield from self._survey(path, wanted)
 
 
+class DataTree(Tree):
+    """On a cluster's node: what was sent of the data."""
+
+    def survey(self) -> Iterator[tuple[Path, bool]]:
+        return ((path, False) for path in self.root.iterdir())
+
+
 def _unignored(folder: Path) -> set[Path] | None:
     """With the folders that lead to them."""
     listed = git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")

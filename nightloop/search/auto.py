@@ -21,7 +21,6 @@ from nightloop.search.surrogate import Surrogate
 from nightloop.search.tpe import suggestions, tune
 
 BEST_KEPT, LATEST_KEPT = 160, 96
-"""The surrogate learns from this many candidates, so a proposal takes no longer after a week than after an hour."""
 REFIT_GROWTH = 1.1
 LEADERS = 4
 WALKERS, STEPS = 16, 3
@@ -32,6 +31,8 @@ RANDOM_RECIPES = 16
 PATIENCE = 10
 """A proposer that has lost this many turns in a row gets the next, in case the surrogate underrates it."""
 WARP = 4.0
+WORKERS_PER_OFFER = 24
+"""One auction fills a trial for every so many workers. Beside all those in flight, the results it misses are few."""
 _THREAD_POOLS = ThreadpoolController()
 
 
@@ -44,6 +45,9 @@ class Offer:
 
 
 def propose(situation: Situation) -> Proposal | None:
+    while situation.spare:
+        if (offer := situation.spare.pop()).design.id not in situation.history.candidates:
+            return _proposal(situation, offer)
     with _THREAD_POOLS.limit(limits=1):  # idle BLAS threads spin, on cores that timed trials need
         return _auction(situation)
 
@@ -53,24 +57,26 @@ def _auction(situation: Situation) -> Proposal | None:
     if history.leader() is None and not history.ranked(alike=False):
         return tune(situation)
     surrogate, leaders = _learn(situation)
-    best: dict[str, tuple[float, Offer]] = {}
     for effort in (1, 8):  # a small space may be nearly used up
-        for promise, offer in (*_recipes(situation, surrogate, leaders), *_walk(situation, surrogate, leaders, effort)):
-            if offer.design.id not in history.candidates and promise > best.get(offer.proposer, (-math.inf,))[0]:
-                best[offer.proposer] = promise, offer
-        if best:
+        made = (*_recipes(situation, surrogate, leaders), *_walk(situation, surrogate, leaders, effort))
+        if offers := [(promise, offer) for promise, offer in made if offer.design.id not in history.candidates]:
             break
     else:
         return tune(situation)
     waited = situation.saved.get("waited", {})
     # The surrogate is slow to believe that something never matters, so a run of misses divides what it expects.
-    bids = {name: promise - math.log1p(_misses(history, name)) for name, (promise, _) in best.items()}
-    winner = max(bids, key=lambda name: (waited.get(name, 0) >= PATIENCE, bids[name]))
-    situation.news["waited"] = {name: 0 if name == winner else waited.get(name, 0) + 1 for name in ("mcmc", "optuna")}
-    offer = best[winner][1]
+    doubts = {name: math.log1p(_misses(history, name)) for name in ("mcmc", "optuna")}
+    ranked = [offer for _, offer in sorted(offers, key=lambda own: doubts[own[1].proposer] - own[0])]
+    winner = max(ranked, key=lambda offer: waited.get(offer.proposer, 0) >= PATIENCE)
+    situation.news["waited"] = {name: 0 if name == winner.proposer else waited.get(name, 0) + 1 for name in doubts}
+    situation.spare.extend(reversed(ranked[1 : situation.workers // WORKERS_PER_OFFER]))
+    return _proposal(situation, winner)
+
+
+def _proposal(situation: Situation, offer: Offer) -> Proposal:
     edits = [move.describe() for move in offer.moves if move.source.setting != move.target.setting]
     edits += [recipe_edit(offer.parent, offer.design)]
-    return proposal_of(situation, offer.design, winner, offer.parent, "; ".join(filter(None, edits)))
+    return proposal_of(situation, offer.design, offer.proposer, offer.parent, "; ".join(filter(None, edits)))
 
 
 def _misses(history: History, proposer: str) -> int:
@@ -109,8 +115,7 @@ def _learn(situation: Situation) -> tuple[Surrogate, list[Candidate]]:
 
 
 def _results(history: History) -> Iterator[tuple[Candidate, list[Trial]]]:
-    kept = [*history.ranked()[:BEST_KEPT], *list(history.candidates.values())[-LATEST_KEPT:]]
-    kept += history.ranked(alike=False)[: LATEST_KEPT // 2]
+    kept = history.landmarks(BEST_KEPT, LATEST_KEPT) + history.ranked(alike=False, top=LATEST_KEPT // 2)
     for candidate in {candidate.id: candidate for candidate in kept}.values():
         for trials in (history.alike(candidate.id), history.unlike(candidate.id) if history.machine else []):
             if trials:

@@ -113,7 +113,7 @@ def _challenger(history: History, champion: Candidate, margin: float) -> Candida
     else:
         return None
     met = {champion.id} | {verdict.challenger for verdict in history.verdicts if verdict.champion == champion.id}
-    best = next((candidate for candidate in history.ranked() if candidate.id not in met), None)
+    best = next((candidate for candidate in history.ranked(top=len(met) + 1) if candidate.id not in met), None)
     if best is None or any(trial.at_fault for trial in history.alike(best.id)):
         return None
     return best if _mean(history, best) < level - margin * _noise(history) else None

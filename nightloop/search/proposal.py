@@ -31,6 +31,9 @@ class Situation:
     """How many trials the search is expected to have at its end."""
     news: dict[str, Any] = field(default_factory=dict)
     """JSON that proposers want stored, in the same transaction as the trial if there is one."""
+    workers: int = 1
+    spare: list[Any] = field(default_factory=list)
+    """With many workers, what a proposer keeps in hand for its next turns. A kill may lose it."""
 
     def within_space(self, wanted: Params) -> dict[str, Value]:
         return within(self.config.space, wanted, self.config.usual_params)

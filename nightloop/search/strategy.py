@@ -53,7 +53,7 @@ def _start(situation: Situation) -> Proposal | None:
 
 
 def _carry_over(history: History) -> Proposal | None:
-    if leaders := history.ranked(alike=False)[:CARRIED_OVER]:
+    if leaders := history.ranked(alike=False, top=CARRIED_OVER):
         for candidate in (history.champion(), *leaders):
             if candidate and not history.alike(candidate.id):
                 return Proposal(candidate, "moved")

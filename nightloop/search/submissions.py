@@ -4,11 +4,10 @@ import math
 from dataclasses import replace
 from statistics import fmean, stdev
 
-from scipy.special import stdtrit
-
 from nightloop.runs.history import History
 from nightloop.runs.leaderboard import FRESH_SEEDS
 from nightloop.runs.records import Candidate, Ruling, State, Trial, Verdict
+from nightloop.runs.student import critical_value
 from nightloop.search.confirm import RECENT, challenge, next_of_pair
 from nightloop.search.proposal import Proposal, Situation, unused_name
 
@@ -64,7 +63,7 @@ def _grounds(history: History, own: list[Trial], champion: str | None) -> tuple[
         return Ruling.WORSE if behind else Ruling.TIE, f"{reason}, and the objective is declared deterministic"
     if len(theirs) < FRESH_SEEDS:
         return None
-    reach = float(stdtrit(len(theirs) - 1, 0.975)) * stdev(theirs) * math.sqrt(1 / len(losses) + 1 / len(theirs))
+    reach = critical_value(len(theirs) - 1) * stdev(theirs) * math.sqrt(1 / len(losses) + 1 / len(theirs))
     reason += f" on {len(losses)} seed{'s' * (len(losses) > 1)}, where the champion's noise explains {reach:.2g}"
     if behind > reach:
         return Ruling.WORSE, reason

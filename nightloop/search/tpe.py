@@ -20,6 +20,7 @@ from nightloop.search.proposal import Proposal, Situation, best_of_each_setting,
 RANDOM_TRIALS = 5
 TPE_DRAWS, RANDOM_DRAWS = 2, 200
 LEADING_SETTINGS = 32
+BEST_KEPT, LATEST_KEPT = 128, 384
 
 
 def tune(situation: Situation) -> Proposal | None:
@@ -92,7 +93,7 @@ def recipe_effects(history: History) -> list[tuple[Params, float | None]]:
     """
     levels: dict[str, float] = {}
     effects: dict[str, float | None] = {}
-    for candidate in history.candidates.values():
+    for candidate in sorted(history.landmarks(BEST_KEPT, LATEST_KEPT), key=lambda own: history.trials_of(own.id)[0].id):
         recipe, trials = json.dumps(candidate.params, sort_keys=True), history.alike(candidate.id)
         known = effects.get(recipe)
         if candidate.id in history.fouls:

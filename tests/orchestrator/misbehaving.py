@@ -6,8 +6,8 @@ import sys
 import time
 from types import SimpleNamespace
 
-from nightloop.orchestrator.cluster import local_ray
 from nightloop.orchestrator.machine import Seat
+from nightloop.orchestrator.private_ray import local_ray
 from nightloop.runs.records import State
 from nightloop.training.job import Outcome, Progress, TrialBudget
 

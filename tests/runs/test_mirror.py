@@ -2,18 +2,20 @@
 
 import json
 import shutil
+from contextlib import closing
 from itertools import count
 
 import pytest
 
 from nightloop.runs.ledger import open_ledger
-from nightloop.runs.mirror import BackgroundMirror, Mirror, describe_fault
+from nightloop.runs.mirror import Mirror, describe_fault
+from nightloop.runs.mirror_process import BackgroundMirror
 from nightloop.runs.records import State
 from nightloop.runs.tracking import load_mlflow
 from nightloop.runs.workspace import Workspace
 from nightloop.training.job import Outcome
 from tests.fake_search import landscape, search
-from tests.support import history_of, make_workspace, mlflow_runs
+from tests.support import history_of, make_workspace, mlflow_runs, until
 
 
 def mirror(folder):
@@ -103,10 +105,24 @@ def test_deletions_in_the_ui(folder):
 
 def test_a_damaged_store_is_reported_and_left_alone(folder):
     (folder / "runs/mlflow.db").write_bytes(b"scribble" * 999)
-    background = BackgroundMirror(Workspace(folder))
-    background.close(patience=60)
-    assert "not a database" in background.fault
+    with closing(BackgroundMirror(Workspace(folder))) as background:
+        assert "not a database" in background.catch_up(patience=60)
     assert (folder / "runs/mlflow.db").read_bytes() == b"scribble" * 999
+
+
+def test_a_store_that_is_deleted_under_the_mirror_and_a_kill_while_it_is_made_again(folder):
+    store = folder / "runs/mlflow.db"
+    search(folder, 4)
+    with closing(BackgroundMirror(Workspace(folder))) as background:
+        first = background._start()
+        until(lambda: len(list(folder.glob("runs/test/artifacts/*"))) == 4)
+        store.unlink()
+        until(lambda: first.poll() is not None)
+        second = background._start()
+        until(store.exists)
+        second.kill()
+        assert background.catch_up(patience=120) is None
+    assert_mirrored(shutil.copytree(folder, folder.with_name("for a client that has not seen the first store")))
 
 
 def test_a_fault_never_shows_a_password():

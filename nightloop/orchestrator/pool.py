@@ -1,0 +1,49 @@
+"""A search's workers: on a private Ray here, or on a cluster."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from nightloop.orchestrator.actor import CommandActor, TrialActor
+from nightloop.orchestrator.machine import take_seats
+from nightloop.orchestrator.private_ray import Services, local_ray
+from nightloop.runs.config import LmTask
+from nightloop.runs.workspace import Workspace
+
+if TYPE_CHECKING:
+    from nightloop.orchestrator.workers import Worker
+
+
+class Pool(Protocol):
+    workers: list["Worker"]
+
+    def tend(self) -> list[str]:
+        """Follow the machines as they come and go. Returns the news, and raises if no trial can ever run."""
+
+
+def open_pool(workspace: Workspace) -> AbstractContextManager[Pool]:
+    actor_type = TrialActor if isinstance(workspace.config.task, LmTask) else CommandActor
+    if workspace.config.workers.address == "local":
+        return _local_pool(workspace, actor_type)
+    from nightloop.orchestrator.cluster import join_cluster
+
+    return join_cluster(workspace, actor_type)
+
+
+@dataclass
+class _LocalPool:
+    workers: list["Worker"]
+    services: Services
+
+    def tend(self) -> list[str]:
+        self.services.require_alive()
+        return []
+
+
+@contextmanager
+def _local_pool(workspace: Workspace, actor_type: type) -> Iterator[Pool]:
+    with take_seats(workspace.config.workers) as seats, local_ray(len(seats), seats[0].thread_limits) as services:
+        from nightloop.orchestrator.workers import Worker  # imports Ray, so only now that it is set up
+
+        yield _LocalPool([Worker(seat, workspace.config.budget.grace, actor_type) for seat in seats], services)

@@ -1,0 +1,66 @@
+"""A second copy of the ledger, and the way back from it."""
+
+import sqlite3
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from nightloop.errors import InputError, NightloopError
+from nightloop.files import replacing
+from nightloop.runs.ledger import DamagedError, Ledger, backup_of, open_ledger
+from nightloop.runs.workspace import Workspace
+
+FIRST_SECONDS, LONGEST_SECONDS = 5, 600
+"""Between two backups. The wait doubles, so that a young search has one too."""
+
+
+class Backups:
+    def __init__(self, path: Path, ledger: Ledger) -> None:
+        self._path, self._ledger, self._taken, self._wait = backup_of(path), ledger, time.monotonic(), FIRST_SECONDS
+
+    def keep_fresh(self) -> None:
+        if time.monotonic() - self._taken > self._wait:
+            self.take()
+
+    def take(self) -> None:
+        """Only a copy that proves sound replaces the last. On a full disk the last one stays."""
+        self._taken, self._wait = time.monotonic(), min(2 * self._wait, LONGEST_SECONDS)
+        for leftover in self._path.parent.glob(f".{self._path.name}.*"):  # of a kill
+            leftover.unlink()
+        with suppress(OSError, sqlite3.OperationalError), replacing(self._path) as draft:
+            self._ledger.copy_to(draft)
+            try:
+                with open_ledger(draft) as copy:
+                    copy.check()
+            except DamagedError as error:
+                raise sqlite3.DatabaseError(error.__cause__) from None
+
+
+@dataclass(frozen=True)
+class Restored:
+    trials: int
+    seconds_old: float
+    set_aside: Path
+
+
+def restore(workspace: Workspace) -> Restored:
+    """Nothing is deleted: the damaged files, and the output of trials that the backup lacks, go to a new folder."""
+    path, backup = workspace.ledger, backup_of(workspace.ledger)
+    with workspace.engine_lock():
+        with suppress(DamagedError), open_ledger(path) as ledger:
+            ledger.check()
+            for number, _ in ledger.finished():
+                ledger.finished_trial(number)
+            raise InputError(f"The ledger is sound, with {len(ledger.history().trials)} trials. Nothing was changed.")
+        if not backup.exists():
+            raise NightloopError(f"There is no backup {backup}. Nothing was changed.")
+        with open_ledger(backup) as copy, replacing(path) as draft:
+            copy.check()
+            copy.copy_to(draft)
+            kept = {str(number) for number, _ in copy.finished()}
+            outputs = [own for own in workspace.search.glob("trials/*") if own.stem.partition("-")[0] not in kept]
+            (aside := workspace.search / time.strftime("damaged-%Y%m%d-%H%M%S")).mkdir()
+            for file in [*outputs, *workspace.search.glob(f"{path.name}*")]:
+                file.rename(aside / file.name)
+    return Restored(len(kept), time.time() - backup.stat().st_mtime, aside)

@@ -1,0 +1,121 @@
+"""The mirror in a process of low priority: MLflow must never hold up the engine, or slow a timed trial."""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+
+import psutil
+
+from nightloop.runs.ledger import open_ledger
+from nightloop.runs.mirror import Mirror, describe_fault, mirror_lock
+from nightloop.runs.workspace import Workspace
+
+LOOK_SECONDS, RETRY_SECONDS = 2, 15
+GENTLE = getattr(psutil, "IDLE_PRIORITY_CLASS", 15)
+"""Beside a busy worker it gets 3% of a core."""
+STORE_REPLACED = 75
+"""MLflow keeps its connections for as long as it is loaded, so only a new process can open a new file."""
+
+
+class BackgroundMirror:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace, self._began = workspace, -float(RETRY_SECONDS)
+        self._process: psutil.Popen | None = None
+
+    def keep_running(self) -> None:
+        if not self._is_running() and time.monotonic() - self._began > RETRY_SECONDS:
+            with suppress(psutil.Error, OSError):
+                self._start().nice(GENTLE)
+
+    def catch_up(self, patience: float) -> str | None:
+        """One last pass. Returns why MLflow is behind, if it is: a later mirror will then finish."""
+        deadline, gentle = time.monotonic() + patience, self._is_running()
+        for _ in range(2):
+            process = self._process if self._process and self._is_running() else self._start()
+            with suppress(OSError):
+                os.write(process.stdin.fileno(), b"finish")
+            if self._ends(process, deadline, unless_starved=gentle) and process.returncode == 0:
+                return process.stdout.read().decode(errors="replace").strip() or None
+            self.close()
+            if time.monotonic() > deadline:
+                return f"it did not catch up within {patience} s"
+            gentle = False
+        return f"its mirror ended with status {process.returncode}"
+
+    def close(self) -> None:
+        """Leaves no run half logged, if it can help it."""
+        if process := self._process:
+            with suppress(OSError):
+                process.stdin.close()
+            if not self._ends(process, time.monotonic() + 1):
+                process.kill()
+                process.wait()
+            process.stdout.close()
+        self._process = None
+
+    def _is_running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    def _start(self) -> psutil.Popen:
+        self.close()
+        self._began, command, pipe = time.monotonic(), [sys.executable, "-P", "-m", __name__], subprocess.PIPE
+        self._process = psutil.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, process_group=0)
+        self._process.stdin.write(pickle.dumps(self._workspace).hex().encode() + b"\n")
+        self._process.stdin.flush()
+        return self._process
+
+    def _ends(self, process: psutil.Popen, deadline: float, unless_starved: bool = False) -> bool:
+        """A priority cannot be raised again, so on a busy machine the last pass takes a new process."""
+        with suppress(psutil.Error):
+            began, used = time.monotonic(), sum(process.cpu_times()[:2])
+            while process.poll() is None and time.monotonic() < deadline:
+                waiting = time.monotonic() - began > 1 + 2 * (sum(process.cpu_times()[:2]) - used)
+                if unless_starved and waiting and process.status() == psutil.STATUS_RUNNING:
+                    break
+                time.sleep(0.02)
+        return process.poll() is not None
+
+
+def _serve(workspace: Workspace) -> int:
+    finishing, logging = threading.Event(), threading.Lock()
+
+    def listen() -> None:
+        while os.read(0, 16):
+            finishing.set()
+        logging.acquire(timeout=2)  # the engine has gone, or has stopped waiting
+        os._exit(1)
+
+    threading.Thread(target=listen, daemon=True).start()
+    mirror, store = None, None
+    with mirror_lock(workspace), open_ledger(workspace.ledger) as ledger:
+        while True:
+            last_pass, fault = finishing.is_set(), None
+            try:
+                if store in (None, _identity(workspace)):
+                    mirror = mirror or Mirror(workspace, ledger)
+                    store = store or _identity(workspace)
+                    mirror.catch_up(logging)
+            except Exception as error:
+                # A request that failed may still have arrived, so the next pass asks what is there.
+                mirror, fault, store = None, describe_fault(error), store or _identity(workspace)
+            if store != _identity(workspace):
+                return STORE_REPLACED
+            if last_pass:
+                os.write(1, (fault or "").encode(errors="replace"))
+                return 0
+            finishing.wait(RETRY_SECONDS if fault else LOOK_SECONDS)
+
+
+def _identity(workspace: Workspace) -> int | None:
+    with suppress(OSError):
+        return None if workspace.config.tracking_uri else workspace.mlflow.stat().st_ino
+    return None
+
+
+if __name__ == "__main__":
+    with open(0, "rb", buffering=0, closefd=False) as engine:  # unbuffered, so that it leaves the words that follow
+        os._exit(_serve(pickle.loads(bytes.fromhex(engine.readline().decode()))))
