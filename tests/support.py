@@ -17,6 +17,7 @@ import psutil
 import pytest
 import yaml
 
+from benchmarks.faults.namespaces import ISOLATED
 from nightloop.connectome.graph import write_graph
 from nightloop.connectome.synthetic import synthetic
 from nightloop.runs.ledger import open_ledger
@@ -205,3 +206,9 @@ def mlflow_runs(folder, uri=None):
     client = load_mlflow()(uri or tracking_uri(Workspace(folder)))
     runs = client.search_runs([client.get_experiment_by_name("test").experiment_id])
     return client, sorted(runs, key=lambda run: int(run.data.tags["trial"]))
+
+
+def namespaces():
+    if not (program("unshare") and program("ip")) or subprocess.run([*ISOLATED, "true"]).returncode:
+        pytest.skip("this machine allows no namespaces")
+    return ISOLATED

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nightloop.cli.output import AsJson, compact, format_scores, print_json, print_table, say
+from nightloop.cli.output import AsJson, format_scores, print_json, print_table, say
 from nightloop.cli.search import seconds_in
 from nightloop.errors import InputError, NightloopError
 from nightloop.runs.leaderboard import snapshot
+from nightloop.runs.units import compact
 from nightloop.runs.wording import figure
 from nightloop.runs.workspace import open_workspace
 

@@ -11,11 +11,11 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from nightloop.cli.output import compact, console, progress_console, table
+from nightloop.cli.output import console, progress_console, table
 from nightloop.orchestrator.engine import Engine
 from nightloop.runs.leaderboard import row
 from nightloop.runs.records import Ruling, Trial
-from nightloop.runs.units import format_duration
+from nightloop.runs.units import compact, format_duration
 from nightloop.runs.wording import figure, trial_note, trial_result, verdict_line
 
 if TYPE_CHECKING:

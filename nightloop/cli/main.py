@@ -17,6 +17,7 @@ from nightloop.cli import (
     doctor,
     evaluate,
     loop,
+    morning,
     reports,
     search,
     settings,
@@ -44,7 +45,7 @@ def options(
 
 
 for group in (
-    *(search, loop, status, compare, reports, candidates, agent, ui, settings, data, connectome),
+    *(search, loop, status, compare, reports, morning, candidates, agent, ui, settings, data, connectome),
     *(train, evaluate, talk, teacher, doctor),
 ):
     app.add_typer(group.commands)

@@ -87,10 +87,3 @@ def print_facts(facts: dict[str, object]) -> None:
 
 def format_scores(scores: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {score:.4f}" for name, score in scores.items())
-
-
-def compact(number: float) -> str:
-    for scale, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if number >= 0.9995 * scale:
-            return f"{number / scale:.3g}{suffix}"
-    return f"{number:.0f}"

@@ -1,15 +1,19 @@
 """Looking at a search, running or not."""
 
+import sys
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from nightloop.cli.output import AsJson, compact, format_scores, print_json, print_table, say
+from nightloop.cli import spreadsheet
+from nightloop.cli.output import AsJson, format_scores, print_json, print_table, say
+from nightloop.errors import InputError
 from nightloop.runs import leaderboard as ranking
 from nightloop.runs.history import History
 from nightloop.runs.leaderboard import Row, Snapshot, Standing, snapshot
 from nightloop.runs.records import Trial
+from nightloop.runs.units import compact
 from nightloop.runs.wording import figure, trial_json, trial_note, trial_result, verdict_json, verdict_line
 from nightloop.runs.workspace import open_workspace
 
@@ -22,11 +26,16 @@ def leaderboard(
     context: typer.Context,
     top: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only the best N (a table has 20).")] = None,
     as_json: AsJson = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print every row, for a spreadsheet.")] = False,
 ) -> None:
     """The champion, then the other candidates by their mean score."""
-    search = snapshot(open_workspace(context.obj), top or (None if as_json else TOP))
+    if as_json and as_csv:
+        raise InputError("Give --json or --csv, not both.")
+    search = snapshot(open_workspace(context.obj), top or (None if as_json or as_csv else TOP))
     if as_json:
         print_json([asdict(row) for row in ranking.leaderboard(search.history, top)])
+    elif as_csv:
+        sys.stdout.buffer.write(spreadsheet.as_csv(ranking.leaderboard(search.history, top)).encode(errors="replace"))
     else:
         print_leaderboard(search, top or TOP)
 

@@ -115,6 +115,7 @@ def _suggest_next_steps(trials_at_limit: int | None, command: bool) -> None:
     say("\nWhat to try next:", style="bold")
     print_facts(
         {
+            f"  {program} report": "one page with all that it found",
             f"  {program} show champion": f"its {'parameters' if command else 'setting'}, and the edits behind it",
             f"  {program} ui": "every trial's curve, in MLflow",
             f"  {program} run --for 8h{more_trials}": "carry on overnight",

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from nightloop.cli.output import AsJson, compact, print_facts, print_json, print_table, say
+from nightloop.cli.output import AsJson, print_facts, print_json, print_table, say
 from nightloop.connectome.about import SUFFIX, read_about
 from nightloop.errors import InputError
 from nightloop.models import export as exporter
@@ -22,6 +22,7 @@ from nightloop.models.parse import parse
 from nightloop.models.schema import json_schema
 from nightloop.models.setting import Setting
 from nightloop.runs.leaderboard import snapshot
+from nightloop.runs.units import compact
 from nightloop.runs.workspace import Workspace, find_root
 
 commands, setting_commands = typer.Typer(), typer.Typer(no_args_is_help=True)

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from nightloop.cli.output import AsJson, compact, complain, print_json, printable, say, validated, working
+from nightloop.cli.output import AsJson, complain, print_json, printable, say, validated, working
 from nightloop.cli.search import seconds_in
 from nightloop.errors import InputError
 from nightloop.runs.recipe import Recipe
-from nightloop.runs.units import format_duration
+from nightloop.runs.units import compact, format_duration
 from nightloop.runs.workspace import open_workspace
 
 if TYPE_CHECKING:

@@ -58,14 +58,16 @@ def _checksum(source: str) -> str:
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
 
 
-def format_json(value: object, indent: int = 0, used: int = 0) -> str:
+def format_json(value: object, indent: int = 0, used: int = 0, width: int = WIDTH) -> str:
     """JSON that breaks lines only where it has to."""
     flat = json.dumps(value)
-    if indent + used + len(flat) < WIDTH or not isinstance(value, dict | list):
+    if indent + used + len(flat) < width or not isinstance(value, dict | list):
         return flat
     if isinstance(value, list):
-        return _block("[", [format_json(entry, indent + 2) for entry in value], "]", indent, step=2, comma=False)
-    entries = [f'"{key}": {format_json(entry, indent + 2, len(key) + 4)}' for key, entry in value.items()]
+        return _block(
+            "[", [format_json(entry, indent + 2, 0, width) for entry in value], "]", indent, step=2, comma=False
+        )
+    entries = [f'"{key}": {format_json(entry, indent + 2, len(key) + 4, width)}' for key, entry in value.items()]
     return _block("{", entries, "}", indent, step=2, comma=False)
 
 

@@ -20,6 +20,7 @@ from nightloop.training.command.job import CommandJob
 from nightloop.training.command.parcels import Parcel
 from nightloop.training.job import Outcome
 
+ray._private.worker._worker_logs_enabled = False  # or it reports deaths on standard output, in the midst of --json
 START_ATTEMPTS = 3
 PAUSE_SECONDS = 2
 

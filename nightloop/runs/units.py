@@ -47,3 +47,10 @@ def format_duration(seconds: float) -> str:
     hours, minutes = divmod(minutes, 60)
     parts = {"h": hours, "m": minutes, "s": 0 if hours else rest}
     return "".join(f"{count}{unit}" for unit, count in parts.items() if count)
+
+
+def compact(number: float) -> str:
+    for scale, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if number >= 0.9995 * scale:
+            return f"{number / scale:.3g}{suffix}"
+    return f"{number:.0f}"

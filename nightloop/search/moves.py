@@ -100,6 +100,15 @@ class Moves:
         held = [(site.name, site.held) for site in _sites_of(design.setting, self.domains)] + [*design.params.items()]
         return all(value in self.domains.values.get(name, [value]) for name, value in held)
 
+    def changed(self, one: Design, other: Design) -> set[str]:
+        """The names that both have, with other values."""
+        before, after = (
+            {name: {repr(site.held) for site in sites} for name, sites in self._sites(design.setting).items()}
+            | {name: {repr(value)} for name, value in design.params.items()}
+            for design in (one, other)
+        )
+        return {name for name in before.keys() & after.keys() if before[name] != after[name]}
+
     def names(self, design: Design, mode: str | None) -> Among:
         """What a step in this mode may edit, with weights."""
         return self._names(design.setting, tuple(name for name in self._parameters if name in design.params), mode)

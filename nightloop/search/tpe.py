@@ -17,6 +17,7 @@ from nightloop.runs.space import Choices, Range, Space
 from nightloop.search.moves import Design
 from nightloop.search.proposal import Proposal, Situation, best_of_each_setting, proposal_of, recipe_edit
 
+optuna.logging.set_verbosity(optuna.logging.ERROR)  # it warns that a conditional parameter is sampled alone
 RANDOM_TRIALS = 5
 TPE_DRAWS, RANDOM_DRAWS = 2, 200
 LEADING_SETTINGS = 32
@@ -47,12 +48,11 @@ def suggestions(situation: Situation, random_draws: int) -> Iterator[Params]:
     """TPE's favourites. They may be known already, or all alike, so random draws follow."""
     space, rng = situation.config.space, situation.rng("optuna", len(situation.history.trials))
     distributions = {name: _distribution(dimension) for name, dimension in space.items()}
-    optuna.logging.set_verbosity(optuna.logging.ERROR)  # it warns that a conditional parameter is sampled alone
     tpe = optuna.samplers.TPESampler(
         seed=rng.getrandbits(32), n_startup_trials=RANDOM_TRIALS, multivariate=True, constant_liar=True
     )
     study = optuna.create_study(direction="minimize", sampler=tpe)
-    study.add_trials(_observations(situation.history, space, distributions))
+    study.add_trials(observations(situation.history, space))
     for _ in range(TPE_DRAWS):
         drawn = study.ask(distributions).params.items()
         yield situation.within_space({name: _value(number, space[name]) for name, number in drawn})
@@ -73,7 +73,8 @@ def _distribution(dimension: Range | Choices) -> BaseDistribution:
     return FloatDistribution(dimension.low, dimension.high, dimension.log)
 
 
-def _observations(history: History, space: Space, distributions: dict[str, BaseDistribution]) -> Iterator[FrozenTrial]:
+def observations(history: History, space: Space) -> Iterator[FrozenTrial]:
+    distributions = {name: _distribution(dimension) for name, dimension in space.items()}
     for params, effect in recipe_effects(history):
         own = {name: space[name] for name in space if name in params}
         if all(dimension.nearest(params[name]) == params[name] for name, dimension in own.items()):

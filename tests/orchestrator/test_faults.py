@@ -57,6 +57,7 @@ def test_candidates_that_hang_crash_or_are_too_large_fail_alone(tmp_path):
         until(lambda: not frozen.is_running())
         until(lambda: busy_worker(engine)).kill()
         assert engine.wait(120) == 0
+        assert "raylet" not in engine.stdout.read()
 
     hung, retried, large, fine = report(tmp_path, "trials")
     assert (hung["state"], hung["score"], hung["reason"][:9]) == ("failed", None, "timed out")

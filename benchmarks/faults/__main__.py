@@ -1,0 +1,64 @@
+"""A fault campaign against the real background loop, with Ray and MLflow. Linux only.
+
+python -m benchmarks.faults [--faults 200] [--seed 0] [--task command|lm]
+
+It runs in namespaces of its own, with no network, a private process table and a small disk that it can fill. The seed
+fixes the order of the faults and the pauses between them. It ends with status 1 at the first broken promise.
+"""
+
+import argparse
+import os
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from benchmarks.faults.kinds import FAULTS
+from benchmarks.faults.namespaces import ISOLATED
+from benchmarks.faults.victim import Victim
+from benchmarks.timing import print_table
+
+INSIDE = "NIGHTLOOP_CAMPAIGN"
+RECOVERY_CHANCE = 0.4
+"""That the search may get going again before the next fault. Otherwise that strikes while it is recovering."""
+
+
+def campaign(victim: Victim, faults: int, rng: random.Random) -> Counter[str]:
+    struck, deck = Counter[str](), list[str]()
+    victim.require_progress()
+    for number in range(1, faults + 1):
+        deck = deck or rng.sample(list(FAULTS), len(FAULTS))
+        name, pause, hold, recovers = deck.pop(), rng.uniform(0, 1), rng.random(), rng.random() < RECOVERY_CHANCE
+        time.sleep(pause)
+        print(f"{number:>4}  {name}, after {len(victim.finished)} trials", file=sys.stderr, flush=True)
+        FAULTS[name](victim, hold)
+        struck[name] += 1
+        victim.require_nothing_lost()
+        if recovers:
+            victim.require_progress()
+    victim.require_progress()
+    victim.require_a_clean_end()
+    return struck
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--task", choices=("command", "lm"), default="command")
+    options = parser.parse_args()
+    if INSIDE not in os.environ:
+        os.execvpe(ISOLATED[0], [*ISOLATED, sys.executable, *sys.orig_argv[1:]], os.environ | {INSIDE: "1"})
+    with tempfile.TemporaryDirectory() as folder, Victim(Path(folder), options.task) as victim:
+        struck = campaign(victim, options.faults, random.Random(options.seed))
+    print_table(
+        f"{struck.total()} faults on a search of kind {options.task}.", ["Fault", "Times"], sorted(struck.items())
+    )
+    lost = sum(trial.score is None for trial in victim.finished.values())
+    print(f"\nEvery promise held. {len(victim.finished)} trials finished; the machine lost {lost} of them three times.")
+
+
+if __name__ == "__main__":
+    main()

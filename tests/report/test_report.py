@@ -1,0 +1,182 @@
+"""The report in a real browser, and its figures against the ledger."""
+
+import csv
+import io
+import json
+import math
+import random
+import re
+from statistics import fmean
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from nightloop.errors import InputError
+from nightloop.models.anchors import ANCHORS
+from nightloop.models.files import load
+from nightloop.orchestrator import intake
+from nightloop.orchestrator.plan import read_moves
+from nightloop.report import findings
+from nightloop.report.linking import linked
+from nightloop.runs.records import State
+from nightloop.runs.workspace import Workspace
+from nightloop.training.job import Outcome
+from tests.fake_search import landscape, search
+from tests.support import MLP, history_of, make_project, make_workspace, nightloop, program, report, stack
+
+HOSTILE = "=1+1;@x</pre></title><img src=x onerror=alert(1)><script>alert(2)</script> $\\frac{$ {{7*7}} 研究"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"))
+
+
+@pytest.fixture
+def opened(browser):
+    """Whatever a page does beyond showing itself is a failure."""
+    page, misdeeds = browser.new_page(viewport={"width": 1200, "height": 900}), []
+    for event in ("request", "dialog", "pageerror", "console"):
+        page.on(event, lambda own: getattr(own, "url", "").startswith(("file:", "data:")) or misdeeds.append(own))
+
+    def open_page(path):
+        page.goto(path.as_uri())
+        return page
+
+    yield open_page
+    page.close()
+    assert misdeeds == []
+
+
+def bumpy(job):
+    return Outcome(State.FAILED, reason=f"diverged: {HOSTILE}") if job.params["train.lr"] > 0.02 else landscape(job)
+
+
+@pytest.fixture(scope="module")
+def night(tmp_path_factory):
+    """The first promotion is a submission's, whose name and note are hostile."""
+    folder = make_workspace(tmp_path_factory.mktemp("night"), goal=HOSTILE, search={"strategy": "none"})
+    search(folder, formula=bumpy)
+    (path := folder / "<b>=x.json").write_text(json.dumps(stack({"type": "mamba"}, MLP | {"gated": True}, depth=1)))
+    intake.submit(Workspace(folder), str(path), HOSTILE)
+    intake.leave_note(Workspace(folder), HOSTILE)
+    search(folder, formula=bumpy)
+    search(make_workspace(folder, goal=HOSTILE, search={"strategy": "random"}), 60, bumpy)
+    search(make_workspace(folder, goal=HOSTILE), 90, bumpy)
+    return folder
+
+
+def test_the_page_of_a_night(night, opened, cli):
+    cli(night, "report", "--no-test")
+    page, history = opened(night / "runs/test/report.html"), history_of(night)
+    rows = json.loads(cli(night, "leaderboard", "--json"))
+    assert page.locator("#leaderboard td:nth-child(2)").all_inner_texts() == [row["name"] for row in rows[:25]]
+    expect(page.locator(".champion")).to_contain_text(f"{rows[0]['score']:.4f} ±")
+    for place in (".goal", "#progress table", "#lineage", "#failures", "#notes"):
+        expect(page.locator(place)).to_contain_text(HOSTILE)
+    for words in (HOSTILE[:10], "unigram counts", "bigram counts"):
+        expect(page.locator("#progress svg")).to_contain_text(words)
+    assert (page.locator("img, b:text-is('=x')").count(), page.locator("script").count()) == (0, 1)
+    expect(page.locator("#failures tr").nth(1)).to_contain_text(
+        re.compile(f"^diverged{history.counts[State.FAILED]}the")
+    )
+    expect(page.locator("#importance tr").first).to_contain_text("train.lr")
+    expect(page.locator("#lineage .added").filter(has_text='"gated": true')).to_have_count(1)
+    assert page.locator("#costs svg").count() == 2
+
+    page.locator("#json button", has_text="gated").first.click()
+    lit = page.locator("#python .lit")
+    assert sorted("gated=True" in line or "if gated" in line for line in lit.all_inner_texts()) == [True, True]
+    expect(lit.filter(has_text="gated=True")).to_be_in_viewport()
+    page.locator("#json button", has_text="lm_head").click()
+    expect(lit.first).to_contain_text("head = Head(")
+    page.set_viewport_size({"width": 380, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_contributions_add_up_to_the_champions_lead(night):
+    history = history_of(night)
+    first, *_, champion = lineage = history.lineage(history.champion())
+    tallies = findings.by_proposer(history)
+    assert sum(own.gain for own in tallies) == pytest.approx(
+        fmean(history.scores(first.id)) - fmean(history.scores(champion.id))
+    )
+    assert (sum(own.steps for own in tallies), sum(own.candidates for own in tallies)) == (
+        len(lineage) - 1,
+        len(history.candidates),
+    )
+
+
+def test_an_edit_counts_for_the_lock_group_that_it_touched(tmp_path):
+    groups = {"gate": ["mlp.gated"], "width": ["mlp.hidden_dim"]}
+    locks = {"builtin": False, "groups": groups, "entry_weight": 1, "domains": {"*": "fixed", "mlp.*": "free"}}
+    history = search(make_workspace(tmp_path, search={"strategy": "mcmc", "locks": locks}), 30).history
+    tallies = {own.name: own for own in findings.by_lock_group(history, read_moves(Workspace(tmp_path), []))}
+    edits = [one.edit for one in history.candidates.values() if one.proposer == "mcmc"]
+    assert tallies["gate"].candidates == sum("gated" in edit for edit in edits) > 0
+    assert tallies["gate"].gain == pytest.approx(0.2, abs=0.02)
+
+
+@pytest.mark.parametrize("name", ANCHORS)
+def test_every_field_leads_to_its_code(name):
+    pieces, lines = linked(setting := load(ANCHORS[name].path))
+    assert json.loads("".join(piece.text for piece in pieces))["d_model"] == setting.root["d_model"]
+    for piece in filter(lambda piece: piece.field, pieces):
+        key = json.loads(piece.text)
+        assert piece.field.endswith(key)
+        assert piece.lines[0] > lines.index("def build(vocab_size: int) -> nn.Module:")
+        if key in ("d_model", "n_heads", "hidden_dim", "window", "top_k", "act", "chunk"):
+            assert f"{key}=" in lines[piece.lines[0] - 1]
+
+
+def test_an_empty_search_and_a_file_that_is_not_ours(tmp_path, opened, cli):
+    cli(tmp_path, "init")
+    for _ in range(2):
+        cli(tmp_path, "report", "--out", "morning.html")
+    expect(opened(tmp_path / "morning.html").locator("#empty")).to_contain_text("has not begun")
+    assert not (tmp_path / "runs").exists()
+    with pytest.raises(InputError, match="is no earlier report"):
+        cli(tmp_path, "report", "--out", "loop.yaml")
+
+
+def test_a_command_that_maximises_with_conditional_parameters(tmp_path, opened, cli):
+    def accuracy(job):
+        return Outcome(
+            State.DONE, -1e-6 * (math.log(job.params["lr"]) ** 2 + random.Random(job.seed).random()), seconds=2
+        )
+
+    space = {
+        "lr": {"low": 0.01, "high": 10.0, "log": True},
+        "kind": ["-a", "b"],
+        "extra": {"values": [1, 2], "when": {"kind": "b"}},
+    }
+    search(make_project(tmp_path, "", task={"direction": "maximize"}, space=space), 40, accuracy)
+    cli(tmp_path, "report")
+    page = opened(tmp_path / "runs/test/report.html")
+    expect(page.locator("#test")).to_contain_text("its own word")
+    expect(page.locator("#leaderboard")).to_contain_text("Higher is better")
+    expect(page.locator("#importance tr").first).to_contain_text("lr")
+    rows = list(csv.DictReader(io.StringIO(cli(tmp_path, "leaderboard", "--csv"))))
+    assert ({row["params.kind"] for row in rows}, float(rows[0]["score"]) < 0) == ({"'-a", "b"}, True)
+
+
+def test_no_cell_of_the_spreadsheet_is_a_formula(night, cli):
+    text, rows = cli(night, "leaderboard", "--csv"), json.loads(cli(night, "leaderboard", "--json"))
+    read = list(csv.DictReader(io.StringIO(text)))
+    assert [(row["candidate"], float(row["score"])) for row in read] == [
+        (row["candidate"], row["score"]) for row in rows
+    ]
+    assert HOSTILE in {row["edit"].replace("'", "") for row in read}
+    for separator in ",;\t":
+        assert not [
+            cell for row in csv.reader(io.StringIO(text), delimiter=separator) for cell in row if cell[:1] in ("=", "@")
+        ]
+
+
+def test_the_score_on_the_test_split_is_measured_once(night, opened):
+    first = report(night, "report")
+    assert "Training" not in (again := nightloop(night, "report", "--json")).stderr
+    [entry] = report(night, "compare", "champion", "--test", "--seeds", "3")["entries"]
+    assert first["test_score"] == json.loads(again.stdout)["test_score"] == entry["score"]
+    expect(opened(night / "runs/test/report.html").locator("#test")).to_contain_text(f"{entry['score']:.4f} ±")

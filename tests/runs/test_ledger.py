@@ -1,0 +1,142 @@
+"""Damage, backups, and reading only a part."""
+
+import shutil
+import sqlite3
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+
+from nightloop.errors import InputError, NightloopError
+from nightloop.runs.backup import Backups
+from nightloop.runs.leaderboard import leaderboard
+from nightloop.runs.ledger import DamagedError, backup_of, open_ledger
+from nightloop.runs.mirror import Mirror
+from nightloop.runs.records import FOUL, Candidate, Ruling, State, Trial, Verdict
+from nightloop.runs.student import critical_value
+from nightloop.runs.workspace import Workspace
+from tests.fake_search import search, story
+from tests.support import history_of, make_workspace, mlflow_runs
+
+
+def back_up(folder):
+    with open_ledger(path := Workspace(folder).ledger) as ledger:
+        Backups(path, ledger).take()
+
+
+def overwrite(path, offset, content):
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(content)
+
+
+DAMAGES = {
+    "its header": lambda path: overwrite(path, 0, b"scribble" * 9),
+    "a page in the middle": lambda path: overwrite(path, path.stat().st_size // 8192 * 4096, b"\xff" * 4096),
+    "a record": lambda path: overwrite(path, path.read_bytes().rindex(b'{"device"'), b"}"),
+    "cut short": lambda path: path.write_bytes(path.read_bytes()[:10_000]),
+    "emptied": lambda path: path.write_bytes(b""),
+}
+
+
+@pytest.fixture(scope="module")
+def backed_up(tmp_path_factory):
+    search(folder := make_workspace(tmp_path_factory.mktemp("backed-up"), search={"strategy": "random"}), 6)
+    back_up(folder)
+    search(folder, 9)
+    return folder
+
+
+@pytest.fixture
+def folder(backed_up, tmp_path):
+    return shutil.copytree(backed_up, tmp_path / "copy")
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_ledger_is_left_alone_and_restored(folder, cli, damage):
+    path, before = Workspace(folder).ledger, story(history_of(folder))
+    DAMAGES[damage](path)
+    damaged, backup = path.read_bytes(), backup_of(path).read_bytes()
+    with pytest.raises(DamagedError, match="nightloop restore"):
+        cli(folder, "run", "--trials", 12)
+    assert (path.read_bytes(), backup_of(path).read_bytes()) == (damaged, backup)
+    assert "Restored 6 finished trials" in cli(folder, "restore")
+    assert [own.read_bytes() for own in path.parent.glob("damaged-*/ledger.db")] == [damaged]
+    assert story(search(folder, 9).history) == before
+
+
+def test_a_ledger_that_is_damaged_while_open_never_replaces_its_backup(folder):
+    path = Workspace(folder).ledger
+    backup = backup_of(path).read_bytes()
+    DAMAGES["a page in the middle"](path)
+    with pytest.raises(DamagedError):
+        back_up(folder)
+    assert backup_of(path).read_bytes() == backup
+
+
+def test_a_sound_ledger_is_not_restored_and_a_newer_one_not_opened(folder, cli):
+    with pytest.raises(InputError, match="sound, with 9 trials"):
+        cli(folder, "restore")
+    with closing(sqlite3.connect(Workspace(folder).ledger)) as db:
+        db.execute("PRAGMA user_version = 99")
+    for command in ("status", "restore", "run"):
+        with pytest.raises(NightloopError, match="newer nightloop"):
+            cli(folder, command)
+
+
+def test_after_a_restore_mlflow_gets_the_trials_that_have_old_numbers(folder, cli):
+    workspace = Workspace(folder)
+    for step in ("before", "after"):
+        with open_ledger(workspace.ledger) as ledger:
+            Mirror(workspace, ledger).catch_up()
+        if step == "before":
+            workspace.ledger.unlink()
+            cli(folder, "restore")
+            search(folder, 7)
+    assert [int(run.data.tags["trial"]) for run in mlflow_runs(folder)[1]] == [1, 2, 3, 4, 5, 6, 7, 7, 8, 9]
+
+
+RESULTS = st.sampled_from(["done"] * 8 + ["diverged", "lost", "foul", "running", "queued", "elsewhere"])
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(st.integers(0, 30), RESULTS, st.integers(0, 40)), max_size=80),
+    st.booleans(),
+    st.booleans(),
+    st.data(),
+)
+def test_an_excerpt_shows_what_the_whole_history_does(tmp_path_factory, results, maximize, timed, data):
+    with open_ledger(tmp_path_factory.mktemp("excerpt") / "ledger.db", create=True) as ledger:
+        ledger._db.execute("PRAGMA synchronous = OFF")
+        ledger.note({"objective": {"maximize": maximize}, "machine": "here" if timed else None})
+        for number, (name, result, score) in enumerate(results, 1):
+            trial = Trial(number, str(name), number, "random")
+            ledger.enqueue(Candidate(str(name), str(name), "", {}, {}, 0, "random", None, ""), trial, None, {})
+            ending = {
+                "diverged": {"state": State.FAILED, "at_fault": True},
+                "lost": {"state": State.FAILED},
+                "foul": {"state": State.REJECTED, "at_fault": True, "reason": FOUL},
+            }.get(result) or (
+                {"state": State(result)}
+                if result in ("running", "queued")
+                else {"state": State.DONE, "score": score / 8}
+            )
+            ledger.update(
+                replace(trial, **ending, hardware={"device": result if result == "elsewhere" else "here"}), [], {}
+            )
+        for number, (name, *_) in enumerate(
+            data.draw(st.lists(st.sampled_from(results), max_size=3)) if results else [], 1
+        ):
+            ledger.rule(Verdict(number, str(name), None, 0, ruling=data.draw(st.sampled_from(Ruling))))
+        whole, (part, rows) = ledger.history(), ledger.excerpt(top=3)
+    assert leaderboard(part, 3) == leaderboard(whole, 3)
+    assert (+part.counts, rows) == (+whole.counts, len(leaderboard(whole)))
+
+
+@given(st.integers(1, 400), st.floats(0.5, 0.9999))
+def test_students_t_against_scipy(degrees, level):
+    assert critical_value(degrees, level) == pytest.approx(stats.t.ppf((1 + level) / 2, degrees), rel=1e-7)
