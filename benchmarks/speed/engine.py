@@ -58,12 +58,12 @@ def _stretches(folder: Path, trials: int, hardware: dict[str, Any]) -> Iterator[
     workspace, rng = Workspace(folder), random.Random(0)
     workspace.create_storage()
     with open_ledger(workspace.ledger, create=True) as ledger:
-        engine = Engine(search_plan(workspace), open_task(workspace, ledger, lambda text: None), ledger, Limits(trials))
+        engine = Engine(search_plan(workspace), open_task(workspace, ledger, lambda text: None), ledger, Limits())
         pool = [FormulaWorker(hardware) for _ in range(WORKERS)]
 
         def gauges() -> list[float]:
             memory, disk = psutil.Process().memory_info().rss, workspace.ledger.stat().st_size
-            return [len(engine.history.trials) + engine.history.finished, time.monotonic(), memory, disk]
+            return [engine.history.finished, time.monotonic(), memory, disk]
 
         for row in range(1, ROWS + 1):
             before = gauges()
@@ -72,9 +72,14 @@ def _stretches(folder: Path, trials: int, hardware: dict[str, Any]) -> Iterator[
                 for worker in rng.sample(busy, min(PER_TURN, len(busy))):
                     worker.due = True
                 engine.turn(pool)
-            halves, seconds, memory, disk = (now - then for now, then in zip(gauges(), before, strict=True))
-            rate, each = halves / 2 / seconds, (f"{total / halves * 2 / 1e3:.1f}" for total in (memory, disk))
+            done, seconds, *growth = (now - then for now, then in zip(gauges(), before, strict=True))
+            rate, each = done / seconds, (f"{total / done / 1e3:.1f}" for total in growth)
             yield [f"{engine.history.finished:,}", f"{rate:.0f}", f"{rate * TRIAL_SECONDS:,.0f}", *each]
+        engine.limits = Limits(len(engine.history.trials))
+        while not engine.stop_reason():
+            for worker in pool:
+                worker.due = True
+            engine.turn(pool)
         engine.close("the benchmark is over")
 
 

@@ -28,7 +28,8 @@ class TimedActor(TrialActor):
 
 if __name__ == "__main__":
     from nightloop.cli.main import main
-    from nightloop.orchestrator import pool
+    from nightloop.orchestrator import pool, session
 
     pool.TrialActor = TimedActor
+    session.BackgroundMirror.catch_up = lambda self, patience: None  # the race is over by then
     main()

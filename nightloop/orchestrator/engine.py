@@ -55,7 +55,8 @@ class Engine:
         self._hopeless_at = self.history.finished + len(self._queue) + len(plan.starts) + FAILURES_TO_GIVE_UP
         self._judge()  # a kill may have come between a result and its ruling
         # So that no worker is started for a search that is over.
-        self._proposers_dry = not self._queue and plan.propose(self._situation(limits.trials)) is None
+        was_dry = not self._queue and self.facts.get("stopped") == plan.when_dry
+        self._proposers_dry = was_dry and plan.propose(self._situation(limits.trials)) is None
 
     @property
     def elapsed(self) -> float:
@@ -120,7 +121,7 @@ class Engine:
 
     def _wants_one_ready(self, workers: int) -> bool:
         """So that no worker waits for a proposal. One worker on a token budget does wait, and so repeats exactly."""
-        if self._queue or not self.history.counts[State.RUNNING] or (workers == 1 and not self.task.budget.seconds):
+        if self._queue or (workers == 1 and not self.task.budget.seconds):
             return False
         length = self._trial_seconds()
         has_time = 0 < length < SHORT_TRIAL_SECONDS and self.elapsed + 2 * length < self.limits.seconds

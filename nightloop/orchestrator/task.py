@@ -114,7 +114,7 @@ def prepare_task(
 def open_task(workspace: Workspace, ledger: Ledger, report: Report, split: str = "validation") -> ReadyTask:
     """The first run records what its scores depend on, and every later one must agree with that."""
     facts, config = ledger.facts(), workspace.config
-    recorded = require_same_task(workspace, ledger.history(), facts)
+    recorded = require_same_task(workspace, ledger.excerpt(top=1)[0], facts)
     news: dict[str, Any] = {"objective": asdict(config.objective), "fingerprint": recorded | _fingerprint(workspace)}
     news["search_id"] = facts.get("search_id") or uuid.uuid4().hex
     if isinstance(config.task, CommandTask):
@@ -177,11 +177,11 @@ def present_seals(workspace: Workspace, known: Seals) -> dict[str, Seal]:
 def require_same_task(workspace: Workspace, history: History, facts: dict[str, Any]) -> dict[str, Any]:
     """Returns the fingerprint on record, or none while there is nothing to be unlike."""
     task, recorded = workspace.config.task, facts.get("fingerprint", {})
-    if history.candidates or history.submissions:
+    if history.counts.total() or history.submissions:
         was = {"task.kind": "command" if "task.run" in recorded else "lm"} if recorded else {}
         _require_same(workspace, was, {"task.kind": task.kind})
     # A command that has never scored is still being mended.
-    if not (history.counts[State.DONE] if isinstance(task, CommandTask) else history.trials):
+    if not (history.counts[State.DONE] if isinstance(task, CommandTask) else history.counts.total()):
         return {}
     present = _fingerprint(workspace)
     if isinstance(task, CommandTask):  # a new parameter may get its words, which the old candidates leave out

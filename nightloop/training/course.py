@@ -142,13 +142,17 @@ class Course:
         figures |= {"validation_loss": score.loss, "perplexity": score.perplexity, "bits_per_byte": score.bits_per_byte}
         return self._note(tokens, **figures, preview=preview)
 
+    def _optimizer_states(self) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        for number, optimizer in enumerate(self._optimizers):
+            for place, weight in enumerate(own for group in optimizer.param_groups for own in group["params"]):
+                yield f"{number}/{place}/", optimizer.state.setdefault(weight, {})
+
     def _save(self) -> None:
         state = {"random/cpu": torch.get_rng_state()}  # for dropout
         if self._hardware.device.type == "cuda":
             state["random/cuda"] = torch.cuda.get_rng_state()
-        for number, optimizer in enumerate(self._optimizers):
-            for place, own in optimizer.state_dict()["state"].items():
-                state |= {f"{number}/{place}/{name}": tensor for name, tensor in own.items()}
+        for prefix, own in self._optimizer_states():
+            state |= {prefix + name: tensor for name, tensor in own.items()}
         tensors = checkpoint.weights_of(self._model) | {TRAINING + name: tensor for name, tensor in state.items()}
         cursor = {
             "steps": self.cursor.steps,
@@ -159,12 +163,9 @@ class Course:
 
     def _restore(self, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
         checkpoint.put_weights(self._model, tensors, self.folder / LAST)
-        for number, optimizer in enumerate(self._optimizers):
-            state: dict[int, dict[str, Tensor]] = {}
-            for key in (key for key in tensors if key.startswith(f"{TRAINING}{number}/")):
-                place, name = key.split("/")[2:]
-                state.setdefault(int(place), {})[name] = tensors[key]
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+        for prefix, own in self._optimizer_states():
+            for key in (key for key in tensors if key.startswith(TRAINING + prefix)):
+                own[key.rpartition("/")[2]] = tensors[key].to(self._hardware.device, copy=True)
         torch.set_rng_state(tensors[f"{TRAINING}random/cpu"])
         if self._hardware.device.type == "cuda" and f"{TRAINING}random/cuda" in tensors:
             torch.cuda.set_rng_state(tensors[f"{TRAINING}random/cuda"])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nightloop.training.hardware import Hardware
+from nightloop.training.optimizer import Optimizer
 from nightloop.training.replay import Replay
 from nightloop.training.scoring import target_nats
 
@@ -42,7 +43,7 @@ class LocalLearner:
     def __init__(
         self,
         model: nn.Module,
-        optimizers: Sequence[torch.optim.Optimizer],
+        optimizers: Sequence[Optimizer],
         hardware: Hardware,
         vocab_size: int,
         passes: int = 1,

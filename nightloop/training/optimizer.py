@@ -1,96 +1,57 @@
-"""Muon for the hidden matrices, AdamW for everything else."""
+"""Muon for the hidden matrices, AdamW for everything else.
+
+Neither derives from torch's Optimizer, whose first use loads the compiler: a fifth of the time to a first step.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from nightloop.kernels.native import tuned
 from nightloop.models.modules.parts import StackedLinear
 from nightloop.runs.recipe import Recipe
+from nightloop.training.muon import QUICK, THOROUGH, Muon
 
-Rounds = Sequence[tuple[float, float, float]]
-QUICK: Rounds = ((6.9295, -18.4579, 12.9008), (2.6844, -1.932, 0.4213))
-THOROUGH: Rounds = (
-    (8.0188, -21.7378, 15.2753),
-    (3.9143, -2.7178, 0.4891),
-    (3.4964, -2.5216, 0.4827),
-    (2.5334, -1.8139, 0.4094),
-)
-"""Each is the odd quintic nearest to 1 on the range that the last one leaves, with room for bf16's rounding (the method
-of Amsel et al. 2025). QUICK takes [0.04, 1] to within 0.3 of 1, and THOROUGH does so for [0.003, 1]."""
 SMALL_BATCH = 4
-"""Up to here the rounds are much of a step, and what the later ones would bring up is noise."""
+"""Up to here Muon's rounds are much of a step, and more of them buy less than they cost."""
 
 
-def orthogonalise(matrices: Tensor, rounds: Rounds) -> Tensor:
-    """Push the singular values of each wide matrix [N, rows, columns] towards 1 (Newton-Schulz)."""
-    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
-    for number, (a, b, c) in enumerate(rounds):
-        gram = x @ x.mT
-        square = gram @ gram
-        if number == 0:  # this bounds the largest singular value more tightly than the norm of x did
-            stretch = square.norm(dim=(1, 2), keepdim=True).pow(-0.25).clamp(max=x.shape[1] ** 0.5)
-            x, gram, square = x * stretch, gram * stretch**2, square * stretch**4
-        x = torch.baddbmm(x, square.add_(gram, alpha=b / c), x, beta=a, alpha=c)
-    return x
+class Optimizer(Protocol):
+    param_groups: list[dict[str, Any]]
+    state: dict[Tensor, dict[str, Tensor]]
+
+    def step(self) -> None: ...
 
 
-@tuned("muon")
-def muon_step(
-    momentum: Tensor,
-    weights: Sequence[Tensor],
-    rounds: Rounds,
-    beta: float,
-    kept: float,
-    step: float,
-    precision: torch.dtype,
-) -> None:
-    """`momentum` [N, rows, columns] has each matrix of the weights in turn, in its wide form."""
-    gradients = torch.cat([_wide(torch.zeros_like(own) if own.grad is None else own.grad) for own in weights])
-    momentum.lerp_(gradients, 1 - beta)
-    directions = orthogonalise(gradients.lerp_(momentum, beta).to(precision), rounds)
-    for weight, direction in zip(map(_wide, weights), directions.split([len(_wide(w)) for w in weights]), strict=True):
-        (weight if kept == 1 else weight.mul_(kept)).sub_(direction, alpha=step)
+class AdamW:
+    """torch's fused kernel. Each group has its `params`, `lr` and `weight_decay`."""
 
-
-class Muon(torch.optim.Optimizer):
-    """Steps along the orthogonalised Nesterov momentum (Jordan et al. 2024), scaled to AdamW's step size.
-
-    Unlike torch's, it handles all matrices of a shape in one product, and in the hardware's own precision.
-    """
-
-    def __init__(
-        self,
-        matrices: Iterable[Tensor],
-        lr: float,
-        momentum: float,
-        weight_decay: float,
-        precision: torch.dtype,
-        rounds: Rounds,
-    ) -> None:
-        by_shape = defaultdict(list)
-        for matrix in matrices:
-            by_shape[_wide(matrix).shape[-2:]].append(matrix)
-        groups = [{"params": group} for group in by_shape.values()]
-        super().__init__(groups, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
-        self._precision, self._rounds = precision, rounds
+    def __init__(self, groups: list[dict[str, Any]], beta1: float, beta2: float) -> None:
+        self.param_groups = groups
+        self.state: dict[Tensor, dict[str, Tensor]] = {}
+        self._settings: dict[str, Any] = {
+            "beta1": beta1,
+            "beta2": beta2,
+            "eps": 1e-8,
+            "amsgrad": False,
+            "maximize": False,
+        }
 
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
+    def step(self) -> None:
         for group in self.param_groups:
-            weights, rate = group["params"], group["lr"]
-            if not (state := self.state[weights[0]]):
-                state["momentum"] = torch.cat([torch.zeros_like(_wide(weight)) for weight in weights]).contiguous()
-            kept, step = 1 - rate * group["weight_decay"], 0.2 * state["momentum"].shape[2] ** 0.5 * rate
-            muon_step(state["momentum"], weights, self._rounds, group["momentum"], kept, step, self._precision)
-
-
-def _wide(matrix: Tensor) -> Tensor:
-    """A view [N, rows, columns] with rows <= columns."""
-    stacked = matrix.view(-1, *matrix.shape[-2:])
-    return stacked.mT if stacked.shape[1] > stacked.shape[2] else stacked
+            by_type = defaultdict(list)
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                if not (own := self.state.setdefault(weight, {})):
+                    own.update(exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
+                    own["step"] = weight.new_zeros((), dtype=torch.float32)
+                by_type[weight.dtype].append((weight, weight.grad, own["exp_avg"], own["exp_avg_sq"], own["step"]))
+            for rows in by_type.values():
+                weights, gradients, means, squares, steps = map(list, zip(*rows, strict=True))
+                torch._foreach_add_(steps, 1)
+                rates = {"lr": group["lr"], "weight_decay": group["weight_decay"]}
+                torch._fused_adamw_(weights, gradients, means, squares, [], steps, **rates, **self._settings)
 
 
 def _hidden_matrices(model: nn.Module, vocab_size: int) -> dict[int, Tensor]:
@@ -116,7 +77,7 @@ def make_optimizers(
     vocab_size: int,
     beta2: float = 0.99,
     decay_all: bool = False,
-) -> list[torch.optim.Optimizer]:
+) -> list[Optimizer]:
     """Tables, the head and vectors take `embedding_lr` and no decay; hidden matrices take `lr`.
 
     A module's `rates` give some of its vectors their own multiples of that rate and of the weight decay.
@@ -137,10 +98,10 @@ def make_optimizers(
         {"params": weights, "lr": rate * recipe.embedding_lr, "weight_decay": decay * recipe.weight_decay}
         for (rate, decay), weights in others.items()
     ]
-    optimizers: list[torch.optim.Optimizer] = []
+    optimizers: list[Optimizer] = []
     if recipe.optimizer == "muon" and matrices:
         rounds = QUICK if recipe.batch <= SMALL_BATCH else THOROUGH
         optimizers.append(Muon(matrices, recipe.lr, recipe.momentum, recipe.weight_decay, precision, rounds))
     else:
         groups.append({"params": matrices, "lr": recipe.lr, "weight_decay": recipe.weight_decay})
-    return [*optimizers, torch.optim.AdamW(groups, betas=(recipe.momentum, beta2), fused=True)]
+    return [*optimizers, AdamW(groups, recipe.momentum, beta2)]

@@ -18,7 +18,7 @@ from nightloop.models.modules.parts import activation, blend, unit_rms
 from nightloop.models.modules.recurrent import silu_conv
 from nightloop.models.modules.residuals import balance, remix
 from nightloop.models.modules.rope import rotate_halves, rotate_neighbours
-from nightloop.training.optimizer import QUICK, THOROUGH, muon_step
+from nightloop.training.muon import QUICK, THOROUGH, muon_step
 from nightloop.training.scoring import cross_entropy
 
 some = settings(max_examples=25)

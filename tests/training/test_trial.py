@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -18,7 +20,8 @@ from nightloop.training.data.corpus import Protocol
 from nightloop.training.hardware import Hardware
 from nightloop.training.job import Job, TrialBudget
 from nightloop.training.learner import LocalLearner
-from nightloop.training.optimizer import QUICK, THOROUGH, Muon, make_optimizers
+from nightloop.training.muon import QUICK, THOROUGH, Muon
+from nightloop.training.optimizer import AdamW, make_optimizers
 from tests.support import ATTENTION, MLP, graph_file, stack
 
 CPU = Hardware(torch.device("cpu"), torch.float32)
@@ -156,6 +159,32 @@ def test_muons_step_against_the_singular_value_decomposition(monkeypatch, kernel
     for scale in [0, *torch.logspace(-30, 10, 81)]:  # the squares of small ones underflow
         for gradient in (left @ right, left[:, :1] @ right[:1], torch.eye(32, 48)[:, :1] * torch.eye(32, 48)):
             assert torch.linalg.matrix_norm(step_for(scale * gradient), 2) < 1.5
+
+
+def test_adamw_is_torchs():
+    outcomes = []
+    for make in (lambda groups: AdamW(groups, 0.7, 0.99), lambda groups: torch.optim.AdamW(groups, betas=(0.7, 0.99))):
+        torch.manual_seed(0)
+        weights = [torch.randn(5, 7), torch.randn(()), torch.randn(9).double()]
+        own = make(
+            [
+                {"params": weights[:1], "lr": 0.1, "weight_decay": 0.5},
+                {"params": weights[1:], "lr": 0.3, "weight_decay": 0.0},
+            ]
+        )
+        for step in range(6):
+            for place, weight in enumerate(weights):
+                weight.grad = None if step == place else torch.randn_like(weight)
+            own.step()
+        outcomes.append(weights)
+    torch.testing.assert_close(*outcomes)
+
+
+def test_a_trial_never_loads_torchs_compiler():
+    program = "import sys, nightloop.training.probe as p; p.warm_up(p.Hardware.take(1)); print(*sys.modules)"
+    assert {"torch", "torch._dynamo"} & set(
+        subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    ) == {"torch"}
 
 
 def test_each_parameter_has_one_optimizer_and_tables_are_not_orthogonalised():

@@ -1,0 +1,87 @@
+"""Muon: steps along the orthogonalised Nesterov momentum (Jordan et al. 2024), scaled to AdamW's step size."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nightloop.kernels.native import tuned
+
+Rounds = Sequence[tuple[float, float, float]]
+QUICK: Rounds = ((6.9295, -18.4579, 12.9008), (2.6844, -1.932, 0.4213))
+THOROUGH: Rounds = (
+    (8.0188, -21.7378, 15.2753),
+    (3.9143, -2.7178, 0.4891),
+    (3.4964, -2.5216, 0.4827),
+    (2.5334, -1.8139, 0.4094),
+)
+"""Each is the odd quintic nearest to 1 on the range that the last one leaves, with room for bf16's rounding (the method
+of Amsel et al. 2025). QUICK takes [0.04, 1] to within 0.3 of 1, and THOROUGH does so for [0.003, 1]."""
+
+
+def orthogonalise(matrices: Tensor, rounds: Rounds) -> Tensor:
+    """Push the singular values of each wide matrix [N, rows, columns] towards 1 (Newton-Schulz)."""
+    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    for number, (a, b, c) in enumerate(rounds):
+        gram = x @ x.mT
+        square = gram @ gram
+        if number == 0:  # this bounds the largest singular value more tightly than the norm of x did
+            stretch = square.norm(dim=(1, 2), keepdim=True).pow(-0.25).clamp(max=x.shape[1] ** 0.5)
+            x, gram, square = x * stretch, gram * stretch**2, square * stretch**4
+        x = torch.baddbmm(x, square.add_(gram, alpha=b / c), x, beta=a, alpha=c)
+    return x
+
+
+@tuned("muon")
+def muon_step(
+    momentum: Tensor,
+    weights: Sequence[Tensor],
+    rounds: Rounds,
+    beta: float,
+    kept: float,
+    step: float,
+    precision: torch.dtype,
+) -> None:
+    """`momentum` [N, rows, columns] has each matrix of the weights in turn, in its wide form."""
+    gradients = torch.cat([_wide(torch.zeros_like(own) if own.grad is None else own.grad) for own in weights])
+    momentum.lerp_(gradients, 1 - beta)
+    directions = orthogonalise(gradients.lerp_(momentum, beta).to(precision), rounds)
+    for weight, direction in zip(map(_wide, weights), directions.split([len(_wide(w)) for w in weights]), strict=True):
+        (weight if kept == 1 else weight.mul_(kept)).sub_(direction, alpha=step)
+
+
+class Muon:
+    """Unlike torch's, it handles all matrices of a shape at once, and in the hardware's own precision."""
+
+    def __init__(
+        self,
+        matrices: Iterable[Tensor],
+        lr: float,
+        momentum: float,
+        weight_decay: float,
+        precision: torch.dtype,
+        rounds: Rounds,
+    ) -> None:
+        by_shape = defaultdict(list)
+        for matrix in matrices:
+            by_shape[_wide(matrix).shape[-2:]].append(matrix)
+        self.param_groups: list[dict[str, Any]] = [{"params": group, "lr": lr} for group in by_shape.values()]
+        self.state: dict[Tensor, dict[str, Tensor]] = {}
+        self._beta, self._decay, self._precision, self._rounds = momentum, weight_decay, precision, rounds
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for group in self.param_groups:
+            weights, rate = group["params"], group["lr"]
+            if not (state := self.state.setdefault(weights[0], {})):
+                state["momentum"] = torch.cat([torch.zeros_like(_wide(weight)) for weight in weights]).contiguous()
+            kept, step = 1 - rate * self._decay, 0.2 * state["momentum"].shape[2] ** 0.5 * rate
+            muon_step(state["momentum"], weights, self._rounds, self._beta, kept, step, self._precision)
+
+
+def _wide(matrix: Tensor) -> Tensor:
+    """A view [N, rows, columns] with rows <= columns."""
+    stacked = matrix.view(-1, *matrix.shape[-2:])
+    return stacked.mT if stacked.shape[1] > stacked.shape[2] else stacked
