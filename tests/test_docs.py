@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -62,7 +63,15 @@ def test_examples_are_valid(tmp_path):
         load_config(tmp_path / "loop.yaml")
 
 
+def test_the_command_reference_is_the_real_help():
+    assert runpy.run_path(str(REPOSITORY / "docs/commands.py"))["page"]() == page("commands.md")
+
+
 def test_links_lead_somewhere():
     links = [(path, link) for path, text in PAGES.items() for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
     assert links
     assert [link for path, link in links if not (path.parent / link).exists()] == []
+    for path, text in PAGES.items():
+        for link, heading in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", text):
+            headings = re.findall(r"^#+ (.*)", PAGES[(path.parent / link).resolve() if link else path], re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings], path

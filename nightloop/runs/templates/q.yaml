@@ -26,6 +26,7 @@ search:
 
 workers:
   count: auto                # one per GPU, or else one per core
+  # address: 10.0.0.1:6379   # a Ray cluster of your own
 
 # loop:                      # for `nightloop enable`, which searches in the background
 #   agent: claude            # also let a coding agent propose: claude | codex | gemini | cursor | grok
