@@ -11,18 +11,18 @@ from tests.support import NIGHTLOOP, make_workspace, program
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 31))
 LONG_LINE = object()
 CASES = {
-    "loop.yaml": (None, "status", "256 KiB"),
-    "aliases/loop.yaml": (ALIASES, "-C aliases status", "values"),
+    "loop.yaml": (None, "status", "262,144 bytes"),
+    "aliases/loop.yaml": (ALIASES, "-C aliases status", "aliases"),
     "nested/loop.yaml": ("a: " + "[" * 100_000, "-C nested status", "deep"),
-    "sweep.yaml": (None, "-C new init --from ../sweep.yaml", "256 KiB"),
-    "huge.json": (None, "setting check huge.json", "1 MiB"),
+    "sweep.yaml": (None, "-C new init --from ../sweep.yaml", "262,144 bytes"),
+    "huge.json": (None, "setting check huge.json", "1,048,576 bytes"),
     "nested.json": ("[" * 500_000, "setting check nested.json", "deep"),
-    "huge.py": (None, "submit huge.py", "1 MiB"),
+    "huge.py": (None, "submit huge.py", "1,048,576 bytes"),
     "text.jsonl": (LONG_LINE, "data prepare", "characters"),
     "edges.csv": (None, "connectome inspect edges.csv", "edges.csv"),
     "edges.csv.gz": (LONG_LINE, "connectome inspect edges.csv.gz", "edges.csv.gz"),
     "huge.graph": (None, "connectome inspect huge.graph", "huge.graph"),
-    ".claude/settings.json": (None, "hook install claude", "1 MiB"),
+    ".claude/settings.json": (None, "hook install claude", "1,048,576 bytes"),
 }
 
 

@@ -27,7 +27,6 @@ TINY = {"d_model": 16, "forward": [{"layer_loop": {"iteration": 1, "body": [{"ty
 TASKS = {
     "command": {
         "task": {"kind": "command", "run": "python train.py {x}", "metric": "loss", "direction": "minimize"},
-        "budget": {"trial": "30s"},
         "space": {"x": {"low": -1.0, "high": 1.0}},
     },
     "lm": {

@@ -36,7 +36,7 @@ def init(
     """Write a commented loop.yaml."""
     if sweep and (template or "command").lower() != "command":
         raise InputError("A sweep file makes a search of its own. Leave the template out.")
-    text, notes = wandb.convert(context.obj / sweep) if sweep else (None, [])
+    text, notes = wandb.convert((context.obj / sweep).resolve()) if sweep else (None, [])
     path = write_config(context.obj, text.encode()) if text else write_template(context.obj, template or "q")
     say("\n".join([*notes, f"Wrote {path}. Look it over, then start with `nightloop run`."]))
 

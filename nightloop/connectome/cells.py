@@ -1,6 +1,7 @@
 """What the tables of neurons say: transmitters, the mushroom body's cells, and the ports."""
 
 from collections.abc import Callable, Iterator
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow as pa
 from nightloop.connectome.graph import ROLES, Array
 from nightloop.connectome.tables import Table, key_of
 from nightloop.connectome.values import Ids, as_text, is_blank
+from nightloop.errors import InputError
 
 IDS = ("id", "root_id", "pt_root_id", "bodyId", "body", "neuron_id", "neuron", "left_id", "right_id")
 TRANSMITTERS = ("sign", "consensus_nt", "nt", "nt_type", "transmitter", "neurotransmitter", "top_nt", "predicted_nt")
@@ -17,8 +19,10 @@ EDGE_TRANSMITTERS = (*TRANSMITTERS, "Excitatory")
 LABELS = ["class", "cell_class", "subclass", "cell_sub_class", "superclass", "type", "cell_type", "primary_type"]
 LABELS += ["instance", "flywireType", "hemibrainType"]
 SIGNS = {
-    **dict.fromkeys(("acetylcholine", "ach", "1", "+1", "1.0"), 1),
+    **dict.fromkeys(("acetylcholine", "ach", "cholinergic", "excitatory", "1", "+1", "1.0"), 1),
     **dict.fromkeys(("gaba", "glutamate", "glut", "glu", "histamine", "his", "-1", "-1.0"), -1),
+    **dict.fromkeys(("gabaergic", "glutamatergic", "histaminergic", "inhibitory"), -1),
+    **dict.fromkeys(("dopaminergic", "serotonergic", "5-ht", "5ht", "octopaminergic", "modulatory"), 0),
     **dict.fromkeys(("dopamine", "da", "serotonin", "ser", "octopamine", "oct", "tyramine", "tyr", "0", "0.0"), 0),
 }
 _SENSES = ("vnc_sensory", "cb_sensory", "ol_sensory", "sensory_ascending", "sensory_descending")
@@ -39,7 +43,14 @@ def each_label(column: Any, rule: Callable[[str], Any], kind: Any = bool) -> Arr
 
 def signs_of(column: Any) -> Array:
     """NaN where the transmitter is unclear or missing."""
-    return each_label(column, lambda name: SIGNS.get(name, np.nan), np.float16)
+    return each_label(column, _sign_of, np.float16)
+
+
+def _sign_of(label: str) -> float:
+    """A slip of the pen would otherwise turn an inhibitory cell into an excitatory one."""
+    if (name := label.replace("−", "-")) not in SIGNS and (near := get_close_matches(name[:40], SIGNS, 1, cutoff=0.75)):
+        raise InputError(f"{label[:40]!r} is no transmitter. Did you mean {near[0]}? Mend it, or write unknown.")
+    return SIGNS.get(name, np.nan)
 
 
 def role_of(label: str) -> int:

@@ -80,6 +80,8 @@ def _search(
     stop_reason: StopReason,
 ) -> str:
     display.phase("Starting the workers")
+    for chore in chores:  # MLflow can load while Ray waits for its own processes
+        chore()
     with open_pool(workspace) as pool, stop_signals() as stop:  # after Ray has set its own handlers
         from nightloop.orchestrator.workers import wait_for_any  # imports Ray, so only now that it is set up
 

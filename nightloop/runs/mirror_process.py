@@ -15,8 +15,8 @@ from nightloop.runs.mirror import Mirror, describe_fault, mirror_lock
 from nightloop.runs.workspace import Workspace
 
 LOOK_SECONDS, RETRY_SECONDS = 2, 15
-GENTLE = getattr(psutil, "IDLE_PRIORITY_CLASS", 15)
-"""Beside a busy worker it gets 3% of a core."""
+GENTLE = getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", 10)
+"""Beside a busy worker it gets a tenth of a core at most, and after its start it needs far less."""
 STORE_REPLACED = 75
 """MLflow keeps its connections for as long as it is loaded, so only a new process can open a new file."""
 
@@ -29,7 +29,9 @@ class BackgroundMirror:
     def keep_running(self) -> None:
         if not self._is_running() and time.monotonic() - self._began > RETRY_SECONDS:
             with suppress(psutil.Error, OSError):
-                self._start().nice(GENTLE)
+                process = self._start()
+                if self._workspace.config.budget.trial:
+                    process.nice(GENTLE)
 
     def catch_up(self, patience: float) -> str | None:
         """One last pass. Returns why MLflow is behind, if it is: a later mirror will then finish."""

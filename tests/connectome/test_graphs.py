@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nightloop.connectome.build import Options, build_graph
+from nightloop.connectome.cells import signs_of
 from nightloop.connectome.graph import ROLES, merged, read_graph, write_graph
 from nightloop.connectome.shuffle import shuffled
 from nightloop.connectome.synthetic import synthetic
@@ -273,3 +274,11 @@ def test_a_corrupt_graph_is_refused(tmp_path):
     path.write_bytes(whole.replace(b'"format":"1"', b'"format":"2"'))
     with pytest.raises(InputError, match="newer nightloop"):
         read_graph(path)
+
+
+def test_transmitters_as_people_type_them():
+    typed = pa.array(["GABAergic", " Glu ", "−1", "Cholinergic", "5-HT", "unclear", ""])
+    np.testing.assert_array_equal(signs_of(typed), [-1, -1, -1, 1, 0, np.nan, np.nan])
+    for slip in ("GABBA", "glutmate", "inhibtory"):
+        with pytest.raises(InputError, match="Did you mean"):
+            signs_of(pa.array(["ach", slip]))

@@ -97,10 +97,10 @@ def test_show_lists_what_runs_and_the_lock_groups(tmp_path, cli):
 
 @pytest.mark.parametrize("name", ANCHORS)
 def test_flops_against_torchs_count_of_matrix_products(name, monkeypatch):
+    model = build(setting := load(ANCHORS[name].path), graph_for(setting))
     monkeypatch.setenv("NIGHTLOOP_KERNELS", "off")  # torch cannot count inside them
-    setting = load(ANCHORS[name].path)
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        build(setting, graph_for(setting))(torch.randint(1024, (1, 511)))
+        model(torch.randint(1024, (1, 511)))
     # Ours counts useful work: it has the scans, which are no products, and lacks the masked scores.
     assert size(setting, 511).flops == pytest.approx(counter.get_total_flops() / 511, rel=0.25)
 

@@ -36,7 +36,7 @@ def test_the_limit_counts_trials_in_all_and_is_never_passed(tmp_path):
     assert len(search(tmp_path, trials=3, workers=8).history.trials) == 3
     assert search(tmp_path, workers=4, turns=1).history.counts[State.RUNNING] == 4
     history = search(tmp_path, trials=5, workers=8).history
-    assert (history.finished, history.counts[State.QUEUED]) == (5, 2)
+    assert (history.finished, history.counts[State.QUEUED]) == (5, 3)  # two were interrupted, and one was ready
 
 
 def test_only_running_time_is_charged_and_a_trial_that_cannot_fit_is_not_begun(tmp_path, monkeypatch):
@@ -133,7 +133,7 @@ def test_a_newer_or_damaged_ledger_is_refused_and_left_alone(tmp_path):
     with pytest.raises(NightloopError, match="newer nightloop"):
         search(tmp_path)
     path.write_bytes(b"scribble" * 999)
-    with pytest.raises(NightloopError, match="Cannot use the ledger"):
+    with pytest.raises(NightloopError, match="is damaged"):
         search(tmp_path)
     assert path.read_bytes() == b"scribble" * 999
 

@@ -41,7 +41,7 @@ def test_it_reads_as_it_did(folder, cli):
         assert_includes(json.loads(cli(folder, *command.split(), "--json")), told)
     assert "Try a wider MLP." in cli(folder, "brief")
     assert "+def build(size):" in cli(folder, "show", "bigram")
-    assert switches.read(folder).why == "the workspace has been moved or copied"
+    assert (switches.read(folder).why, switches.read(folder).rounds) == ("it was disabled", 3)
 
 
 def test_its_search_and_its_training_carry_on_in_another_place(folder):
