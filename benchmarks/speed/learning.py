@@ -20,7 +20,7 @@ from nightloop.training.job import TrialBudget
 from nightloop.training.scoring import score_batches
 from nightloop.training.trainer import train
 
-PEER_SECONDS, PEER_RATES, OUR_SECONDS, SEEDS = 120, (2e-3, 1e-3, 5e-4), (15, 24, 40), 3
+PEER_SECONDS, PEER_RATES, OUR_SECONDS, SEEDS = 90, (2e-3, 1e-3, 5e-4), (18, 30, 45), 3
 
 
 def peer_trial(task: ReadyLm, hardware: Hardware, changes: dict[str, str], rate: float, seed: int) -> Result:

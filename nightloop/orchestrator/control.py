@@ -23,10 +23,11 @@ from nightloop.runs.workspace import CONFIG_NAME, Workspace, enabled_copy, open_
 REMEMBERED = (
     *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LC_ALL", "TMPDIR", "XDG_CONFIG_HOME", "XDG_CACHE_HOME"),
     *("VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "PYTHONPATH", "LD_LIBRARY_PATH", "HF_HOME"),
+    *("RAY_AUTH_MODE", "NIGHTLOOP_KERNELS"),
     *("CUDA_HOME", "CUDA_VISIBLE_DEVICES", "CODEX_HOME", "CLAUDE_CONFIG_DIR", "GEMINI_CLI_HOME", "GROK_HOME"),
 )
 """For after a reboot. None is a secret."""
-START_SECONDS, STOP_SECONDS = 30, 10
+START_SECONDS, STOP_SECONDS, DOUBT_SECONDS = 30, 10, 2
 
 
 def refuse_an_agent(what: str) -> None:
@@ -47,7 +48,7 @@ def enable(root: Path, attach: Client | None, session: str, with_boot: bool) -> 
 
     refuse_an_agent("`enable`")
     workspace, text = Workspace(root), (root / CONFIG_NAME).read_bytes()
-    loop, was = workspace.config.loop, switches.read(root)
+    loop = workspace.config.loop
     client = client_named(loop.agent) if isinstance(loop.agent, str) else None
     if loop.agent and not _is_program(program := client.program if client else loop.agent[0], root):
         raise workspace.file.error(("loop", "agent"), f"{program} is not on the PATH. Install it, or write null.")
@@ -56,7 +57,7 @@ def enable(root: Path, attach: Client | None, session: str, with_boot: bool) -> 
         require_same_task(workspace, ledger.history(), ledger.facts())
     check_inputs(workspace)
     search_plan(workspace)
-    if workspace.engine_running() and not _process(was.engine_pid, root, "engine"):
+    if _runs_in_the_foreground(workspace):
         raise NightloopError("The search is running in the foreground. Stop it there with Ctrl-C, then enable.")
     for wanted in filter(None, (client, attach)):
         install(wanted, root)
@@ -84,6 +85,15 @@ def enable(root: Path, attach: Client | None, session: str, with_boot: bool) -> 
             switch.boot, switch.boot_note = registered
         remove_boot_service(root)  # if the search has ended already
     return open_workspace(root)
+
+
+def _runs_in_the_foreground(workspace: Workspace) -> bool:
+    """An engine of the loop's own looks the same for a moment while it ends, or takes another's place."""
+    root, deadline = workspace.root, time.monotonic() + DOUBT_SECONDS
+    while workspace.engine_running() and not _process(switches.read(root).engine_pid, root, "engine"):
+        if time.monotonic() > deadline:
+            return True
+    return False
 
 
 def _is_program(name: str, root: Path) -> bool:

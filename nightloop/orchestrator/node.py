@@ -93,7 +93,6 @@ class Node(Host):
         self.lose("the search has stopped")
         self._courier.shutdown(cancel_futures=True)
         self._watcher.join()
-        self._depot = None  # Ray ends it once it has done the kills that we asked for
 
     def _watch(self, resources: dict[str, float], config: Config, on_gpus: bool) -> None:
         try:

@@ -74,7 +74,7 @@ def _label(axes: Axes, number: int, reign: Reign, worded: bool, trials: int) -> 
     axes.annotate(
         f"{number}  {words}".strip(),
         (reign.verdict.trials, reign.score),
-        xytext=(0, 26 + 34 * (-number % 3)) if worded else (0, 10),
+        xytext=(0, 20 + 32 * ((number - 1) % 3)) if worded else (0, 10),
         textcoords="offset points",
         ha=side,
         fontsize=8.5,

@@ -16,6 +16,7 @@ from nightloop.runs.leaderboard import interval
 from nightloop.runs.records import CONFIRMING, Candidate, Trial, Verdict
 from nightloop.runs.space import Space
 from nightloop.search.moves import Moves
+from nightloop.search.proposal import recipe_edit
 from nightloop.search.tpe import observations
 
 MOST_CANDIDATES = 2000
@@ -43,11 +44,18 @@ def reigns(history: History) -> list[Reign]:
         trials = [trial for trial in history.alike(verdict.challenger) if trial.score is not None]
         fresh = [trial for trial in trials if trial.id > verdict.trials]
         lineage = history.lineage(history.candidates[verdict.challenger])
-        edits = "; ".join(step.edit for step in lineage if step.edit and step.id not in inherited)
+        edits = _edits(lineage, inherited, found[-1].champion if found else lineage[0])
         if scores := [trial.score for trial in (fresh if fresh[1:] else trials) if trial.score is not None]:
             found.append(Reign(verdict, lineage[-1], end, fmean(scores), interval(scores), edits))
         inherited = {step.id for step in lineage}
     return found
+
+
+def _edits(lineage: list[Candidate], inherited: set[str], last: Candidate) -> str:
+    """Each edit of the model or the code, and then the parameters once, however often they were tuned on the way."""
+    steps = [(parent, child) for parent, child in pairwise(lineage) if child.id not in inherited]
+    edits = [child.edit.removesuffix(recipe_edit(parent, child.params)).removesuffix("; ") for parent, child in steps]
+    return "; ".join(filter(None, [*edits, recipe_edit(last, lineage[-1].params)]))
 
 
 @dataclass

@@ -75,7 +75,7 @@ def _auction(situation: Situation) -> Proposal | None:
 
 def _proposal(situation: Situation, offer: Offer) -> Proposal:
     edits = [move.describe() for move in offer.moves if move.source.setting != move.target.setting]
-    edits += [recipe_edit(offer.parent, offer.design)]
+    edits += [recipe_edit(offer.parent, offer.design.params)]
     return proposal_of(situation, offer.design, offer.proposer, offer.parent, "; ".join(filter(None, edits)))
 
 

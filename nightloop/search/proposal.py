@@ -104,8 +104,8 @@ def candidate_of(
     )
 
 
-def recipe_edit(parent: Candidate, design: Design) -> str:
-    changed = {name: value for name, value in design.params.items() if (name, value) not in parent.params.items()}
+def recipe_edit(parent: Candidate, params: Params) -> str:
+    changed = {name: value for name, value in params.items() if (name, value) not in parent.params.items()}
     return ", ".join(f"{name.removeprefix('train.')} {value}" for name, value in changed.items())
 
 

@@ -42,4 +42,4 @@ def _if_new(situation: Situation, start: Design, point: Params, proposer: str) -
     design, parent = Design(start.setting, situation.within_space(point)), situation.history.candidates[start.id]
     if design.id in situation.history.candidates:
         return None
-    return proposal_of(situation, design, proposer, parent, recipe_edit(parent, design))
+    return proposal_of(situation, design, proposer, parent, recipe_edit(parent, design.params))

@@ -31,7 +31,7 @@ def tune(situation: Situation) -> Proposal | None:
         for params in recipes:
             if candidate_id(parent.setting_id, params) not in history.candidates:
                 design = Design(situation.moves.design(parent).setting, params)
-                return proposal_of(situation, design, "optuna", parent, recipe_edit(parent, design))
+                return proposal_of(situation, design, "optuna", parent, recipe_edit(parent, design.params))
     return None
 
 
