@@ -20,6 +20,7 @@ $(INSTALLED): pyproject.toml constraints.txt setup.py $(wildcard nightloop/kerne
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("nightloop needs Python 3.11 or later: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -q nightloop
 	touch $@
 
 # The tests' own copies of Codex and Gemini CLI: some 600 MB.

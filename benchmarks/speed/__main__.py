@@ -1,9 +1,10 @@
-"""Every speed target beside its peer, from interleaved repeats in one run. Some 30 minutes on two cores.
+"""Every speed target beside its peer, from interleaved repeats in one run. Some 25 minutes on two cores.
 
 python -m benchmarks.speed [training] [learning] [trial] [engine] [workers] [commands]
 """
 
 import argparse
+import compileall
 import platform
 import tempfile
 from importlib.metadata import version
@@ -24,6 +25,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.parts) - {*ALONE, *ON_A_LONG_SEARCH}:
         parser.error(f"there is no part {min(unknown)}")
+    compileall.compile_dir(Path(__file__).parents[2] / "nightloop", quiet=1)  # as pip has done for the peers
     hardware = Hardware.take(threads=1).describe()
     libraries = ", ".join(f"{name} {version(name)}" for name in ("transformers", "ray", "mlflow", "optuna"))
     print(f"{usable_cores()} cores: {hardware}. Python {platform.python_version()}, {libraries}.")

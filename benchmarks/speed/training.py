@@ -36,7 +36,7 @@ def steps_of(learner: LocalLearner, batch: int, count: int) -> Steps:
 
 def ours(name: str, hardware: Hardware, batch: int, count: int = 1, graph: Path | None = None) -> Steps:
     model = build(load(ANCHORS[name].path), graph).to(hardware.device)
-    optimizers = make_optimizers(model, Recipe(), hardware.precision, VOCABULARY)
+    optimizers = make_optimizers(model, Recipe(batch=batch), hardware.precision, VOCABULARY)
     return steps_of(LocalLearner(model, optimizers, hardware, VOCABULARY), batch, count)
 
 

@@ -19,7 +19,7 @@ from benchmarks.timing import print_table, ratio
 from nightloop.runs.leaderboard import snapshot
 from nightloop.runs.workspace import Workspace
 
-TRIALS, ROUNDS = 16, 3
+TRIALS, ROUNDS = 10, 3
 
 
 def measure(*words: object) -> tuple[float, float]:

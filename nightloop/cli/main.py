@@ -1,3 +1,4 @@
+import gc
 import io
 import os
 import signal
@@ -60,6 +61,7 @@ def main() -> None:
         # A mirror that we stopped waiting for may be inside a C library, and would crash the interpreter's teardown.
         sys.stdout.flush()
         os._exit(code)
+    gc.freeze()  # a last collection would be a tenth of a quick command
     sys.exit(code)
 
 
