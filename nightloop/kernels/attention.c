@@ -58,7 +58,8 @@ static int64_t next_scores(const block *b, int64_t *key) {
     if (!optional) *key = greatest(*key, b->window_start);
     int64_t count = least(KEYS, (optional ? b->optional_end : b->position + b->count) - *key);
     if (count <= 0) return 0;
-    product(b->scores, QUERIES, (strided){b->k + *key * s->width, s->width, 1}, b->q, QUERIES, count, QUERIES, s->width, 0);
+    strided keys = {b->k + *key * s->width, s->width, 1};
+    product(b->scores, QUERIES, keys, b->q, QUERIES, count, QUERIES, s->width, 0);
     int reach = s->window && !optional ? least(s->window, s->keys) : INT32_MAX;
     for (int64_t j = 0; j < count; j++) {
         float *row = b->scores + j * QUERIES, slope = b->slope;
@@ -78,7 +79,8 @@ static int64_t next_scores(const block *b, int64_t *key) {
 }
 
 void attention_forward(float *out, float *log_sums, const float *q, const float *k, const float *v,
-                       const uint8_t *chosen, const float *slopes, const float *sinks, const shape *s, int64_t threads) {
+                       const uint8_t *chosen, const float *slopes, const float *sinks, const shape *s,
+                       int64_t threads) {
     int64_t wide = s->value_width;
     PARALLEL for (int64_t task = 0; task < s->batch * s->heads; task++) {
         block b = open_head(s, k, v, slopes, task);
@@ -101,7 +103,8 @@ void attention_forward(float *out, float *log_sums, const float *q, const float 
                 for (int64_t c = 0; c < wide; c++) {
                     SIMD for (int i = 0; i < QUERIES; i++) read[c * QUERIES + i] *= shrink[i];
                 }
-                product(read, QUERIES, (strided){b.v + key * wide, 1, wide}, b.scores, QUERIES, wide, QUERIES, count, 1);
+                strided values = {b.v + key * wide, 1, wide};
+                product(read, QUERIES, values, b.scores, QUERIES, wide, QUERIES, count, 1);
             }
             for (int64_t c = 0; c < wide; c++) {
                 SIMD for (int i = 0; i < QUERIES; i++) read[c * QUERIES + i] /= sum[i];
@@ -123,8 +126,9 @@ void attention_backward(float *d_q, float *d_k, float *d_v, float *d_slopes, flo
     PARALLEL for (int64_t task = 0; task < s->batch * s->heads; task++) {
         block b = open_head(s, k, v, slopes, task);
         float *sum_k = scratch((s->keys + QUERIES) * (k_down + v_down) + QUERIES * (width + wide + KEYS));
-        float *sum_v = sum_k + s->keys * k_down, *q_rows = sum_v + s->keys * v_down, *d_rows = q_rows + QUERIES * k_down;
-        float *sum_q = d_rows + QUERIES * v_down, *d_read = sum_q + QUERIES * width, *d_scores = d_read + QUERIES * wide;
+        float *sum_v = sum_k + s->keys * k_down, *q_rows = sum_v + s->keys * v_down;
+        float *d_rows = q_rows + QUERIES * k_down, *sum_q = d_rows + QUERIES * v_down;
+        float *d_read = sum_q + QUERIES * width, *d_scores = d_read + QUERIES * wide;
         double d_slope = 0, d_sink = 0;
         for (int64_t query = 0; query < s->queries; query += QUERIES) {
             int64_t row = open_block(&b, q, chosen, task, query);
@@ -140,7 +144,8 @@ void attention_backward(float *d_q, float *d_k, float *d_v, float *d_slopes, flo
                 if (sinks) d_sink -= dot * expf(sinks[task % s->heads] - log_sum[i]);
             }
             for (int64_t key = 0, count; (count = next_scores(&b, &key)); key += count) {
-                product(d_scores, QUERIES, (strided){b.v + key * wide, wide, 1}, d_read, QUERIES, count, QUERIES, wide, 0);
+                strided keys = {b.k + key * width, 1, width}, values = {b.v + key * wide, wide, 1};
+                product(d_scores, QUERIES, values, d_read, QUERIES, count, QUERIES, wide, 0);
                 for (int64_t j = 0; j < count; j++) {
                     float *weights = b.scores + j * QUERIES, *d = d_scores + j * QUERIES, moment = 0;
                     SIMD for (int i = 0; i < QUERIES; i++) {
@@ -152,7 +157,7 @@ void attention_backward(float *d_q, float *d_k, float *d_v, float *d_slopes, flo
                     SIMD_SUM(moment) for (int i = 0; i < rows; i++) moment += d[i] * (distance + i);
                     d_slope -= moment;
                 }
-                strided weights = {b.scores, QUERIES, 1}, d = {d_scores, QUERIES, 1}, keys = {b.k + key * width, 1, width};
+                strided weights = {b.scores, QUERIES, 1}, d = {d_scores, QUERIES, 1};
                 product(sum_v + key * v_down, v_down, weights, d_rows, v_down, count, v_down, b.count, 1);
                 product(sum_k + key * k_down, k_down, d, q_rows, k_down, count, k_down, b.count, 1);
                 product(sum_q, QUERIES, keys, d_scores, QUERIES, width, QUERIES, count, 1);

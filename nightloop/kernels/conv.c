@@ -1,4 +1,5 @@
-/* SiLU of a depthwise convolution. x is [batch, length + taps - 1, width], and weights [taps + 1, width] end in the bias. */
+/* SiLU of a depthwise convolution. x is [batch, length + taps - 1, width]; weights [taps + 1, width] end in
+ * the bias. */
 #include "scalar.h"
 
 INLINE void convolve(float *sum, const float *x, const float *weights, int64_t taps, int64_t width) {

@@ -1,7 +1,7 @@
 /* The delta rule, token by token: S = diag(decay) S, then S += k (write (v - S'k))', then out = S'q.
  *
- * Inputs are [sequences, length, width], in whole vectors, but for one `write` a token. A head's S fits the first cache,
- * where this beats the chunked form. The forward pass marks S every STRETCH tokens, and the backward pass replays.
+ * Inputs are [sequences, length, width], in whole vectors, but for one `write` a token. A head's S fits the first
+ * cache, where this beats the chunked form. The forward pass marks S every STRETCH tokens, and the backward replays.
  */
 #include "scalar.h"
 
@@ -32,9 +32,8 @@ void delta_forward(vector *out, vector *memory, vector *marks, const float *q, c
     PARALLEL for (int64_t sequence = 0; sequence < sequences; sequence++) {
         vector *own = memory + sequence * size, *error = (vector *)scratch(width);
         for (int64_t t = 0, row = sequence * length; t < length; t++, row++) {
-            if (marks && t % STRETCH == 0)
-                memcpy(marks + (sequence * blocks_of(STRETCH, length) + t / STRETCH) * size, own, sizeof(vector) * size);
-            int64_t at = row * width;
+            int64_t at = row * width, stretch = sequence * blocks_of(STRETCH, length) + t / STRETCH;
+            if (marks && t % STRETCH == 0) memcpy(marks + stretch * size, own, sizeof(vector) * size);
             advance(own, own, error, out + row * wide, q + at, k + at, v + row * wide, decay + at, write[row], width);
         }
         free(error);

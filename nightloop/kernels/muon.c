@@ -68,12 +68,13 @@ void muon_step(float *momentum, const matrix *matrices, const float *terms, int6
                 if (round) TIMES(spare, factor, total);
                 memcpy(total, round ? spare : factor, sizeof(float) * square);
             }
-            int64_t lines = own.tall ? columns : rows, length = own.tall ? rows : columns, line = own.tall ? down : x_down;
+            int64_t lines = own.tall ? columns : rows, length = own.tall ? rows : columns;
+            int64_t line = own.tall ? down : x_down;
             if (own.tall) product(direction, down, (strided){turned, down, 1}, total, down, columns, n, rows, 0);
             else product(direction, x_down, (strided){total, down, 1}, x, x_down, rows, wide, rows, 0);
             for (int64_t i = 0; i < lines; i++) {
-                float *weights = own.weight + i * length, size = step * stretch;
-                SIMD for (int64_t j = 0; j < length; j++) weights[j] = kept * weights[j] - size * direction[i * line + j];
+                float *weights = own.weight + i * length, size = step * stretch, *along = direction + i * line;
+                SIMD for (int64_t j = 0; j < length; j++) weights[j] = kept * weights[j] - size * along[j];
             }
         }
         free(x);

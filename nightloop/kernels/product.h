@@ -40,7 +40,8 @@ INLINE void product_strip(int vectors, float *c, int64_t c_down, strided a, cons
 static void product(float *c, int64_t c_down, strided a, const float *b, int64_t b_down, int64_t rows, int64_t columns,
                     int64_t depth, int add) {
     int64_t j = 0;
-    for (; j + 2 * LANES <= columns; j += 2 * LANES) product_strip(2, c + j, c_down, a, b + j, b_down, rows, depth, add);
+    for (; j + 2 * LANES <= columns; j += 2 * LANES)
+        product_strip(2, c + j, c_down, a, b + j, b_down, rows, depth, add);
     if (j < columns) product_strip(1, c + j, c_down, a, b + j, b_down, rows, depth, add);
 }
 
@@ -62,5 +63,6 @@ static inline void copy_turned(float *to, int64_t to_down, const float *from, in
                 for (int r = 0; r < LANES; r++) *(vector *)(to + (j + r) * to_down + i) = square[r];
             } else
                 for (int64_t r = i; r < least(i + LANES, rows); r++)
-                    for (int64_t s = j; s < least(j + LANES, columns); s++) to[s * to_down + r] = from[r * from_down + s];
+                    for (int64_t s = j; s < least(j + LANES, columns); s++)
+                        to[s * to_down + r] = from[r * from_down + s];
 }

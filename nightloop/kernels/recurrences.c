@@ -7,7 +7,8 @@ void leaky_forward(float *z, const float *drive, const float *keep, const float 
     PARALLEL_ROWS for (int64_t line = 0; line < lines; line++)
         for (int64_t row = line * length; row < (line + 1) * length; row++) {
             float *before = z + (row + line) * width, kept = keep[line], taken = take[line];
-            SIMD for (int64_t j = 0; j < width; j++) before[width + j] = kept * before[j] + taken * drive[row * width + j];
+            SIMD for (int64_t j = 0; j < width; j++)
+                before[width + j] = kept * before[j] + taken * drive[row * width + j];
         }
 }
 
@@ -49,7 +50,7 @@ INLINE void activate_in_place(int kind, float *x, float *slopes, int64_t count) 
     }
 }
 
-/* h = act(drive + h W). h is [1 + length, batch, width], in whole vectors, and comes as its first state and the drives. */
+/* h = act(drive + h W). h is [1 + length, batch, width], in whole vectors, and comes as the first h and the drives. */
 void elman_forward(float *h, float *slopes, const float *weight, int64_t length, int64_t batch, int64_t width,
                    int64_t kind, int64_t threads) {
     PARALLEL for (int64_t first = 0; first < batch; first += TALL)
@@ -61,8 +62,8 @@ void elman_forward(float *h, float *slopes, const float *weight, int64_t length,
 }
 
 /* d comes as the gradients of the states, and leaves as those of the first state and the drives. */
-void elman_backward(float *d, const float *slopes, const float *transposed, int64_t length, int64_t batch, int64_t width,
-                    int64_t threads) {
+void elman_backward(float *d, const float *slopes, const float *transposed, int64_t length, int64_t batch,
+                    int64_t width, int64_t threads) {
     PARALLEL for (int64_t first = 0; first < batch; first += TALL)
         for (int64_t t = length, count = least(TALL, batch - first); t--;) {
             int64_t at = (t * batch + first) * width;

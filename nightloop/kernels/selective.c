@@ -37,17 +37,19 @@ void selective_forward(vector *y, vector *h, vector *marks, const vector *step, 
     }
 }
 
-/* d_h comes as the gradient of the last state, and leaves as the first's. d_rate comes zeroed, one for each sequence. */
+/* d_h comes as the gradient of the last state, and leaves as the first's. d_rate comes zeroed, for each sequence. */
 void selective_backward(vector *d_step, vector *d_rate, vector *d_drive, float *d_write, float *d_read, vector *d_h,
                         const vector *d_y, const vector *marks, const vector *step, const vector *rate,
                         const vector *drive, const float *write, const float *read, const shape *s, int64_t threads) {
-    int64_t wide = s->width / LANES, states = s->states, size = states * wide, stretches = blocks_of(STRETCH, s->length);
+    int64_t wide = s->width / LANES, states = s->states, size = states * wide;
+    int64_t stretches = blocks_of(STRETCH, s->length);
     PARALLEL for (int64_t sequence = 0; sequence < s->batch; sequence++) {
         vector *h = (vector *)scratch(LANES * states * (4 * STRETCH + 4)), *decay = h + (STRETCH + 1) * states;
         vector *by_write = decay + STRETCH * states, *by_read = by_write + STRETCH * states;
         vector *own_rate = by_read + STRETCH * states, *d = own_rate + states, *by_rate = d + states;
         for (int64_t stretch = stretches; stretch--;) {
-            int64_t first = sequence * s->length + stretch * STRETCH, count = least(STRETCH, s->length - stretch * STRETCH);
+            int64_t first = sequence * s->length + stretch * STRETCH;
+            int64_t count = least(STRETCH, s->length - stretch * STRETCH);
             const float *writes = write + first * states, *reads = read + first * states;
             memset(by_write, 0, sizeof(vector) * 2 * STRETCH * states);
             for (int64_t e = 0; e < wide; e++) {

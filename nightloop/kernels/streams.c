@@ -1,7 +1,7 @@
 /* Each token's own small matrix, applied to its streams; and the balancing of such matrices. */
 #include "scalar.h"
 
-/* y [tokens, outs, width] = matrix [tokens, outs, ins] x [tokens, ins, width], plus write [tokens, outs] times fresh. */
+/* y [tokens, outs, width] = matrix [tokens, outs, ins] x [tokens, ins, width], + write [tokens, outs] fresh. */
 void mix_forward(float *y, const float *matrix, const float *x, const float *write, const float *fresh, int64_t tokens,
                  int64_t outs, int64_t ins, int64_t width, int64_t threads) {
     PARALLEL_ROWS for (int64_t token = 0; token < tokens; token++)
@@ -46,7 +46,9 @@ void mix_backward(float *d_matrix, float *d_x, float *d_write, float *d_fresh, c
 enum { GROUP = 32 };
 typedef float group[GROUP];
 
-INLINE int64_t entry(int64_t turn, int64_t line, int64_t i, int64_t n) { return turn % 2 ? line * n + i : i * n + line; }
+INLINE int64_t entry(int64_t turn, int64_t line, int64_t i, int64_t n) {
+    return turn % 2 ? line * n + i : i * n + line;
+}
 
 /* Without d_balanced, `out` gets the balanced matrices. With it, the gradient for `start`. */
 void sinkhorn(float *out, const float *start, const float *d_balanced, int64_t tokens, int64_t n, int64_t turns,
@@ -80,7 +82,8 @@ void sinkhorn(float *out, const float *start, const float *d_balanced, int64_t t
                     }
                     for (int64_t i = 0; i < n; i++) { /* and the division is undone, so no turn had to be kept */
                         int64_t e = entry(turn, line, i, n);
-                        SIMD for (int t = 0; t < GROUP; t++) d[e][t] = (d[e][t] - along[t]) * inverse[t], m[e][t] *= sum[t];
+                        SIMD for (int t = 0; t < GROUP; t++)
+                            d[e][t] = (d[e][t] - along[t]) * inverse[t], m[e][t] *= sum[t];
                     }
                 }
         }

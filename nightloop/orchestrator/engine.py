@@ -101,7 +101,8 @@ class Engine:
                 self._store(replace(trial, state=State.RUNNING, started=time.time()))
                 may_rerun = trial.machine_faults + 1 < ATTEMPTS
                 worker.launch(trial.id, self.task.job(self.history, trial, worker.seat, may_rerun))
-        if self._wants_one_ready(len(fit)) and (trial := self._propose(len(fit))):
+        expected = len(fit) or len(workers)  # they may still be starting
+        if expected and self._wants_one_ready(expected) and (trial := self._propose(expected)):
             self._queue.append(trial.id)
         if self.elapsed - self.facts.get("elapsed", 0.0) > CLOCK_SAVE_SECONDS:
             self._ledger.note(self._remember(elapsed=self.elapsed))
