@@ -6,13 +6,14 @@ import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.transforms import offset_copy
 
 from nightloop.report.findings import Reign
 from nightloop.runs.history import History
@@ -49,33 +50,46 @@ def champions(history: History, reigns: Sequence[Reign], baselines: Mapping[str,
             label="trial",
             rasterized=len(dots) > VECTOR_DOTS,
         )
-        levels = [reign.score for reign in reigns]
-        low, high = _frame(axes, history, dots[:, 1], [*levels, *baselines.values()], levels)
+        levels, ends = [one.score for one in reigns], [end for one in reigns for end in one.interval or ()]
+        low, high = _frame(axes, history, dots[:, 1], [*ends, *baselines.values()], levels)
         for number, reign in enumerate(reigns, 1):
             span, first = [reign.verdict.trials, max(reign.last_trial, reign.verdict.trials + 0.3)], number == 1
             axes.plot(span, [reign.score] * 2, color=ACCENT, linewidth=2.2, label="champion" if first else None)
             if reign.interval:
                 axes.fill_between(span, *reign.interval, color=ACCENT, alpha=0.14, linewidth=0)
-            _label(axes, number, reign, worded=number > len(reigns) - LABELLED, trials=len(history.trials))
+            _label(
+                axes,
+                number,
+                reign,
+                max(levels[max(0, number - 2) : number]),
+                worded=number > len(reigns) - LABELLED,
+                trials=len(history.trials),
+            )
         axes.fill_between([], [], color=ACCENT, alpha=0.14, linewidth=0, label="its 95% interval")
         for (name, score), dashes in zip(baselines.items(), (":", "--"), strict=False):
             outside = "" if low < score < high else ", off the scale"
             axes.axhline(score, color=BAR, linestyle=dashes, linewidth=1.1, label=f"{name} counts {score:.3f}{outside}")
-        axes.set(xlabel="trial", ylabel=history.objective.metric, xlim=(0, len(history.trials) + 1))
+        hidden = ((dots[:, 1] < low) | (dots[:, 1] > high)).sum()
+        axes.set(
+            xlabel="trial" + f" ({hidden:,} are off the scale)" * bool(hidden),
+            ylabel=history.objective.metric,
+            xlim=(0, len(history.trials) + 1),
+        )
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=5, fontsize=9)
         return svg()
 
 
-def _label(axes: Axes, number: int, reign: Reign, worded: bool, trials: int) -> None:
-    """On three heights in turn, since champions come in quick succession."""
+def _label(axes: Axes, number: int, reign: Reign, floor: float, worded: bool, trials: int) -> None:
+    """Above `floor`, and on three heights in turn, since champions come in quick succession."""
     words = textwrap.fill(reign.edits or reign.champion.name, 34, max_lines=2, placeholder=" …") * worded
     side = "right" if reign.verdict.trials > 0.75 * trials else "left"
+    height = 20 + 32 * ((number - 1) % 3) if worded else 10
     axes.annotate(
         f"{number}  {words}".strip(),
         (reign.verdict.trials, reign.score),
-        xytext=(0, 20 + 32 * ((number - 1) % 3)) if worded else (0, 10),
-        textcoords="offset points",
+        xytext=(reign.verdict.trials, floor),
+        textcoords=offset_copy(axes.transData, cast(Figure, axes.figure), y=height, units="points"),
         ha=side,
         fontsize=8.5,
         color=INK,
@@ -93,7 +107,7 @@ def against(history: History, rows: Sequence[Row], name: str, measure: Callable[
         axes.scatter(dots[:, 0], dots[:, 1], s=14, color=FAINT, linewidths=0, rasterized=len(dots) > VECTOR_DOTS)
         best = dots[[row.champion for row in rows]]
         axes.scatter(best[:, 0], best[:, 1], s=130, color=ACCENT, marker="*", label="champion")
-        _frame(axes, history, dots[:, 1], [], best[:, 1].tolist())
+        _frame(axes, history, dots[:, 1], [], [*best[:, 1], *np.quantile(dots[:, 1], [0.05, 0.95])])
         if (spread := dots[:, 0].max() / dots[:, 0].min()) > 10:
             axes.set_xscale("log")
             axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if spread < 1000 else (1,)))
