@@ -2,6 +2,7 @@ import gc
 import io
 import os
 import signal
+import sqlite3
 import sys
 import threading
 from pathlib import Path
@@ -70,7 +71,7 @@ def _exit_status() -> int:
         app(prog_name="nightloop")
     except SystemExit as end:
         return int(end.code or 0)
-    except (NightloopError, OSError) as error:
+    except (NightloopError, OSError, sqlite3.OperationalError) as error:
         complain(f"Error: {error}")
         return error.exit_status if isinstance(error, NightloopError) else 1
     return 0

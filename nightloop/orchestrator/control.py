@@ -93,6 +93,7 @@ def _runs_in_the_foreground(workspace: Workspace) -> bool:
     while workspace.engine_running() and not _process(switches.read(root).engine_pid, root, "engine"):
         if time.monotonic() > deadline:
             return True
+        time.sleep(0.05)
     return False
 
 

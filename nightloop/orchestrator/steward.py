@@ -1,6 +1,7 @@
 """The engine as the loop runs it: it keeps the brief current, obeys the switch, and turns it off when it is done."""
 
 import math
+import os
 import time
 from functools import partial
 from pathlib import Path
@@ -35,6 +36,8 @@ def write_brief(workspace: Workspace, history: History | None = None) -> str:
 def run_engine(root: Path, display: Display) -> None:
     if not switches.read(root).enabled:
         return
+    with switches.editing(root) as switch:
+        switch.engine_pid = os.getpid()  # on a full disk the service may have started us, and failed to note it
     try:
         plan = search_plan(open_workspace(root))
         with staying_awake(partial(switches.log, root)):

@@ -7,9 +7,10 @@ from contextlib import suppress
 
 import psutil
 
+from nightloop.orchestrator import control
 from nightloop.runs import switch as switches
 from tests.loop.project import ENDLESS, processes_of, project
-from tests.support import history_of, nightloop, report, until
+from tests.support import background, history_of, make_workspace, nightloop, report, until
 
 AGENT = """
 import pathlib, subprocess, sys
@@ -74,3 +75,9 @@ def test_an_agent_of_your_own_reaches_the_target_and_the_loop_ends_by_itself(roo
     assert (status["loop"]["boot"], list((home / ".config/systemd/user").iterdir())) == (None, [])
     assert "Round 1 of 100" in (home / "prompts").read_text()
     assert "replaces train" in nightloop(root, "logs").stdout
+
+
+def test_an_engine_that_the_service_failed_to_note_notes_itself(root, no_service):
+    control.enable(make_workspace(root, budget={"trials": 1}), None, "", with_boot=False)
+    with background(root, "engine") as engine:
+        until(lambda: switches.read(root).engine_pid == engine.pid, seconds=60)
