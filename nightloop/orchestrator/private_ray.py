@@ -52,7 +52,7 @@ def local_ray(cpus: int, worker_environment: Mapping[str, str]) -> Iterator[Serv
     ray._private.node.Node.start_api_server = lambda self, **options: None  # type: ignore[method-assign]
     folder = _session_folder()
     with reaping(folder):
-        bystanders = psutil.Process().children()
+        bystanders, services = psutil.Process().children(), None
         try:
             ray.init(
                 address="local",
@@ -66,7 +66,12 @@ def local_ray(cpus: int, worker_environment: Mapping[str, str]) -> Iterator[Serv
                 _node_ip_address="127.0.0.1",
                 _temp_dir=folder,
             )
-            yield Services([child for child in psutil.Process().children() if child not in bystanders])
+            yield (services := Services([child for child in psutil.Process().children() if child not in bystanders]))
+        except Exception as error:
+            if services is None:
+                raise NightloopError(f"Ray did not start: {' '.join(str(error).split())[:300]} Run again.") from None
+            services.require_alive()  # once one has died, any call into Ray may raise anything
+            raise
         finally:
             ray.shutdown()
 

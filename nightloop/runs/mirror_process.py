@@ -35,18 +35,20 @@ class BackgroundMirror:
 
     def catch_up(self, patience: float) -> str | None:
         """One last pass. Returns why MLflow is behind, if it is: a later mirror will then finish."""
-        deadline, gentle = time.monotonic() + patience, self._is_running()
+        deadline, gentle, fault = time.monotonic() + patience, self._is_running(), None
         for _ in range(2):
             process = self._process if self._process and self._is_running() else self._start()
             with suppress(OSError):
                 os.write(process.stdin.fileno(), b"finish")
-            if self._ends(process, deadline, unless_starved=gentle) and process.returncode == 0:
-                return process.stdout.read().decode(errors="replace").strip() or None
+            if self._ends(process, deadline, unless_starved=gentle):
+                fault = process.stdout.read().decode(errors="replace").strip() or None
+                if process.returncode == 0:
+                    return fault
             self.close()
             if time.monotonic() > deadline:
                 return f"it did not catch up within {patience} s"
             gentle = False
-        return f"its mirror ended with status {process.returncode}"
+        return fault or f"its mirror ended with status {process.returncode}"
 
     def close(self) -> None:
         """Leaves no run half logged, if it can help it."""
@@ -104,11 +106,11 @@ def _serve(workspace: Workspace) -> int:
             except Exception as error:
                 # A request that failed may still have arrived, so the next pass asks what is there.
                 mirror, fault, store = None, describe_fault(error), store or _identity(workspace)
-            if store != _identity(workspace):
-                return STORE_REPLACED
-            if last_pass:
+            # It may even have been deleted while it was being made.
+            replaced = store != _identity(workspace) or not (store or workspace.config.tracking_uri)
+            if replaced or last_pass:
                 os.write(1, (fault or "").encode(errors="replace"))
-                return 0
+                return STORE_REPLACED if replaced else 0
             finishing.wait(RETRY_SECONDS if fault else LOOK_SECONDS)
 
 
