@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from nightloop.config.budget import Budget
+from nightloop.config.chat_agent import ChatAgent
 from nightloop.config.defaults import FOR_CPU, Defaults
 from nightloop.config.fields import Count, Duration, Memory, Name, Names, OrAuto, Real, Section, Whole, Word, explain
 from nightloop.config.kinds.base import TaskSection
@@ -31,7 +32,11 @@ from nightloop.config.yaml_file import YamlFile
 from nightloop.errors import InputError, suggest
 
 AGENTS = ("claude", "codex", "cursor", "gemini", "grok")
-_VERBATIM = [("space",), ("task", "run"), ("task", "env"), ("task", "wandb"), ("loop", "agent"), ("loop", "args")]
+_VERBATIM = [
+    ("space",),
+    *(("task", key) for key in ("run", "env", "wandb")),
+    *(("loop", key) for key in ("agent", "args", "notify")),
+]
 """The keys below which values are kept as they were typed, as they end up in a command line."""
 _HOST_AND_PORT = r"(?:[\w.-]+|\[[\da-f:]+\]):(?P<port>\d{1,5})"
 _HIGHEST_PORT = 65535
@@ -92,11 +97,13 @@ class Workers(Section):
         raise ValueError(f"{address[:80]!r} is no Ray head. Write local, or the HOST:PORT that `ray start` printed")
 
 
-def _read_agent(written: Any) -> str | list[str]:
-    """Read `loop.agent`, which is the name of a known client or a command that takes the prompt."""
+def _read_agent(written: Any) -> str | list[str] | ChatAgent:
+    """Read `loop.agent`: the name of a known client, a command that takes the prompt, or a chat endpoint."""
+    if isinstance(written, dict):
+        return ChatAgent.model_validate(written)
     words = read_words(written)
     if not (isinstance(words, list) and all(isinstance(word, str) for word in words)):
-        raise ValueError("not a client's name or a list of words. Write one of them, or null")
+        raise ValueError("not a client's name, a list of words or {url: ..., model: ...}. Write one of them, or null")
     if any("{prompt}" in word or "{prompt_file}" in word for word in words):
         return list(map(str, words))
     if len(words) == 1 and words[0].lower() in AGENTS:
@@ -106,14 +113,26 @@ def _read_agent(written: Any) -> str | list[str]:
 
 
 class Loop(Section):
-    """The `loop` section: the coding agent that works on the goal in the background, and its limits."""
+    """The `loop` section: the agent that works on the goal, its limits, and who is told of the search's progress."""
 
     every: Duration = 3600.0
-    agent: Annotated[str | list[str], PlainValidator(_read_agent)] | None = None
+    agent: Annotated[str | list[str] | ChatAgent, PlainValidator(_read_agent)] | None = None
     args: Annotated[list[str], BeforeValidator(read_words)] = Field(default=[])
     deadline: Duration = 3600.0
     max_rounds: Count = 100
     max_spend: Annotated[Real, Field(gt=0)] = 25.0
+    max_tokens: Count = 2_000_000
+    notify: Annotated[list[str], BeforeValidator(read_words)] = Field(default=[])
+
+    @property
+    def chat_agent(self) -> ChatAgent | None:
+        """The built-in agent, if `agent` names an endpoint. It works beside the engine."""
+        return self.agent if isinstance(self.agent, ChatAgent) else None
+
+    @property
+    def coding_agent(self) -> str | list[str] | None:
+        """The client or the command that the service starts, if `agent` names one."""
+        return None if isinstance(self.agent, ChatAgent) else self.agent
 
 
 def _task_so_far(info: ValidationInfo) -> TaskSection | None:
