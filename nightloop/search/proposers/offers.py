@@ -1,0 +1,40 @@
+"""Offers: the designs that `auto` chooses among."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nightloop.runs.ledger.records import Candidate
+from nightloop.search.design import Design
+from nightloop.search.proposal import recipe_edit
+from nightloop.search.proposers.surrogate import Surrogate
+from nightloop.search.walk.moves import Move
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offer:
+    """A design that a proposer would like to try."""
+
+    design: Design
+    proposer: str
+    parent: Candidate
+    moves: tuple[Move, ...] = ()
+    """The walk's moves from the parent to the design."""
+
+    def describe(self) -> str:
+        """What it changes from its parent, in words."""
+        edits = [move.describe() for move in self.moves if move.source.setting != move.target.setting]
+        edits.append(recipe_edit(self.parent, self.design.params))
+        return "; ".join(filter(None, edits))
+
+
+class RatedOffer(NamedTuple):
+    """An offer, with the surrogate's rating of it."""
+
+    offer: Offer
+    rating: float
+
+
+def rate(surrogate: Surrogate, offers: Sequence[Offer]) -> list[RatedOffer]:
+    ratings = surrogate.rate([offer.design for offer in offers])
+    return [RatedOffer(offer, rating) for offer, rating in zip(offers, ratings, strict=True)]
