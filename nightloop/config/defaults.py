@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from nightloop.config.recipe import Params, Recipe
+from nightloop.config.recipe import Params
 from nightloop.config.space import DEFAULT_RECIPE, DEFAULT_SPACE, Choices, Range, Space
 
 Sizes = Mapping[str, tuple[int, ...]]
@@ -35,7 +35,7 @@ FOR_GPU = Defaults(
     device="gpu",
     data="builtin-large",
     start=("gpu", "q"),
-    recipe=Recipe(batch=32, lr=8e-3, embedding_lr=2e-2, momentum=0.9, weight_decay=0.05).params,
+    recipe={**DEFAULT_RECIPE, "train.batch": 32, "train.lr": 8e-3, "train.momentum": 0.9, "train.weight_decay": 0.05},
     space={
         "train.lr": Range(1e-3, 2.5e-2, log=True),
         "train.embedding_lr": Range(4e-3, 6e-2, log=True),

@@ -14,7 +14,7 @@ Params = Mapping[str, Value]
 
 
 class Recipe(Section):
-    """How a model is trained. The defaults were measured on `llama` at 30 s a trial: see docs/training.md."""
+    """How a model is trained. What is left out is as in the Q protocol: see docs/training.md."""
 
     optimizer: Word[Literal["muon", "adamw"]] = "muon"
     lr: Annotated[Real, Field(gt=0, le=1e30)] = 0.01
@@ -24,6 +24,10 @@ class Recipe(Section):
     weight_decay: Annotated[Real, Field(ge=0, le=1e6)] = 0.0
     warmup: Annotated[Real, Field(ge=0, le=1)] = 0.02
     cooldown: Annotated[Real, Field(ge=0, le=1)] = 0.6
+    positions: Word[Literal["output", "all"]] = "output"
+    growth: Annotated[Real, Field(ge=0, le=1)] = 0.0
+    first_window: Annotated[Whole, Field(ge=1, le=2**20)] = 32
+    decay: Word[Literal["plain", "cautious"]] = "plain"
 
     @classmethod
     def from_params(cls, params: Params) -> Self:
@@ -34,3 +38,8 @@ class Recipe(Section):
     def params(self) -> dict[str, Value]:
         """The recipe as a candidate's parameters."""
         return {PREFIX + name: value for name, value in self.model_dump().items()}
+
+
+_Q_NAMES = ("optimizer", "lr", "embedding_lr", "batch", "momentum", "weight_decay", "warmup", "cooldown")
+Q_RECIPE: Params = {PREFIX + name: getattr(Recipe(), name) for name in _Q_NAMES}
+"""The Q protocol's recipe. Every language model's candidate has these parameters, and may have the others."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeGuard
 
-from nightloop.config.recipe import Params, Recipe, Value
+from nightloop.config.recipe import Q_RECIPE, Params, Value
 
 GRID_POINTS = 5
 """How many values a grid takes of a range that has no even steps."""
@@ -174,7 +174,7 @@ DEFAULT_SPACE: Space = {
     "train.batch": Choices((1, 2, 4, 8)),
     "train.momentum": Range(0.5, 0.95),
 }
-DEFAULT_RECIPE: Params = Recipe().params
+DEFAULT_RECIPE: Params = Q_RECIPE
 
 
 def within(space: Space, wanted: Params, usual: Params = DEFAULT_RECIPE) -> dict[str, Value]:

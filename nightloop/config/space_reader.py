@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from nightloop.config.fields import BadKeyError, Section, as_list, explain
 from nightloop.config.recipe import PREFIX, Recipe, Value
-from nightloop.config.space import DEFAULT_RECIPE, Choices, Range, Space, is_number
+from nightloop.config.space import Choices, Range, Space, is_number
 from nightloop.config.yaml_file import Key, typed
 from nightloop.errors import suggest
 
@@ -42,10 +42,11 @@ class _Listed(Section):
 def read_recipe_space(written: object) -> Space:
     """Reads the space of an `lm` search, whose parameters are those of the recipe."""
     space: dict[str, Range | Choices] = {}
+    known = Recipe().params
     for key, spelled, entry in _entries(written):
         name = spelled.lower()
-        if name not in DEFAULT_RECIPE:
-            raise BadKeyError(key, f"unknown parameter. {suggest(PREFIX + name.removeprefix(PREFIX), DEFAULT_RECIPE)}")
+        if name not in known:
+            raise BadKeyError(key, f"unknown parameter. {suggest(PREFIX + name.removeprefix(PREFIX), known)}")
         if name in space:
             raise BadKeyError(key, "set twice. Remove one of the two")
         dimension = _dimension(entry, key, checked=partial(_as_in_a_recipe, name))

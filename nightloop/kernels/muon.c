@@ -28,9 +28,10 @@ typedef struct {
     int64_t tall;          /* both are [columns, rows] */
 } matrix;
 
-/* momentum is [count, rows, columns], with rows <= columns. Round r has the polynomial's terms at terms[3 r]. */
+/* momentum is [count, rows, columns], with rows <= columns. Round r has the polynomial's terms at terms[3 r].
+ * The share `kept` of an entry survives the decay, or `kept_growing` if the step takes it away from 0. */
 void muon_step(float *momentum, const matrix *matrices, const float *terms, int64_t rounds, int64_t count, int64_t rows,
-               int64_t columns, float beta, float kept, float step, int64_t threads) {
+               int64_t columns, float beta, float kept, float step, float kept_growing, int64_t threads) {
     /* One vector more, or rows a power of two apart would evict each other. */
     int64_t n = in_whole_vectors(rows), down = n + LANES, wide = in_whole_vectors(columns), x_down = wide + LANES;
     int64_t square = n * down, oblong = greatest(n * x_down, columns * down);
@@ -74,7 +75,10 @@ void muon_step(float *momentum, const matrix *matrices, const float *terms, int6
             else product(direction, x_down, (strided){total, down, 1}, x, x_down, rows, wide, rows, 0);
             for (int64_t i = 0; i < lines; i++) {
                 float *weights = own.weight + i * length, size = step * stretch, *along = direction + i * line;
-                SIMD for (int64_t j = 0; j < length; j++) weights[j] = kept * weights[j] - size * along[j];
+                SIMD for (int64_t j = 0; j < length; j++) {
+                    float share = weights[j] * along[j] < 0 ? kept_growing : kept;
+                    weights[j] = share * weights[j] - size * along[j];
+                }
             }
         }
         free(x);

@@ -20,6 +20,7 @@ def muon_step(
     kept: float,
     step: float,
     precision: torch.dtype,
+    cautious: bool = False,
 ) -> object:
     count, rows, columns = momentum.shape
     if precision != torch.float32 or rows > MOST_ROWS or columns > MOST_COLUMNS:
@@ -34,7 +35,8 @@ def muon_step(
         raise ValueError(f"a momentum of {list(momentum.shape)} is not that of these weights")
     table = momentum.new_tensor(matrices, dtype=torch.int64)
     coefficients = momentum.new_tensor(rounds)
-    scalars = (float(beta), float(kept), float(step))
+    kept_growing = 1.0 if cautious else kept
+    scalars = (float(beta), float(kept), float(step), float(kept_growing))
     run("muon_step", momentum, table, coefficients, len(rounds), count, rows, columns, *scalars)
     return None
 

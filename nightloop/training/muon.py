@@ -47,6 +47,7 @@ def muon_step(
     kept: float | Tensor,
     step: float | Tensor,
     precision: torch.dtype,
+    cautious: bool = False,
 ) -> None:
     """Updates weights of one shape, of which the share `kept` survives the decay.
 
@@ -55,9 +56,22 @@ def muon_step(
     gradients = torch.cat([_wide(_gradient(weight)) for weight in weights])
     momentum.lerp_(gradients, 1 - beta)
     directions = orthogonalise(gradients.lerp_(momentum, beta).to(precision), rounds)
-    if isinstance(kept, Tensor) or kept != 1:
+    descents = _shaped_like(weights, directions.to(momentum.dtype).mul_(step))
+    if cautious:
+        decay_cautiously(weights, descents, kept)
+    elif isinstance(kept, Tensor) or kept != 1:
         torch._foreach_mul_(list(weights), kept)
-    torch._foreach_sub_(list(weights), _shaped_like(weights, directions.to(momentum.dtype).mul_(step)))
+    torch._foreach_sub_(list(weights), descents)
+
+
+def decay_cautiously(weights: Sequence[Tensor], descents: Sequence[Tensor], kept: float | Tensor) -> None:
+    """Decays only the entries that subtracting the descent does not take away from 0 (Chen et al. 2025)."""
+    lost = torch._foreach_mul(list(weights), list(descents))
+    torch._foreach_sign_(lost)
+    torch._foreach_add_(lost, 1)
+    torch._foreach_clamp_max_(lost, 1)  # 0 where an entry grows, and 1 elsewhere
+    torch._foreach_mul_(lost, 1 - kept)
+    torch._foreach_addcmul_(list(weights), list(weights), lost, value=-1)
 
 
 def _gradient(weight: Tensor) -> Tensor:
@@ -86,6 +100,7 @@ class Muon:
         weight_decay: float,
         precision: torch.dtype,
         rounds: Rounds,
+        cautious: bool = False,
     ) -> None:
         by_shape = defaultdict(list)
         for matrix in matrices:
@@ -94,6 +109,7 @@ class Muon:
         self.state: dict[Tensor, dict[str, Tensor]] = {}
         self._beta = momentum
         self._decay = weight_decay
+        self._cautious = cautious and weight_decay > 0
         self._precision = precision
         self._rounds = rounds
 
@@ -108,7 +124,7 @@ class Muon:
             kept = 1 - rate * self._decay if self._decay else 1.0
             columns = state["momentum"].shape[2]
             step = ADAMW_UPDATE_RMS * columns**0.5 * rate
-            muon_step(state["momentum"], weights, self._rounds, self._beta, kept, step, self._precision)
+            muon_step(state["momentum"], weights, self._rounds, self._beta, kept, step, self._precision, self._cautious)
 
 
 def _wide(matrix: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from nightloop.config.recipe import Recipe
 from nightloop.models.modules.parts import StackedLinear
-from nightloop.training.muon import QUICK, THOROUGH, Muon
+from nightloop.training.muon import QUICK, THOROUGH, Muon, decay_cautiously
 
 SMALL_BATCH = 4
 """Up to here Muon's rounds are much of a step, and more of them buy less than they cost."""
@@ -31,9 +31,10 @@ class Optimizer(Protocol):
 class AdamW:
     """AdamW on torch's fused kernel. Each group has its `params`, `lr` and `weight_decay`."""
 
-    def __init__(self, groups: list[dict[str, Any]], beta1: float, beta2: float) -> None:
+    def __init__(self, groups: list[dict[str, Any]], beta1: float, beta2: float, cautious: bool = False) -> None:
         self.param_groups = groups
         self.state: dict[Tensor, dict[str, Tensor]] = {}
+        self._cautious = cautious
         self._settings: dict[str, Any] = {
             "beta1": beta1,
             "beta2": beta2,
@@ -55,18 +56,22 @@ class AdamW:
     def _update(self, weights: list[Tensor], group: dict[str, Any]) -> None:
         states = [self._state_of(weight) for weight in weights]
         steps = [state["step"] for state in states]
+        means = [state["exp_avg"] for state in states]
+        decay = group["weight_decay"]
         torch._foreach_add_(steps, 1)
         torch._fused_adamw_(
             weights,
             grads=[cast(Tensor, weight.grad) for weight in weights],
-            exp_avgs=[state["exp_avg"] for state in states],
+            exp_avgs=means,
             exp_avg_sqs=[state["exp_avg_sq"] for state in states],
             max_exp_avg_sqs=[],
             state_steps=steps,
             lr=group["lr"],
-            weight_decay=group["weight_decay"],
+            weight_decay=0.0 if self._cautious else decay,
             **self._settings,
         )
+        if self._cautious and decay:
+            decay_cautiously(weights, means, kept=1 - group["lr"] * decay)
 
     def _state_of(self, weight: Tensor) -> dict[str, Tensor]:
         state = self.state.setdefault(weight, {})
@@ -137,10 +142,11 @@ def make_optimizers(
     ]
 
     matrices = list(hidden.values())
+    cautious = recipe.decay == "cautious"
     optimizers: list[Optimizer] = []
     if recipe.optimizer == "muon" and matrices:
         rounds = QUICK if recipe.batch <= SMALL_BATCH else THOROUGH
-        optimizers.append(Muon(matrices, recipe.lr, recipe.momentum, recipe.weight_decay, precision, rounds))
+        optimizers.append(Muon(matrices, recipe.lr, recipe.momentum, recipe.weight_decay, precision, rounds, cautious))
     else:
         groups.append({"params": matrices, "lr": recipe.lr, "weight_decay": recipe.weight_decay})
-    return [*optimizers, AdamW(groups, recipe.momentum, beta2)]
+    return [*optimizers, AdamW(groups, recipe.momentum, beta2, cautious)]

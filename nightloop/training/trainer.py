@@ -12,6 +12,7 @@ from nightloop.runs.ledger.records import Point
 from nightloop.training.data.corpus import Tokens, WindowShape, windows_at
 from nightloop.training.job import TrialBudget
 from nightloop.training.learner import Learner
+from nightloop.training.windows import shape_at, step_shapes
 
 CURVE_POINTS = 50
 
@@ -22,6 +23,7 @@ class Cursor:
 
     rng: np.random.Generator
     steps: int = 0
+    tokens: int = 0
     seconds: float = 0.0
     rate: float = 0.0
     """The last step's share of the peak learning rates."""
@@ -49,17 +51,19 @@ def train(
     cursor: Cursor,
     schedule: Callable[[float], float] | None = None,
     points: int = CURVE_POINTS,
+    clock: Callable[[], float] = time.monotonic,
 ) -> Iterator[Point | None]:
     """Trains on random windows of the stream until the budget is spent.
 
     It yields after every step: a point of the loss curve, or None between points. The last is always a point.
     """
-    step_tokens = recipe.batch * (window_shape.window - 1)
-    began = time.monotonic() - cursor.seconds
+    shapes = step_shapes(window_shape, recipe)
+    step_tokens = shapes[-1].tokens  # no step reads more
+    began = clock() - cursor.seconds
 
     def progress_after(more_steps: float) -> float:
         """The share of the budget that will be used, at the pace so far."""
-        tokens = (cursor.steps + more_steps) * step_tokens
+        tokens = cursor.tokens + more_steps * step_tokens
         seconds = cursor.seconds * (1 + more_steps / max(cursor.steps, 1))
         return budget.used(tokens, seconds)
 
@@ -70,17 +74,19 @@ def train(
     while not cursor.finished:
         progress = min(progress_after(0.5), 1)  # at the middle of the step, so the rate is never quite 0
         cursor.rate = schedule(progress) if schedule else rate_factor(progress, recipe)
-        starts = cursor.rng.integers(len(stream) - window_shape.window + 1, size=recipe.batch)
-        windows = torch.from_numpy(windows_at(stream, starts, window_shape.window))
-        learner.step(windows, window_shape.output, cursor.rate)
+        shape = shape_at(progress, shapes, recipe.growth)
+        starts = cursor.rng.integers(len(stream) - shape.inputs, size=shape.windows)
+        windows = torch.from_numpy(windows_at(stream, starts, shape.inputs + 1))
+        learner.step(windows, shape.learned, cursor.rate)
         cursor.steps += 1
-        cursor.seconds = time.monotonic() - began
+        cursor.tokens += shape.tokens
+        cursor.seconds = clock() - began
 
         cursor.finished = progress_after(1) > 1  # a step that would overrun is not begun
         if cursor.finished or points_due() > points_given:
             mean_loss = learner.mean_loss()  # waits for a GPU, so read the clock after it
-            cursor.seconds = time.monotonic() - began
+            cursor.seconds = clock() - began
             points_given = points_due()
-            yield Point(tokens=cursor.steps * step_tokens, seconds=cursor.seconds, loss=mean_loss)
+            yield Point(tokens=cursor.tokens, seconds=cursor.seconds, loss=mean_loss)
         else:
             yield None

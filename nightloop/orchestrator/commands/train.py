@@ -13,6 +13,7 @@ import torch
 from filelock import FileLock, Timeout
 from torch import nn
 
+from nightloop.config.recipe import Recipe
 from nightloop.connectome.about import read_about
 from nightloop.errors import InputError, NightloopError
 from nightloop.models.canonical import canonical
@@ -120,7 +121,7 @@ def _open_folder(plan: TrainPlan, request: TrainRequest) -> Card:
     conditions = _conditions(plan, request.options)
     if (out / CARD).exists():
         card = checkpoint.read_card(out)
-        _require_same(out, card.plan, json.loads(json.dumps(conditions)))
+        _require_same(out, Recipe().params | card.plan, json.loads(json.dumps(conditions)))
         return card
 
     codec = plan.corpus.codec

@@ -130,9 +130,9 @@ class TrainingRun:
             stop = stopping()
             if point:
                 self._require_finite(point.loss)
-                self._note(loss=point.loss, rate=self.cursor.rate, tokens_per_second=self._tokens / point.seconds)
+                self._note(loss=point.loss, rate=self.cursor.rate, tokens_per_second=self.cursor.tokens / point.seconds)
 
-            share = self.budget.used(self._tokens, self.cursor.seconds)
+            share = self.budget.used(self.cursor.tokens, self.cursor.seconds)
             validations_due = int(share * self._options.validations)
             validation = None
             if self.cursor.finished or (share < 1 and validations_due > self.record.validations):
@@ -151,11 +151,6 @@ class TrainingRun:
     def _step_windows(self) -> int:
         return self._recipe.batch * self._options.accumulate
 
-    @property
-    def _tokens(self) -> int:
-        """How many it has learned so far."""
-        return self.cursor.steps * self._step_windows * self.trained.card.context
-
     def _steps(self, learner: LocalLearner) -> Iterator[Point | None]:
         every_position = WindowShape(prefix=1, output=self.trained.card.context, score_tokens=0)
         return train(
@@ -172,12 +167,12 @@ class TrainingRun:
     def _require_finite(self, figure: float) -> None:
         if not math.isfinite(figure):
             raise NightloopError(
-                f"The training has diverged after {self._tokens:,} tokens. "
+                f"The training has diverged after {self.cursor.tokens:,} tokens. "
                 "What was saved before is untouched. Try a lower --lr, in another folder."
             )
 
     def _note(self, **figures: Any) -> dict[str, Any]:
-        entry = {"tokens": self._tokens, "time": time.time(), **figures}
+        entry = {"tokens": self.cursor.tokens, "time": time.time(), **figures}
         self.record.entries.append(entry)
         return entry
 
@@ -196,7 +191,7 @@ class TrainingRun:
 
         if score.loss < self.record.best:
             self.record.best = score.loss
-            metadata = {"tokens": self._tokens, "validation_loss": score.loss}
+            metadata = {"tokens": self.cursor.tokens, "validation_loss": score.loss}
             checkpoint.save(self.folder / BEST, card, checkpoint.weights_of(self._model), metadata)
         return self._note(
             **diagnostics,
@@ -222,6 +217,7 @@ class TrainingRun:
             tensors |= {prefix + name: tensor for name, tensor in state.items()}
         metadata = {
             "steps": self.cursor.steps,
+            "tokens": self.cursor.tokens,
             "seconds": self.cursor.seconds,
             "rng": self.cursor.rng.bit_generator.state,
             "record": vars(self.record),
@@ -242,5 +238,8 @@ class TrainingRun:
 
         rng = np.random.default_rng()
         rng.bit_generator.state = saved.metadata["rng"]
-        self.cursor = Cursor(rng=rng, steps=saved.metadata["steps"], seconds=saved.metadata["seconds"])
+        steps = saved.metadata["steps"]
+        # A checkpoint that does not count its tokens had whole windows in every step.
+        tokens = saved.metadata.get("tokens", steps * self._step_windows * self.trained.card.context)
+        self.cursor = Cursor(rng=rng, steps=steps, tokens=tokens, seconds=saved.metadata["seconds"])
         self.record = TrainRecord(**saved.metadata["record"])
