@@ -40,6 +40,8 @@ class Situation:
     workers: int = 1
     resumed_at: int = 0
     """How many trials had finished when this run began."""
+    memo: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """What has been worked out at this turn, so that the verdicts and the proposer need not both do it."""
 
     @property
     def start_ids(self) -> list[str]:

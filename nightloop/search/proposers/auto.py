@@ -13,7 +13,7 @@ from nightloop.runs.ledger.history import History
 from nightloop.search.design import Design
 from nightloop.search.proposal import Proposal, Situation, proposal_of
 from nightloop.search.proposers.offers import Offer, RatedOffer, rate
-from nightloop.search.proposers.surrogate import LATEST_KEPT, Surrogate
+from nightloop.search.proposers.surrogate import LATEST_KEPT, Surrogate, surrogate_of
 from nightloop.search.proposers.tpe import suggestions, tune
 from nightloop.search.proposers.walk_offers import walk_offers
 
@@ -47,7 +47,7 @@ def _new_round(situation: Situation) -> Proposal | None:
     history = situation.history
     if history.leader() is None and not history.ranked(comparable=False):
         return tune(situation)  # there is no score to learn from yet
-    offers = _new_offers(situation, Surrogate(situation))
+    offers = _new_offers(situation, surrogate_of(situation))
     if not offers:
         return tune(situation)
 

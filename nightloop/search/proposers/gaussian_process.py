@@ -118,6 +118,20 @@ class GaussianProcess:
         variance = np.maximum(signal - (whitened**2).sum(0), LEAST_VARIANCE)
         return mean, np.sqrt(variance)
 
+    @property
+    def noise(self) -> float:
+        return math.sqrt(Hyperparameters.from_logs(self._logs).noise)
+
+    def joint(self, points: Sequence[Features]) -> tuple[Array, Array]:
+        """The posterior mean and covariance of the points' standardised losses. Trials in flight are left out."""
+        relevance, _, signal = Hyperparameters.from_logs(self._logs)
+        known = len(self._y)
+        x = self._matrix(points)
+        across = signal * _matern(_squared_distances(self._x[:known], x, relevance))
+        whitened = solve_triangular(self._cholesky[:known, :known], across, lower=True)
+        prior = signal * _matern(_squared_distances(x, x, relevance))
+        return self._whitened_y @ whitened, prior - whitened.T @ whitened
+
     def log_expected_improvement(self, points: Sequence[Features]) -> Array:
         """The logarithm of how far each point is expected to get below the best fitted loss.
 

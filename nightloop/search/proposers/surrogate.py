@@ -47,9 +47,10 @@ class Surrogate:
         self._situation = situation
         observations, pending = _observe(situation)
         last_fit = situation.state.get("surrogate") or {"trials": 0, "logs": {}}
+        self._warped, self._shift = _warped([observation.mean_loss for observation in observations])
         self._process = GaussianProcess(
             [observation.features for observation in observations],
-            _warped([observation.mean_loss for observation in observations]),
+            self._warped,
             seeds=np.array([observation.seeds for observation in observations], float),
             pending=pending,
             logs=last_fit["logs"],
@@ -62,6 +63,17 @@ class Surrogate:
         best_first = [observations[index] for index in np.argsort(self._process.fitted, kind="stable")]
         working = [observation for observation in best_first if math.isfinite(observation.mean_loss)]
         self.leaders = [observation.candidate for observation in working or observations]
+        scored = (seen.candidate for seen in working if situation.history.loss(seen.candidate.id) is not None)
+        self.contenders = list({candidate.id: candidate for candidate in scored}.values())
+        self.noise = math.exp(self._warped.min()) * self._warped.std() * self._process.noise
+
+    def losses(self, candidates: Sequence[Candidate]) -> tuple[Array, Array]:
+        """The posterior means of these candidates' true losses, and their covariance."""
+        points = [_features(self._situation, self._situation.moves.design(candidate)) for candidate in candidates]
+        means, covariance = self._process.joint(points)
+        gaps = np.exp(means * self._warped.std() + self._warped.mean())
+        slopes = gaps * self._warped.std()
+        return gaps + self._shift, covariance * np.outer(slopes, slopes)
 
     def rate(self, designs: Sequence[Design]) -> list[float]:
         """Each design's log expected improvement, less λ times its description length, as in the exact walk."""
@@ -69,6 +81,13 @@ class Surrogate:
         lengths = np.array([design.length for design in designs])
         node_cost = self._situation.config.search.node_cost
         return (self._process.log_expected_improvement(points) - node_cost * lengths).tolist()
+
+
+def surrogate_of(situation: Situation) -> Surrogate:
+    """The surrogate of this turn, which is built when it is first asked for."""
+    if "surrogate" not in situation.memo:
+        situation.memo["surrogate"] = Surrogate(situation)
+    return situation.memo["surrogate"]
 
 
 def _observe(situation: Situation) -> tuple[list[_Observation], list[Features]]:
@@ -116,7 +135,7 @@ def _condition_features(history: History, trial: Trial) -> Features:
     return {f"inputs={trial.inputs}": 1.0}
 
 
-def _warped(mean_losses: Sequence[float]) -> Array:
+def _warped(mean_losses: Sequence[float]) -> tuple[Array, float]:
     """The losses on a logarithmic scale, which keeps disasters from hiding the differences near the top.
 
     A failure counts as the worst loss, and as at least a typical gap above the best.
@@ -124,8 +143,9 @@ def _warped(mean_losses: Sequence[float]) -> Array:
     losses = np.array(mean_losses)
     finite = losses[np.isfinite(losses)]
     if not finite.size:
-        return np.zeros(len(losses))
+        return np.zeros(len(losses)), 0.0
     best = finite.min()
     typical_gap = (np.median(finite) - best) or np.ptp(finite) or 1
     worst = max(finite.max(), best + typical_gap)
-    return np.log(np.minimum(losses, worst) - best + WARP_OFFSET * typical_gap)
+    shift = best - WARP_OFFSET * typical_gap
+    return np.log(np.minimum(losses, worst) - shift), shift
