@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from nightloop.cli.options import seconds_in
-from nightloop.cli.output import AsJson, complain, format_scores, print_json, print_table, say
-from nightloop.runs.views.format import format_margin, format_score
+from nightloop.cli.output import AsJson, complain, print_json, print_table, say
+from nightloop.runs.views.format import format_margin, format_score, format_scores
 from nightloop.runs.workspace import open_workspace
 from nightloop.tasks.names import path_or_name
 from nightloop.units import compact

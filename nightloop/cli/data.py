@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from nightloop.cli.output import AsJson, format_scores, print_facts, print_json, print_table, say, working
+from nightloop.cli.output import AsJson, print_facts, print_json, print_table, say, working
+from nightloop.runs.views.format import format_scores
 from nightloop.runs.workspace import Workspace, open_workspace
 from nightloop.training.data.datasets import DATA_SETS
 

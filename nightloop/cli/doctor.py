@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from nightloop.cli.output import AsJson, format_scores, print_facts, print_json, working
+from nightloop.cli.output import AsJson, print_facts, print_json, working
 from nightloop.runs import switch as switches
+from nightloop.runs.views.format import format_scores
 from nightloop.runs.workspace import find_root, open_workspace, service_running
 from nightloop.units import format_duration
 

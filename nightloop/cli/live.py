@@ -13,7 +13,14 @@ from nightloop.cli.output import console, progress_console, table
 from nightloop.orchestrator.engine.status import EngineStatus, WorkerStatus
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Role, Ruling, Trial
-from nightloop.runs.views.format import cautions, describe_verdict, format_score, trial_note, trial_result
+from nightloop.runs.views.format import (
+    best_baseline,
+    cautions,
+    describe_verdict,
+    format_score,
+    trial_note,
+    trial_result,
+)
 from nightloop.runs.views.leaderboard import row_of
 from nightloop.units import compact, format_duration
 
@@ -168,5 +175,5 @@ def _summary(status: EngineStatus) -> str:
     elif row:
         parts.append(f"champion {row.name} to be measured again")
     if status.metadata.baselines:
-        parts.append(f"bigram {status.metadata.baselines['bigram']:.4f}")
+        parts.append(best_baseline(status.metadata.baselines))
     return " | ".join(parts)

@@ -92,7 +92,3 @@ def clock_time(moment: float) -> str:
     if abs(moment - time.time()) < HALF_A_DAY:
         return time.strftime("%H:%M:%S", local)
     return time.strftime("%d %b %H:%M", local)
-
-
-def format_scores(scores: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {score:.4f}" for name, score in scores.items())

@@ -4,13 +4,13 @@ import time
 
 import typer
 
-from nightloop.cli.output import AsJson, clock_time, format_scores, print_facts, print_json, print_table, say
+from nightloop.cli.output import AsJson, clock_time, print_facts, print_json, print_table, say
 from nightloop.config.loop_yaml import Config
 from nightloop.runs import switch as switches
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import State
 from nightloop.runs.switch import Switch
-from nightloop.runs.views.format import describe_score, describe_verdict
+from nightloop.runs.views.format import describe_score, describe_verdict, format_scores
 from nightloop.runs.views.leaderboard import Row
 from nightloop.runs.views.read import read_search
 from nightloop.runs.views.status import ROWS_NEEDED, Status, WalkStatus, is_the_loops_search, status_of

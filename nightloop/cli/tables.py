@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from nightloop.cli.output import AsJson, format_scores, print_json, print_table, say
+from nightloop.cli.output import AsJson, print_json, print_table, say
 from nightloop.cli.spreadsheet import as_csv
 from nightloop.errors import InputError
 from nightloop.runs.ledger.history import History
@@ -18,6 +18,7 @@ from nightloop.runs.views.format import (
     describe_standing,
     describe_verdict,
     format_score,
+    format_scores,
     short_id,
     trial_note,
     trial_result,

@@ -18,6 +18,7 @@ from matplotlib.transforms import offset_copy
 from nightloop.config.objective import Objective
 from nightloop.report.findings import Reign
 from nightloop.runs.ledger.history import History
+from nightloop.runs.views.format import BASELINE_NAMES
 from nightloop.runs.views.leaderboard import Row
 
 INK = "#1f2430"
@@ -152,8 +153,10 @@ def _label_reign(axes: Axes, reigns: Sequence[Reign], index: int, trial_count: i
 
 
 def _draw_baselines(axes: Axes, baselines: Mapping[str, float], low: float, high: float) -> None:
-    for (name, score), dashes in zip(baselines.items(), (":", "--"), strict=False):
-        label = f"{name} counts {score:.3f}"
+    """Draw the two strongest."""
+    strongest = sorted(baselines.items(), key=lambda baseline: baseline[1])
+    for (name, score), dashes in zip(strongest, ("--", ":"), strict=False):
+        label = f"{BASELINE_NAMES[name]} {score:.3f}"
         if not low < score < high:
             label += ", off the scale"
         axes.axhline(score, color=ORANGE, linestyle=dashes, linewidth=1.1, label=label)

@@ -117,6 +117,7 @@ def _asset(name: str) -> str:
 def _jinja() -> Environment:
     jinja = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     jinja.globals["describe_verdict"] = wording.describe_verdict
+    jinja.globals["format_scores"] = wording.format_scores
     jinja.filters |= {
         "compact": compact,
         "duration": format_duration,

@@ -78,7 +78,7 @@ def test_the_page_of_a_night(night, opened, cli):
     expect(page.locator(".champion")).to_contain_text(f"{rows[0]['score']:.4f} ±")
     for place in (".goal", "#progress table", "#lineage", "#failures", "#notes"):
         expect(page.locator(place)).to_contain_text(HOSTILE)
-    for words in (HOSTILE[:10], "unigram counts", "bigram counts"):
+    for words in (HOSTILE[:10], "5-gram with cache"):
         expect(page.locator("#progress svg")).to_contain_text(words)
     assert (page.locator("img, b:text-is('=x')").count(), page.locator("script").count()) == (0, 1)
     expect(page.locator("#failures tr").nth(1)).to_contain_text(

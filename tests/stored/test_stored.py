@@ -52,6 +52,7 @@ def test_its_search_and_its_training_carry_on_in_another_place(folder):
     assert report(folder, "eval", "model")["loss"] < before
     nightloop(folder, "run", "--trials", str(trials + 2))
     assert history_of(folder).counts[State.DONE] == len(mlflow_runs(folder)[1]) == trials + 2  # MLflow is built anew
+    assert list(report(folder, "status")["baselines"]) == ["unigram", "bigram", "ngram", "ngram_cache"]
 
 
 def from_the_future(path):

@@ -65,7 +65,8 @@ def test_count_baselines_against_plain_counting_scored_as_a_model(corpus, monkey
     singles, pairs = Counter(train), Counter(pairwise(train))
     unigram = torch.tensor([singles[token] + 1.0 for token in range(size)]) / (len(train) + size)
     bigram = torch.tensor([[float(pairs[a, b]) for b in range(size)] for a in range(size)]) + 32 * unigram
-    assert baselines.count_baselines(corpus, window_shape) == pytest.approx(
+    found = baselines.count_baselines(corpus, window_shape)
+    assert {name: found[name] for name in ("unigram", "bigram")} == pytest.approx(
         {
             "unigram": score(lambda ids, last: unigram.log().expand(len(ids), last, size), corpus, window_shape),
             "bigram": score(lambda ids, last: bigram.log()[ids[:, -last:]], corpus, window_shape),

@@ -1,11 +1,14 @@
 """Scores, trials and verdicts in words, the same for the terminal, the report and the agent's brief."""
 
+from collections.abc import Mapping
+
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Role, Ruling, Trial, Verdict
 from nightloop.runs.views.leaderboard import Row, Standing
 from nightloop.units import count_seeds
 
 SHORT_ID_LENGTH = 8
+BASELINE_NAMES = {"unigram": "unigram", "bigram": "bigram", "ngram": "5-gram", "ngram_cache": "5-gram with cache"}
 _VERB_FOR = {
     Ruling.BETTER: "replaces",
     Ruling.WORSE: "is worse than",
@@ -30,6 +33,17 @@ def format_score(score: float, sign: str = "") -> str:
     if 0.1 <= abs(score) < 1e4:
         return f"{score:{sign}.4f}"
     return f"{score:{sign}.5g}"
+
+
+def format_scores(scores: Mapping[str, float]) -> str:
+    """List scores by name, with the baselines among them in words."""
+    return ", ".join(f"{BASELINE_NAMES.get(name, name)} {score:.4f}" for name, score in scores.items())
+
+
+def best_baseline(baselines: Mapping[str, float]) -> str:
+    """Name the strongest baseline, with its score."""
+    name = min(baselines, key=baselines.__getitem__)
+    return format_scores({name: baselines[name]})
 
 
 def format_margin(score: float, interval: tuple[float, float] | None) -> str:

@@ -12,6 +12,7 @@ from nightloop.models.anchors import setting_files
 from nightloop.models.fields import Values
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate
+from nightloop.runs.views.format import BASELINE_NAMES
 from nightloop.search.design import Design
 from nightloop.search.walk.moves import Moves
 from nightloop.tasks.base import Fingerprint, NamedDesign, Opened, Opening, Report, Task, has_been_tried
@@ -94,7 +95,7 @@ class LmTask(Task[LmSection]):
             fingerprint["task.wiring"] = about.id
             metadata["wiring"] = about.label
 
-        if not recorded:
+        if not recorded or opening.metadata.baselines.keys() != BASELINE_NAMES.keys():
             opening.report("Counting the baselines")
             metadata["baselines"] = count_baselines(ready.corpus, ready.window_shape, opening.split)
         return Opened(task=ready, fingerprint=fingerprint, metadata=metadata)
