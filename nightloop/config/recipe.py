@@ -43,3 +43,12 @@ class Recipe(Section):
 _Q_NAMES = ("optimizer", "lr", "embedding_lr", "batch", "momentum", "weight_decay", "warmup", "cooldown")
 Q_RECIPE: Params = {PREFIX + name: getattr(Recipe(), name) for name in _Q_NAMES}
 """The Q protocol's recipe. Every language model's candidate has these parameters, and may have the others."""
+_NEUTRAL: Params = {name: value for name, value in Recipe().params.items() if name not in Q_RECIPE}
+
+
+def identifying(params: Params) -> Params:
+    """The parameters that a candidate's id is made of. A recipe is the same with or without those that are neutral."""
+    is_recipe = Q_RECIPE.keys() <= params.keys() <= Q_RECIPE.keys() | _NEUTRAL.keys()
+    if not is_recipe:
+        return params
+    return {name: value for name, value in params.items() if name in Q_RECIPE or value != _NEUTRAL[name]}

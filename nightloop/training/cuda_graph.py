@@ -19,12 +19,15 @@ class GraphedSteps:
     """Runs training steps on a GPU: a few in the ordinary way, and the rest by replaying a capture of the next.
 
     A model that reads a value back from the GPU, or keeps state in Python, goes on without a graph.
+    When the windows change shape, as growing ones do a few times, the graph is dropped and another is made.
     """
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._model = model
         self._device = device
+        self._shape: tuple[int, ...] = ()
         self._steps = 0
+        """How many steps have had that shape."""
         self._last_step_begun = torch.cuda.Event()
         self._rate = torch.zeros((), device=device)
         self._state: PythonState | None = None
@@ -33,6 +36,7 @@ class GraphedSteps:
 
     def run(self, step: Step, windows: Tensor, output: int, rate: float) -> Tensor:
         self._stay_one_step_ahead()
+        self._begin_anew_unless((*windows.shape, output))
         self._steps += 1
         self._rate.fill_(rate)
         windows = windows.pin_memory().to(self._device, non_blocking=True)
@@ -42,14 +46,21 @@ class GraphedSteps:
                 return self._rehearse(step, windows, output)
             if self._steps == EAGER_STEPS + 1 and not self.why_eager:
                 self._capture(step, windows, output)
-            if self.graph and (windows.shape, output) != (self._windows.shape, self._output):
-                self.graph = None
-                self.why_eager = "its windows change shape"
             if not self.graph:
                 return step(windows, output, self._rate)
         self._windows.copy_(windows)
         self.graph.replay()
         return self._loss.clone()
+
+    def _begin_anew_unless(self, shape: tuple[int, ...]) -> None:
+        """Each shape is rehearsed too: it may need new kernels, or give a weight its first gradient and so a state."""
+        stays_eager = self._steps >= EAGER_STEPS and self.why_eager
+        if shape == self._shape or stays_eager:
+            return
+        torch.cuda.synchronize(self._device)  # the last replay may still be using the graph's memory
+        self.graph = None
+        self._shape = shape
+        self._steps = 0
 
     def _stay_one_step_ahead(self) -> None:
         """Any further, and a time budget would be overrun by all that is queued."""
@@ -86,7 +97,6 @@ class GraphedSteps:
         generator = torch.cuda.default_generators[self._device.index]
         spare_generator = generator.clone_state()
         self._windows = windows.clone()
-        self._output = output
         try:
             with torch.cuda.graph(graph, stream=_side_stream(self._device)):
                 self._loss = step(self._windows, output, self._rate)

@@ -1,6 +1,7 @@
 """A replayed step must be an ordinary one, or there must be no graph."""
 
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -22,19 +23,19 @@ from tests.support import graph_for
 RATES = [1, 0.5] * EAGER_STEPS + [3, 0, 0.2, 2]
 
 
-def train(make_model, hardware, graphed, vocab_size=1024, optimizer="muon"):
+def train(make_model, hardware, graphed, vocab_size=1024, lengths=(48,), **recipe):
     """The learner, its losses, and how far each weight has moved."""
     torch.manual_seed(0)
     model = make_model().to(hardware.device)
     start = nn.utils.parameters_to_vector(model.parameters()).detach()
-    recipe = Recipe(lr=1e-3, embedding_lr=1e-3, weight_decay=0.1, optimizer=optimizer)
+    recipe = Recipe(lr=1e-3, embedding_lr=1e-3, weight_decay=0.1, **recipe)
     learner = LocalLearner(model, make_optimizers(model, recipe, hardware.precision, vocab_size), hardware, vocab_size)
     if not graphed:
         learner.graphed = None
-    batches = torch.randint(vocab_size, (len(RATES), 3, 48), generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(0)
     losses = []
-    for windows, rate in zip(batches, RATES, strict=True):
-        learner.step(windows, 24, rate)
+    for length, rate in product(lengths, RATES):
+        learner.step(torch.randint(vocab_size, (3, length), generator=generator), length // 2, rate)
         losses.append(learner.mean_loss())
     return learner, losses, nn.utils.parameters_to_vector(model.parameters()).detach() - start
 
@@ -58,6 +59,16 @@ def test_every_anchor_is_captured(name, gpu):
 
 def test_so_is_adamw_on_the_matrices(gpu):
     assert why_eager(lambda: build(load(ANCHORS["llama"].path)), gpu, optimizer="adamw") is None
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_so_is_cautious_decay(optimizer, gpu):
+    assert why_eager(lambda: build(load(ANCHORS["llama"].path)), gpu, optimizer=optimizer, decay="cautious") is None
+
+
+@pytest.mark.parametrize("name", ["llama", "deepseek-v4"])
+def test_so_is_each_length_of_growing_windows(name, gpu):
+    assert why_eager(lambda: build(load(ANCHORS[name].path)), gpu, lengths=(4, 48, 160)) is None
 
 
 @settings(max_examples=30)

@@ -44,6 +44,10 @@ class Metadata:
     """The label of the connectome graph, if the task has one."""
     defaults_device: str | None = None
     """The kind of device whose defaults the search began with."""
+    default_recipe: dict[str, Any] | None = None
+    """The recipe that was fitted to its budget and its text. It is None if the search has the Q protocol's."""
+    training_tokens: int | None = None
+    """The length of the training text."""
 
     # Stored by a command task.
     seals: str | None = None

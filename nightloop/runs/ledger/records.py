@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from nightloop.config.recipe import Params
+from nightloop.config.recipe import Params, identifying
 from nightloop.runs.code.store import Code
 
 ID_DIGITS = 12
@@ -34,7 +34,7 @@ class State(StrEnum):
 
 def candidate_id(setting_id: str, params: Params) -> str:
     """A candidate's id, which is a hash of what it trains and its parameters."""
-    text = json.dumps([setting_id, params], sort_keys=True)
+    text = json.dumps([setting_id, identifying(params)], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:ID_DIGITS]
 
 
