@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -75,6 +76,7 @@ class Search(Section):
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
     temperature: Annotated[Real, Field(gt=0)] | None = None
     node_cost: Weight = 0.05
+    prune: bool = False
     locks: Locks = Locks()
 
 
@@ -187,7 +189,7 @@ class Config(Section):
 
     @property
     def objective(self) -> Objective:
-        return self.task.objective
+        return replace(self.task.objective, constraints=self.task.constraint_list)
 
     @field_validator("name")
     @classmethod

@@ -1,6 +1,8 @@
-"""The number that a search ranks by."""
+"""The number that a search ranks by, and the constraints on its other metrics."""
 
 from dataclasses import dataclass
+
+from nightloop.config.constraints import Constraint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,6 +15,7 @@ class Objective:
     """The score is what the user's program said, and nightloop has not measured it."""
     exact: bool = False
     """The user has declared that no seed changes a score."""
+    constraints: tuple[Constraint, ...] = ()
 
     def loss(self, score: float) -> float:
         """Return the score with the sign that makes lower better."""

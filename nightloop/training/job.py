@@ -106,4 +106,7 @@ class Outcome:
     """For a command, the place and the line that the score was read from, safe to print."""
     parameters: int | None = None
     """The size of a model file's model, which is known only once it is built."""
-    diagnostics: Mapping[str, float] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """The numbers that it reports beside its score."""
+    estimate: float | None = None
+    """If it was pruned, the score that it was heading for."""

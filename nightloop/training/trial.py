@@ -97,7 +97,7 @@ def _run_setting(setting: Setting, job: TrainingJob, hardware: Hardware) -> Step
     learner = LocalLearner(model, optimizers, hardware, corpus.vocab_size)
     outcome = yield from _Trial(learner, job, corpus, hardware).run()
     if outcome.state is State.DONE:
-        outcome = replace(outcome, diagnostics=diagnose(model, corpus.scored_windows(job.split, job.window_shape)))
+        outcome = replace(outcome, metrics=diagnose(model, corpus.scored_windows(job.split, job.window_shape)))
     return replace(outcome, parameters=learner.parameters)
 
 

@@ -113,6 +113,7 @@ def downgrade(path, version):
         db.executescript(";".join(statement for migration in MIGRATIONS[:version] for statement in migration))
         tables = [name for [name] in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
         db.execute("ATTACH ? AS newer", [str(newer)])
+        db.execute("CREATE TABLE newer.diagnostics AS SELECT id AS trial, metrics AS figures FROM newer.trials")
         for table in tables:
             columns = ", ".join(row[1] for row in db.execute(f"PRAGMA main.table_info({table})"))
             db.execute(f"INSERT INTO main.{table} SELECT {columns} FROM newer.{table}")

@@ -4,7 +4,10 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, Self
 
+from pydantic import Field
+
 from nightloop.config.budget import Budget
+from nightloop.config.constraints import MOST_CONSTRAINTS, Bounds, Constraint, MetricName
 from nightloop.config.defaults import Defaults
 from nightloop.config.fields import Section, Word
 from nightloop.config.objective import Objective
@@ -26,6 +29,8 @@ class TaskSection(Section):
 
     traits: ClassVar[TaskTraits]
     kind: Word[str]
+    constraints: dict[MetricName, Bounds] = Field(default={}, max_length=MOST_CONSTRAINTS, exclude=True)
+    """No score depends on them, so they are left out of the dump that a search records."""
 
     @property
     @abstractmethod
@@ -35,6 +40,13 @@ class TaskSection(Section):
     @abstractmethod
     def submit_help(self, quote: Quote) -> str:
         """Tell an agent, in a few sentences, what to edit and what to submit."""
+
+    @property
+    def constraint_list(self) -> tuple[Constraint, ...]:
+        """`constraints`, each with the name of its metric."""
+        return tuple(
+            Constraint(metric=metric, min=bounds.min, max=bounds.max) for metric, bounds in self.constraints.items()
+        )
 
     @property
     def default_goal(self) -> str:

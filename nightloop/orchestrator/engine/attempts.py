@@ -3,9 +3,12 @@
 import logging
 import math
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from nightloop.config.constraints import LONGEST_METRIC_NAME, MOST_METRICS
+from nightloop.config.objective import Objective
 from nightloop.orchestrator.engine.pacing import Pacing
 from nightloop.orchestrator.workers.protocol import AttemptResult
 from nightloop.runs.ledger.recorder import Recorder
@@ -92,13 +95,15 @@ class Attempts:
             state=outcome.state,
             score=outcome.score,
             reason=reason,
-            at_fault=not has_score and not outcome.machine_fault,
+            at_fault=not (has_score or outcome.machine_fault or outcome.state is State.PRUNED),
             starved=has_score and outcome.reason is not None,  # nothing else gives a score a remark
             tokens=last_point.tokens,
             seconds=last_point.seconds,
             hardware=result.hardware,
             ended=time.time(),
             inputs=history.inputs,
+            metrics=_storable(outcome.metrics, history.objective),
+            estimate=outcome.estimate,
         )
         parameters = None
         if outcome.parameters and history.candidates[trial.candidate].code:
@@ -107,7 +112,6 @@ class Attempts:
             finished,
             elapsed=self._pacing.elapsed,
             curve=outcome.curve or result.curve,
-            diagnostics=outcome.diagnostics,
             parameters=parameters,
         )
         if has_score and outcome.score_source and self.first_score_source is None:
@@ -121,6 +125,14 @@ class Attempts:
 def _charged(trial: Trial) -> Trial:
     """The trial with one more lost attempt."""
     return replace(trial, machine_faults=trial.machine_faults + 1)
+
+
+def _storable(metrics: Mapping[str, float], objective: Objective) -> dict[str, float]:
+    """The finite metrics whose names are not too long. If there are too many, those with a constraint are kept."""
+    constrained = {constraint.metric for constraint in objective.constraints}
+    names = [name for name, value in metrics.items() if math.isfinite(value) and len(name) <= LONGEST_METRIC_NAME]
+    names.sort(key=lambda name: name not in constrained)
+    return {name: float(metrics[name]) for name in names[:MOST_METRICS]}
 
 
 def _last_point(result: AttemptResult) -> Point:

@@ -57,6 +57,8 @@ class Engine:
         """Record what has ended, and give every idle worker a trial. Returns the trials that finished."""
         results = _poll(workers)
         submissions = self._recorder.read_new_submissions()
+        if self._recorder.read_new_imports():
+            self._scheduler.start_afresh()
         finished: list[Trial] = []
         if results or submissions:
             self._inputs.check()

@@ -7,6 +7,7 @@ from itertools import islice
 from statistics import fmean
 from typing import Any
 
+from nightloop.config.constraints import first_breach
 from nightloop.config.kinds.table import recorded_kind, traits_of
 from nightloop.config.objective import Objective
 from nightloop.errors import InputError
@@ -14,6 +15,7 @@ from nightloop.runs.ledger.ranking import Ranking, RankKey
 from nightloop.runs.ledger.records import (
     CONFIRMING,
     Candidate,
+    ImportedTrial,
     InputChange,
     Ruling,
     SeedUse,
@@ -72,6 +74,8 @@ class History:
         self.verdicts: list[Verdict] = []
         self.submissions: list[Submission] = []
         """In the order of their arrival. A submission is among the candidates from its first trial on."""
+        self.imported: list[ImportedTrial] = []
+        """Trials that ran elsewhere, in the order of their arrival. Only the proposers look at them."""
 
         # The rest is derived from the records, and kept current as they change.
         self.counts: Counter[State] = Counter()
@@ -149,6 +153,7 @@ class History:
         if losses := self.losses(trials):
             key = RankKey(
                 input_age=-trials[0].inputs,
+                infeasible=self.breach_in(trials) is not None,
                 failed_a_seed=any(other.at_fault for other in trials),
                 mean_loss=fmean(losses),
                 first_trial=trials[0].id,
@@ -156,7 +161,7 @@ class History:
             ranking.put(trial.candidate, key)
         if trial.starved:  # these scores say nothing, so they are in order of arrival
             first_trial = self._trial_ids[trial.candidate][0]
-            key = RankKey(input_age=0, failed_a_seed=False, mean_loss=0.0, first_trial=first_trial)
+            key = RankKey(input_age=0, infeasible=False, failed_a_seed=False, mean_loss=0.0, first_trial=first_trial)
             self._starved_ranking.put(trial.candidate, key)
 
     def _update_spoiled(self, candidate: str) -> None:
@@ -262,10 +267,41 @@ class History:
             if seed in champion_losses
         ]
 
+    # Metrics and constraints
+
+    def measures(self, trial: Trial) -> dict[str, float]:
+        """Every number of a trial that a constraint may name: its metrics, its score and its seconds."""
+        measures = {"seconds": trial.seconds}
+        if trial.score is not None:
+            measures[self.objective.metric] = trial.score
+        return measures | trial.metrics
+
+    def mean_measures(self, trials: Iterable[Trial]) -> dict[str, float]:
+        """The mean of each measure, over those of these trials that have it and whose score counts."""
+        return means_by_name(self.measures(trial) for trial in trials if trial.sound)
+
+    def breach_in(self, trials: Iterable[Trial]) -> str | None:
+        """How the means of these trials break a constraint, in words, if they do."""
+        if not self.objective.constraints:
+            return None
+        return first_breach(self.objective.constraints, self.mean_measures(trials))
+
+    def breach(self, candidate: str) -> str | None:
+        """Why a candidate is infeasible, in words, if it is."""
+        return self.breach_in(self.comparable_trials(candidate)) if self.is_infeasible(candidate) else None
+
+    def is_infeasible(self, candidate: str) -> bool:
+        """Whether a candidate has scores under the present conditions, and their trials break a constraint."""
+        key = self._present_ranking.keys.get(candidate)
+        return key is not None and key.infeasible
+
     # The ranking
 
     def ranked(self, comparable: bool = True, top: int | None = None) -> list[Candidate]:
-        """The candidates that have a score under the present conditions, or else under others, best mean first."""
+        """The candidates that have a score under the present conditions, or else under others.
+
+        The best mean is first, and the infeasible are last.
+        """
         ranking = self._present_ranking if comparable else self._earlier_ranking
         return [self.candidates[key] for key in ranking.order[:top]]
 
@@ -280,23 +316,25 @@ class History:
         return _without_repeats([*self.ranked(top=best), *reversed(newest_first)])
 
     def leader(self) -> Candidate | None:
-        """The candidate with the best mean, which may be luck."""
+        """The candidate with the best mean, which may be luck. It is infeasible only if all are."""
         return next(iter(self.ranked(top=1)), None)
 
     # The champion and the verdicts
 
     @property
     def champion_verdict(self) -> Verdict | None:
-        """The verdict that made the present champion. There is none if that has since been disqualified."""
+        """The verdict that made the present champion. There is none if that is now disqualified or infeasible."""
         verdict = self._last_crowning
-        if verdict is None or verdict.challenger in self.fouls:
+        if verdict is None or verdict.challenger in self.fouls or self.is_infeasible(verdict.challenger):
             return None
         return verdict
 
     def champion(self) -> Candidate | None:
-        """The champion. Until the start candidates have all run, the leader stands in."""
-        verdict = self.champion_verdict
-        return self.candidates[verdict.challenger] if verdict else self.leader()
+        """The champion. Until the start candidates have all run, the leader stands in, if it is feasible."""
+        if verdict := self.champion_verdict:
+            return self.candidates[verdict.challenger]
+        leader = self.leader()
+        return None if leader is None or self.is_infeasible(leader.id) else leader
 
     def fresh_champion_trials(self) -> list[Trial]:
         """The champion's trials that had no part in making it champion."""
@@ -385,6 +423,15 @@ class History:
         if not matches:
             raise InputError(f"This search has no candidate {text!r}. See `nightloop trials` for their ids.")
         return matches[0]
+
+
+def means_by_name(tables: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """The mean of each name's values, over the tables that have it."""
+    values = defaultdict(list)
+    for table in tables:
+        for name, value in table.items():
+            values[name].append(value)
+    return {name: fmean(found) for name, found in values.items()}
 
 
 def _without_repeats(candidates: Iterable[Candidate | None]) -> list[Candidate]:

@@ -3,34 +3,25 @@
 import json
 import sqlite3
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from nightloop.config.recipe import Params
 from nightloop.errors import NightloopError
 from nightloop.runs.ledger import rows
 from nightloop.runs.ledger.errors import backup_of, explain, explaining_errors
 from nightloop.runs.ledger.history import History, hardware_key
 from nightloop.runs.ledger.metadata import Metadata, ProposerState, from_stored, to_stored
 from nightloop.runs.ledger.migrations import FORMAT, format_of, migrate
-from nightloop.runs.ledger.records import FOUL, Candidate, Point, State, Submission, Trial, Verdict
+from nightloop.runs.ledger.records import Candidate, ImportedTrial, Point, State, Submission, Trial, Verdict
+from nightloop.runs.ledger.sql_ranking import ranked_candidates
 
 LOCK_WAIT_SECONDS = 30
 NEAR_TIES = 8
 """An excerpt loads this many more candidates than it shows, since SQL and Python may round near ties apart."""
 
-# The order of `History.in_order`, but for the champion. A property test holds the two equal.
-_RANKED_CANDIDATES = """
-    SELECT candidate FROM trials
-    GROUP BY candidate
-    HAVING count(score) AND NOT total(state = 'rejected' AND instr(reason, :foul) = 1)
-    ORDER BY
-        count(score) = total(starved),                    -- last, those whose every score is starved
-        max(at_fault) AND count(score) > total(starved),  -- before them, those that failed on a seed
-        :sign * avg(score) FILTER (WHERE NOT starved),
-        min(id)
-"""
 # The best candidates, those that are running, every champion, and the latest challenger.
 _CANDIDATES_OF_AN_EXCERPT = """
     SELECT value FROM json_each(?)
@@ -42,7 +33,8 @@ _CANDIDATES_OF_AN_EXCERPT = """
 class Ledger:
     """A connection to one search's ledger. Open one for each thread, with `open_ledger`.
 
-    Any process may read, and add submissions and notes. Only the engine writes trials and verdicts, by its `Recorder`.
+    Any process may read, and add submissions, notes and imported trials. Only the engine writes trials and verdicts,
+    by its `Recorder`.
     """
 
     def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
@@ -53,7 +45,9 @@ class Ledger:
 
     def history(self) -> History:
         with self._snapshot():
-            return self._whole_history(self.metadata())
+            history = self._whole_history(self.metadata())
+            history.imported = self.imported()
+            return history
 
     def excerpt(self, top: int) -> tuple[History, int]:
         """Enough of the history for its counts and its best `top` rows, and the length of the whole leaderboard."""
@@ -63,8 +57,7 @@ class Ledger:
                 history = self._whole_history(metadata)
                 return history, len(history.in_order())
 
-            arguments = {"foul": FOUL, "sign": metadata.objective.loss(1)}
-            ranked = [candidate for [candidate] in self._db.execute(_RANKED_CANDIDATES, arguments)]
+            ranked = ranked_candidates(self._db, metadata.objective)
             best = json.dumps(ranked[: top + NEAR_TIES])
             history = self._history_of(
                 metadata,
@@ -84,6 +77,16 @@ class Ledger:
         with explaining_errors(self._path):
             found = self._select("submissions WHERE id > ? ORDER BY id", after)
             return [rows.submission_from_row(row) for row in found]
+
+    def imported(self, after: int = 0) -> list[ImportedTrial]:
+        """The imported trials in the order of their arrival, but for the first `after` of them."""
+        with explaining_errors(self._path):
+            found = self._select("imported WHERE rowid > ? ORDER BY rowid", after)
+            return [rows.imported_from_row(row) for row in found]
+
+    def imported_count(self) -> int:
+        with explaining_errors(self._path):
+            return self._db.execute("SELECT count(*) FROM imported").fetchone()[0]
 
     def notes(self, latest: int = 10) -> list[str]:
         """The latest notes, oldest first."""
@@ -110,25 +113,39 @@ class Ledger:
             points = [Point(*point) for point in rows.from_json(curve["points"])]
             return rows.candidate_from_row(candidate), rows.trial_from_row(trial), points
 
-    def diagnostics(self, trial: int) -> dict[str, float]:
-        """The figures that a trial reported beside its score."""
-        with explaining_errors(self._path):
-            row = next(self._select("diagnostics WHERE trial = ?", trial), None)
-            return rows.from_json(row["figures"]) if row else {}
-
     # Writing, by any process
 
-    def submit(self, candidate: Candidate, trials_before: int, verdicts_before: int) -> int:
+    def submit(
+        self,
+        candidate: Candidate,
+        trials_before: int,
+        verdicts_before: int,
+        *,
+        note: str = "",
+        sender: str = "",
+        own_params: Params | None = None,
+    ) -> int:
         """Add a submission, and return its number."""
         row = {
             "candidate": rows.candidate_to_json(candidate),
             "sent_as": candidate.id,
             "trials_before": trials_before,
             "verdicts_before": verdicts_before,
+            "note": note,
+            "sender": sender,
+            "own_params": json.dumps(own_params or {}),
         }
         with self._transaction():
             self._insert("submissions", row)
             return self._db.execute("SELECT last_insert_rowid()").fetchone()[0]
+
+    def add_imported(self, trials: Iterable[ImportedTrial]) -> int:
+        """Add those of these trials whose key is new, and return how many that are."""
+        changes_before = self._db.total_changes
+        with self._transaction():
+            for trial in trials:
+                self._insert("imported", rows.imported_to_row(trial), on_conflict="IGNORE")
+        return self._db.total_changes - changes_before
 
     def add_note(self, text: str) -> None:
         with self._transaction():
@@ -158,7 +175,6 @@ class Ledger:
         *,
         elapsed: float,
         curve: Sequence[Point] = (),
-        diagnostics: Mapping[str, float] | None = None,
         parameters: int | None = None,
     ) -> None:
         """Move a trial to its next state. A finished trial has a curve, and never changes again."""
@@ -170,8 +186,6 @@ class Ledger:
                 raise AssertionError(f"trial {trial.id} is not waiting for a result")
             if trial.state.finished:
                 self._insert("curves", {"trial": trial.id, "points": json.dumps(curve)})
-            if diagnostics:
-                self._insert("diagnostics", {"trial": trial.id, "figures": json.dumps(diagnostics)})
             if parameters is not None:
                 self._db.execute("UPDATE candidates SET parameters = ? WHERE id = ?", (parameters, trial.candidate))
             self._write_metadata(elapsed=elapsed)

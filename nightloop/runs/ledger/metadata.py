@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, TypedDict
 
+from nightloop.config.constraints import Constraint
 from nightloop.config.objective import Objective
 from nightloop.runs.ledger.records import InputChange, SeedUse
 
@@ -92,12 +93,17 @@ def from_stored(stored: Mapping[str, Any]) -> Metadata:
     values = {name: stored[key] for name, key in _KEYS.items() if stored.get(key) is not None}
     values["proposers"] = {key: stored[key] for key in ProposerState.__annotations__ if key in stored}
     if "objective" in values:
-        values["objective"] = Objective(**values["objective"])
+        values["objective"] = _objective(values["objective"])
     if "input_change" in values:
         values["input_change"] = InputChange(**values["input_change"])
     if "seed_uses" in values:
         values["seed_uses"] = {code: SeedUse(**use) for code, use in values["seed_uses"].items()}
     return Metadata(**values)
+
+
+def _objective(stored: Mapping[str, Any]) -> Objective:
+    constraints = tuple(Constraint(**constraint) for constraint in stored.get("constraints", ()))
+    return Objective(**{**stored, "constraints": constraints})
 
 
 def to_stored(changes: Mapping[str, Any]) -> dict[str, Any]:

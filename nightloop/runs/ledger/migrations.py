@@ -36,7 +36,23 @@ _CONDITIONS_OF_A_RESULT = [
     "ALTER TABLE submissions ADD COLUMN trials_before INTEGER NOT NULL DEFAULT 0",
     "ALTER TABLE submissions ADD COLUMN verdicts_before INTEGER NOT NULL DEFAULT 0",
 ]
-MIGRATIONS = [_TRIALS, _VERDICTS_AND_SUBMISSIONS, _CONDITIONS_OF_A_RESULT]
+_METRICS_AND_IMPORTS = [
+    "ALTER TABLE trials ADD COLUMN metrics TEXT NOT NULL DEFAULT '{}'",
+    """UPDATE trials SET metrics = (SELECT figures FROM diagnostics WHERE trial = trials.id)
+        WHERE id IN (SELECT trial FROM diagnostics)""",
+    "DROP TABLE diagnostics",
+    "ALTER TABLE trials ADD COLUMN estimate REAL",
+    "ALTER TABLE submissions ADD COLUMN note TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE submissions ADD COLUMN sender TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE submissions ADD COLUMN own_params TEXT NOT NULL DEFAULT '{}'",
+    """CREATE TABLE imported (
+        key TEXT NOT NULL UNIQUE, source TEXT NOT NULL, params TEXT NOT NULL, score REAL, metrics TEXT NOT NULL)""",
+    """CREATE TABLE exchanges (
+        id INTEGER PRIMARY KEY, round INTEGER NOT NULL, began REAL NOT NULL, seconds REAL, model TEXT NOT NULL,
+        messages TEXT NOT NULL, reply TEXT NOT NULL, prompt_tokens INTEGER NOT NULL, reply_tokens INTEGER NOT NULL,
+        estimated INTEGER NOT NULL, dollars REAL, outcome TEXT NOT NULL, detail TEXT NOT NULL, submission INTEGER)""",
+]
+MIGRATIONS = [_TRIALS, _VERDICTS_AND_SUBMISSIONS, _CONDITIONS_OF_A_RESULT, _METRICS_AND_IMPORTS]
 """The first n of them give format n. One that has been released never changes."""
 FORMAT = len(MIGRATIONS)
 

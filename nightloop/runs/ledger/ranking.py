@@ -9,6 +9,7 @@ class RankKey(NamedTuple):
 
     input_age: int
     """The version of the inputs, negated so that the newest comes first."""
+    infeasible: bool
     failed_a_seed: bool
     """Leaving out a seed that diverged would flatter the mean, so such a candidate ranks after all others."""
     mean_loss: float

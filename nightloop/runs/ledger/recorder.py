@@ -1,6 +1,6 @@
 """The one writer of a running search, which keeps the ledger and its copy in memory in step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -39,11 +39,10 @@ class Recorder:
         *,
         elapsed: float,
         curve: Sequence[Point] = (),
-        diagnostics: Mapping[str, float] | None = None,
         parameters: int | None = None,
     ) -> None:
         """Move a trial to its next state. `parameters` is its candidate's size, if only this trial could tell it."""
-        self._ledger.update_trial(trial, elapsed=elapsed, curve=curve, diagnostics=diagnostics, parameters=parameters)
+        self._ledger.update_trial(trial, elapsed=elapsed, curve=curve, parameters=parameters)
         if parameters is not None:
             candidates = self.history.candidates
             candidates[trial.candidate] = replace(candidates[trial.candidate], parameters=parameters)
@@ -60,6 +59,12 @@ class Recorder:
         arrived = self._ledger.submissions(after=len(self.history.submissions))
         self.history.submissions += arrived
         return arrived
+
+    def read_new_imports(self) -> bool:
+        """Take in the trials that other processes have imported since the last look. Returns whether there are any."""
+        arrived = self._ledger.imported(after=len(self.history.imported))
+        self.history.imported += arrived
+        return bool(arrived)
 
     def amend_submission(self, submission: Submission) -> None:
         self._ledger.amend_submission(submission)

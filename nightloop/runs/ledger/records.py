@@ -19,13 +19,18 @@ FOUL = "foul play: "
 
 
 class State(StrEnum):
-    """How far a trial has got. A rejected one was refused: for its size before it ran, or for foul play."""
+    """How far a trial has got.
+
+    A rejected one was refused: for its size before it ran, or for foul play. A pruned one was stopped early, because
+    its curve was hopeless.
+    """
 
     QUEUED = "queued"
     RUNNING = "running"
     DONE = "done"
     FAILED = "failed"
     REJECTED = "rejected"
+    PRUNED = "pruned"
 
     @property
     def finished(self) -> bool:
@@ -101,6 +106,14 @@ class Trial:
     """Whether the machine took time from its last attempt. Such a score is shown, but decides nothing."""
     inputs: int = 0
     """The version of the data and the libraries that it ran on. The search began with version 0."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The numbers that it reported beside its score. All are finite."""
+    estimate: float | None = None
+    """If it was pruned, the score that it was heading for. That guides the proposers, and is never ranked."""
+
+    @property
+    def pruned(self) -> bool:
+        return self.state is State.PRUNED
 
     @property
     def sound(self) -> bool:
@@ -110,7 +123,7 @@ class Trial:
     @property
     def spoiled(self) -> bool:
         """Whether the machine lost or starved it, so that it says nothing of its candidate."""
-        return self.state.finished and not (self.sound or self.at_fault)
+        return self.state.finished and not (self.sound or self.at_fault or self.pruned)
 
     @property
     def foul(self) -> bool:
@@ -201,6 +214,26 @@ class Submission:
     """How many trials the search had when it arrived."""
     verdicts_before: int
     """The verdicts up to this one are no answer to it."""
+    note: str = ""
+    """What the sender expected of it."""
+    sender: str = ""
+    """Who sent it, if that is known."""
+    own_params: Params = field(default_factory=dict)
+    """The parameters that it sets itself. Only the others are the champion's."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportedTrial:
+    """A trial that ran elsewhere. It guides the proposers, is never ranked, and uses up no budget."""
+
+    key: str
+    """What it is known by, so that importing it again adds nothing."""
+    source: str
+    """Where it came from, in words."""
+    params: Params
+    score: float | None
+    """It is None if the trial failed."""
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import sqlite3
 from dataclasses import asdict
 from typing import Any
 
-from nightloop.runs.ledger.records import Candidate, Ruling, State, Submission, Trial, Verdict
+from nightloop.runs.ledger.records import Candidate, ImportedTrial, Ruling, State, Submission, Trial, Verdict
 
 Row = dict[str, Any]
 
@@ -28,7 +28,7 @@ def candidate_from_row(row: Row) -> Candidate:
 
 
 def trial_to_row(trial: Trial) -> Row:
-    return vars(trial) | {"hardware": json.dumps(trial.hardware)}
+    return vars(trial) | {"hardware": json.dumps(trial.hardware), "metrics": json.dumps(trial.metrics)}
 
 
 def trial_from_row(row: Row) -> Trial:
@@ -37,6 +37,7 @@ def trial_from_row(row: Row) -> Trial:
         "at_fault": bool(row["at_fault"]),
         "hardware": from_json(row["hardware"]),
         "starved": bool(row["starved"]),
+        "metrics": from_json(row["metrics"]),
     }
     return Trial(**(row | decoded))
 
@@ -56,9 +57,19 @@ def candidate_to_json(candidate: Candidate) -> str:
 
 
 def submission_to_row(submission: Submission) -> Row:
-    return vars(submission) | {"candidate": candidate_to_json(submission.candidate)}
+    encoded = {"candidate": candidate_to_json(submission.candidate), "own_params": json.dumps(submission.own_params)}
+    return vars(submission) | encoded
 
 
 def submission_from_row(row: Row) -> Submission:
-    decoded: Row = {"candidate": Candidate(**from_json(row["candidate"]))}
+    decoded: Row = {"candidate": Candidate(**from_json(row["candidate"])), "own_params": from_json(row["own_params"])}
     return Submission(**(row | decoded))
+
+
+def imported_to_row(trial: ImportedTrial) -> Row:
+    return vars(trial) | {"params": json.dumps(trial.params), "metrics": json.dumps(trial.metrics)}
+
+
+def imported_from_row(row: Row) -> ImportedTrial:
+    decoded: Row = {"params": from_json(row["params"]), "metrics": from_json(row["metrics"])}
+    return ImportedTrial(**(row | decoded))

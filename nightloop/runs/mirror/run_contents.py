@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -59,9 +59,7 @@ class RunContents:
         tags |= {f"hardware.{key}": value for key, value in trial.hardware.items()}
         return {key: str(value) for key, value in tags.items() if value not in (None, "")}
 
-    def metrics(
-        self, candidate: Candidate, trial: Trial, curve: Sequence[Point], diagnostics: Mapping[str, float]
-    ) -> list["Metric"]:
+    def metrics(self, candidate: Candidate, trial: Trial, curve: Sequence[Point]) -> list["Metric"]:
         """A trial's curve and its results.
 
         The timestamps come from the ledger, because MLflow ignores a repeated metric only if it is identical.
@@ -74,7 +72,7 @@ class RunContents:
             Metric(curve_name, point.loss, timestamp=started + milliseconds(point.seconds), step=point.tokens)
             for point in curve
         ]
-        results = self._results(candidate, trial, diagnostics)
+        results = self._results(candidate, trial)
         return points + [Metric(key, value, timestamp=ended, step=0) for key, value in results.items()]
 
     def params(self, candidate: Candidate, trial: Trial) -> list["Param"]:
@@ -97,15 +95,15 @@ class RunContents:
             return f"{metric}_curve"
         return _legal_key(metric)
 
-    def _results(self, candidate: Candidate, trial: Trial, diagnostics: Mapping[str, float]) -> dict[str, float]:
+    def _results(self, candidate: Candidate, trial: Trial) -> dict[str, float]:
         score_key = STARVED_SCORE if trial.starved else SCORE
-        results = {score_key: trial.score, "seconds": trial.seconds}
+        results: dict[str, float | None] = {score_key: trial.score, "seconds": trial.seconds}
         if self._traits.counts_tokens:
             results["tokens"] = trial.tokens
             results["tokens_per_second"] = trial.tokens_per_second
             results["parameters"] = candidate.parameters
         results |= {f"baseline.{name}": score for name, score in self._metadata.baselines.items()}
-        results |= diagnostics
+        results = {_legal_key(name): value for name, value in trial.metrics.items()} | results
         return {key: value for key, value in results.items() if value is not None}
 
     def _masked_command(self, words: list[str]) -> list[str]:

@@ -147,7 +147,7 @@ class Mirror:
         for part in parts:
             try:
                 if part == "metrics":
-                    metrics = self._contents.metrics(candidate, trial, curve, self._ledger.diagnostics(number))
+                    metrics = self._contents.metrics(candidate, trial, curve)
                     self._client.log_batch(run, metrics=metrics)
                 elif part == "params":
                     self._client.log_batch(run, params=self._contents.params(candidate, trial))

@@ -44,11 +44,11 @@ def next_ruling(history: History, starts_done: bool) -> Verdict | None:
 def _first_champion(history: History) -> Verdict | None:
     """The verdict that gives a champion to a search that has none, or whose champion was caught cheating."""
     former_champions = [verdict.challenger for verdict in history.verdicts if verdict.ruling.crowns]
-    honest = [former for former in former_champions if former not in history.fouls]
+    honest = [former for former in former_champions if not (former in history.fouls or history.is_infeasible(former))]
     if honest:
         return Decision(Ruling.FIRST, "the champion that had replaced it was rejected").to_verdict(history, honest[-1])
 
-    ranked = history.ranked()
+    ranked = [candidate for candidate in history.ranked() if not history.is_infeasible(candidate.id)]
     starts = [candidate for candidate in ranked if candidate.proposer == Role.START]
     entrants = starts or ranked
     if not entrants:
