@@ -122,7 +122,7 @@ def make_workspace(folder, **changes):
     task = {"kind": "lm", "data": "text.jsonl", "vocab_size": 300, "prefix": 16, "output": 16, "score_tokens": 256}
     config = {
         "name": "test",
-        "task": task | {"start": ["tiny.json"]},
+        "task": task | {"defaults": "q", "start": ["tiny.json"]},
         "budget": {"tokens": 2000},
         "workers": {"count": 1, "gpus": 0},
     }

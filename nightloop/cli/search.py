@@ -26,7 +26,7 @@ TRIALS_FOR_A_NIGHT = 1000
 def init(
     context: typer.Context,
     template: Annotated[
-        str | None, typer.Argument(help="q (the default), fly, mt-lnn, or command for your own program.")
+        str | None, typer.Argument(help="lm (the default), q, fly, mt-lnn, or command for your own program.")
     ] = None,
     sweep: Annotated[Path | None, typer.Option("--from", metavar="FILE", help="A Weights & Biases sweep.")] = None,
 ) -> None:

@@ -1,13 +1,16 @@
-"""The defaults of an `lm` search on each device. In one trial, a GPU reads what a core would in hours."""
+"""The defaults of an `lm` search: the Q protocol's on each device, and those that are fitted to a search."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from nightloop.config.budget import Budget
+from nightloop.config.fitting import fitted_recipe, space_around
 from nightloop.config.recipe import Params
 from nightloop.config.space import DEFAULT_RECIPE, DEFAULT_SPACE, Choices, Range, Space
 
 Sizes = Mapping[str, tuple[int, ...]]
 """By field, the values that the walk may give it beyond those of its own domain."""
+STRONG_STARTS = "q"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +24,25 @@ class Defaults:
     recipe: Params
     space: Space
     larger_sizes: Sizes
+    tokens_per_second: float
+    """Roughly what one worker trains on. It is not measured, so that a loop.yaml gives the same search anywhere."""
+    is_fitted: bool = False
+    """If not, these are the Q protocol's."""
+
+    def tokens_in(self, budget: Budget) -> float:
+        """How many tokens a trial is expected to read."""
+        return budget.tokens or self.tokens_per_second * (budget.trial or 0)
+
+    def starting_from(self, recipe: Params) -> "Defaults":
+        """This device's defaults around a fitted recipe."""
+        start = tuple(STRONG_STARTS if group == "q" else group for group in self.start)
+        return replace(self, start=start, recipe=recipe, space=space_around(recipe), is_fitted=True)
+
+    def fitted(self, budget: Budget, context: int, training_tokens: float) -> "Defaults":
+        """This device's defaults for trials of that budget, on a training text of that length."""
+        tokens = self.tokens_in(budget)
+        base = BY_DEVICE[self.device].recipe
+        return self.starting_from(fitted_recipe(base, context, tokens, passes=tokens / training_tokens))
 
 
 FOR_CPU = Defaults(
@@ -30,6 +52,7 @@ FOR_CPU = Defaults(
     recipe=DEFAULT_RECIPE,
     space=DEFAULT_SPACE,
     larger_sizes={},
+    tokens_per_second=50_000,
 )
 FOR_GPU = Defaults(
     device="gpu",
@@ -49,5 +72,6 @@ FOR_GPU = Defaults(
         "mlp.hidden_dim": (1024, 1536, 2048),
         "moe.hidden_dim": (384, 512),
     },
+    tokens_per_second=3_000_000,
 )
 BY_DEVICE = {defaults.device: defaults for defaults in (FOR_CPU, FOR_GPU)}

@@ -38,9 +38,11 @@ class Section(BaseModel):
         return {key: value for key, value in written.items() if value is not None}
 
     def fill_in(self, **values: Any) -> Self:
-        """Return a copy that has those values for the keys that the file left out."""
+        """Return a copy that has those values for the keys that the file left out. They still count as left out."""
         left_out = values.keys() - self.model_fields_set
-        return self.model_copy(update={key: values[key] for key in left_out})
+        filled = self.model_copy(update={key: values[key] for key in left_out})
+        filled.model_fields_set.difference_update(left_out)
+        return filled
 
 
 def as_list(value: object) -> list[Any]:

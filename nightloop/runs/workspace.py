@@ -1,6 +1,7 @@
 """The workspace: the folder that holds a loop.yaml, and the places where its search keeps things."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -50,6 +51,7 @@ class Workspace:
 
         self.kept_corpus: str | None = None
         """The id of the token files to carry on with, as long as the text stays the same."""
+        self._began_with: Metadata | None = None
         if self.config.task.traits.trains_models:
             self._settle_defaults_and_corpus()
 
@@ -58,10 +60,38 @@ class Workspace:
         metadata = _metadata_once_begun(self.ledger)
         if metadata:
             defaults = BY_DEVICE[metadata.defaults_device or FOR_CPU.device]
+            if metadata.default_recipe:
+                defaults = defaults.starting_from(metadata.default_recipe)
             self.kept_corpus = metadata.fingerprint.get("task.data")
+            self._began_with = metadata
         else:
             defaults = defaults_for(self.config.workers)
+            if self.config.lm.defaults == "auto":
+                defaults = defaults.fitted(self.config.budget, self.config.lm.context, training_tokens=math.inf)
         self.config = self.config.with_defaults(defaults)
+
+    @property
+    def has_open_defaults(self) -> bool:
+        """Whether the defaults are still to be fitted to the text, which is taken for endless until it is counted.
+
+        They are before a search's first trial, and for a `compare` or a `train` that has a budget of its own.
+        """
+        if not self.config.defaults.is_fitted:
+            return False
+        if self._began_with is None:
+            return True
+        recorded = self._began_with.fingerprint
+        budget = self.config.budget
+        return (recorded.get("budget.trial"), recorded.get("budget.tokens")) != (budget.trial, budget.tokens)
+
+    def fitted_to(self, training_tokens: int) -> Self:
+        """Return a copy whose defaults, if they are open, suit its budget and a training text of that length."""
+        if not self.has_open_defaults:
+            return self
+        defaults = self.config.defaults.fitted(self.config.budget, self.config.lm.context, training_tokens)
+        other = copy(self)
+        other.config = self.config.with_defaults(defaults)
+        return other
 
     @property
     def search(self) -> Path:

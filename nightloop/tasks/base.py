@@ -186,6 +186,10 @@ class Task(ABC, Generic[SectionT]):
 
     # What is searched.
 
+    def settled(self, report: Report) -> Workspace:
+        """Return the workspace with the defaults that depend on the task's data. This may be slow."""
+        return self.workspace
+
     @abstractmethod
     def start_designs(self) -> list[NamedDesign]:
         """Return the candidates that the search starts from."""

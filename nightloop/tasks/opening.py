@@ -9,6 +9,11 @@ from nightloop.tasks.fingerprint import fingerprint_of, require_same_task
 from nightloop.tasks.registry import task_of
 
 
+def settled(workspace: Workspace, report: Report) -> Workspace:
+    """Return the workspace with its final defaults. A plan that is to be run is made from this one."""
+    return task_of(workspace).settled(report)
+
+
 def open_task(workspace: Workspace, ledger: Ledger, report: Report, split: str = "validation") -> ReadyTask:
     """Check the task against the ledger, prepare it for trials, and record what their scores depend on."""
     metadata = ledger.metadata()

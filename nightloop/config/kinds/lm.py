@@ -1,12 +1,12 @@
 """The `task` section for `kind: lm`, a language model that nightloop trains and scores."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from nightloop.config.budget import Budget
 from nightloop.config.defaults import FOR_CPU, Defaults
-from nightloop.config.fields import Count, Name, Names, Real, Section, Whole, as_list
+from nightloop.config.fields import Count, Name, Names, Real, Section, Whole, Word, as_list
 from nightloop.config.kinds.base import Quote, TaskSection
 from nightloop.config.objective import Objective
 from nightloop.config.recipe import Params
@@ -63,6 +63,7 @@ class LmSection(TaskSection):
     prefix: Annotated[Whole, Field(ge=1, le=2**19)] = 256
     output: Annotated[Whole, Field(ge=1, le=2**19)] = 256
     score_tokens: Count = 16384
+    defaults: Word[Literal["auto", "q"]] = "auto"
     start: Names = Field(default=list(FOR_CPU.start))
     wiring: Name | None = None
 

@@ -4,6 +4,7 @@ goal: Lower the validation bits per byte.
 
 task:
   kind: lm
+  defaults: q                # the Q protocol's recipe
   # A generated graph, so that this runs offline. It says nothing about flies. For a real brain, run
   # `nightloop connectome get larva`, write `larva` here, and give the search a new name.
   wiring: synthetic

@@ -4,6 +4,7 @@ goal: Lower the validation bits per byte.
 
 task:
   kind: lm
+  defaults: q                # the Q protocol's recipe
   # data: tinystories        # or your files, folders and globs; by default, Python code from this machine
   start: [mt-lnn, llama]     # the walk moves parts between them
 

@@ -1,10 +1,11 @@
-# A search over small language models. Start it with `nightloop run`; run it again to carry on.
+# A search under the published Q protocol. Start it with `nightloop run`; run it again to carry on.
 name: q-anchors              # the search, its folder runs/NAME/, and its MLflow experiment
 goal: Lower the validation bits per byte.
 # target: 1.8                # finish once the champion reaches this on fresh seeds
 
 task:
   kind: lm
+  defaults: q                # its anchors, recipe and space: only the output tokens are learned
   # data: tinystories        # or your files, folders and globs; by default, Python code from this machine
   vocab_size: 1024
   prefix: 256                # tokens that a model only reads

@@ -16,6 +16,7 @@ from nightloop.runs.views.read import read_search
 from nightloop.runs.workspace import Workspace
 from nightloop.search.verdicts.comparison import Entry, results
 from nightloop.tasks.designs import find_designs
+from nightloop.tasks.opening import settled
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +62,7 @@ def compare(workspace: Workspace, request: CompareRequest, display: Display) -> 
     """Run the trials that this comparison does not have yet, and give its results."""
     refuse_an_agent("`compare`")
     _check_options(workspace, request)
-    workspace = _with_requested_budget(workspace, request)
+    workspace = settled(_with_requested_budget(workspace, request), display.phase)
     entries = []
     for name in request.names:
         entries += find_designs(workspace, name)

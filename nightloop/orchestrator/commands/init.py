@@ -8,7 +8,7 @@ from nightloop.config.wandb.importer import convert
 from nightloop.errors import InputError
 from nightloop.runs.templates import write_config, write_template
 
-DEFAULT_TEMPLATE = "q"
+DEFAULT_TEMPLATE = "lm"
 
 
 @dataclass(frozen=True, kw_only=True)

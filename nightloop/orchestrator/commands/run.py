@@ -12,6 +12,7 @@ from nightloop.runs.ledger.records import State
 from nightloop.runs.views.format import headline, short_id
 from nightloop.runs.views.read import SearchState, read_search
 from nightloop.runs.workspace import Workspace
+from nightloop.tasks.opening import settled
 from nightloop.tasks.registry import task_of
 
 
@@ -43,7 +44,7 @@ def run_in_foreground(workspace: Workspace, display: Display, trials: int | None
     remark = task_of(workspace).remark_before_run()
     if remark:
         display.tell(remark)
-    ending = run_search(search_plan(workspace), display, trials, seconds)
+    ending = run_search(search_plan(settled(workspace, display.phase)), display, trials, seconds)
     if ending.doubt and ending.reason == ending.doubt.text:  # a ranking would show only noise
         raise NightloopError(f"Stopped: {ending.reason}.")
     return RunResult(ending=ending, search=read_search(workspace))

@@ -1,11 +1,10 @@
 """Works out what `nightloop train` is to train, from its options, the task and any model that it starts from."""
 
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nightloop.config.recipe import Params, Recipe
+from nightloop.config.recipe import PREFIX, Params, Recipe
 from nightloop.connectome.about import read_about, sizes_of
 from nightloop.errors import InputError
 from nightloop.models.canonical import canonical
@@ -13,6 +12,7 @@ from nightloop.models.parse import parse
 from nightloop.models.setting import Setting
 from nightloop.runs.code.store import Code
 from nightloop.runs.workspace import Workspace
+from nightloop.search.design import Design
 from nightloop.tasks.designs import find_designs
 from nightloop.tasks.lm.designs import read_design
 from nightloop.tasks.lm.ready import prepare_task
@@ -70,10 +70,14 @@ def plan_training(workspace: Workspace, request: TrainRequest, report: Report) -
         parent_graph = checkpoint.checked_graph(request.source, parent)
     context = request.context or (parent.context if parent else task.context)
 
-    workspace = workspace.changed(task=task.model_copy(update={"prefix": 1, "output": context}))
-    is_resuming = (request.out / CARD).exists()
-    workspace.kept_corpus = checkpoint.read_card(request.out).plan["the text"] if is_resuming else None
+    budget = workspace.config.budget.model_copy(
+        update={"trial": request.options.seconds, "tokens": request.options.tokens}
+    )
+    workspace = workspace.changed(task=task.model_copy(update={"prefix": 1, "output": context}), budget=budget)
+    begun = checkpoint.read_card(request.out) if (request.out / CARD).exists() else None
+    workspace.kept_corpus = begun.plan["the text"] if begun else None
     ready = prepare_task(workspace, report, codec=codec)
+    workspace = workspace.fitted_to(ready.corpus.count("train"))
 
     if parent_graph and ready.graph and read_about(parent_graph).id != read_about(ready.graph).id:
         raise InputError(
@@ -82,7 +86,7 @@ def plan_training(workspace: Workspace, request: TrainRequest, report: Report) -
     graph = parent_graph or ready.graph
 
     demands = {"vocab_size": ready.corpus.vocab_size, "context": context, "wiring": sizes_of(graph)}
-    name, model, params = _find_model(workspace, request, parent, demands)
+    name, model, params = _find_model(workspace, request, parent, begun, demands)
     if isinstance(model, Setting):
         model = _fitted(model, demands, request.rank)
         if parent and parent.setting:
@@ -102,18 +106,28 @@ def plan_training(workspace: Workspace, request: TrainRequest, report: Report) -
 
 
 def _find_model(
-    workspace: Workspace, request: TrainRequest, parent: Card | None, demands: dict[str, Any]
+    workspace: Workspace, request: TrainRequest, parent: Card | None, begun: Card | None, demands: dict[str, Any]
 ) -> tuple[str, Setting | Code, Params]:
     """The name, the model and the recipe that the request names. If it names none, they are the parent's."""
+
+    def read_file(path: Path) -> Design:
+        design = read_design(workspace, demands, path)
+        if begun:  # the defaults may have changed since
+            return replace(design, params=_params_of(begun))
+        return design
+
     if request.name:
-        (name, design), *others = find_designs(workspace, request.name, partial(read_design, workspace, demands))
+        (name, design), *others = find_designs(workspace, request.name, read_file)
         if others:
             raise InputError(f"{request.name} is a group of anchors. Name one; `nightloop anchors` lists them.")
         return name, design.setting, design.params
     if parent and parent.setting:
-        params = {key: value for key, value in parent.plan.items() if key.startswith("train.")}
-        return parent.name, parse(parent.setting), params
+        return parent.name, parse(parent.setting), _params_of(parent)
     raise InputError("Name what to train: an anchor, a file, a candidate or `champion`.")
+
+
+def _params_of(card: Card) -> Params:
+    return {key: value for key, value in card.plan.items() if key.startswith(PREFIX)}
 
 
 def _fitted(setting: Setting, demands: dict[str, Any], rank: int | None) -> Setting:

@@ -13,6 +13,7 @@ from nightloop.orchestrator.engine.status import Display
 from nightloop.runs import switch as switches
 from nightloop.runs.views.read import read_search
 from nightloop.runs.workspace import Workspace
+from nightloop.tasks.opening import settled
 
 _log = logging.getLogger(__name__)
 
@@ -48,7 +49,8 @@ def _why_the_loop_is_idle(workspace: Workspace) -> str:
 def _run_here(workspace: Workspace, display: Display) -> str | None:
     """Run an engine for the submissions alone. Return why it stopped, or None if another engine got there first."""
     try:
-        return run_search(submissions_plan(workspace), display, trials=None, more_seconds=None).reason
+        plan = submissions_plan(settled(workspace, display.phase))
+        return run_search(plan, display, trials=None, more_seconds=None).reason
     except NightloopError as error:
         if not workspace.engine_running():
             raise

@@ -16,6 +16,7 @@ from nightloop.orchestrator.engine.status import Display
 from nightloop.runs import switch as switches
 from nightloop.runs.ledger.history import History
 from nightloop.runs.workspace import open_workspace
+from nightloop.tasks.opening import settled
 
 SWITCH_SECONDS = 0.5
 """How often the switch is read."""
@@ -30,7 +31,7 @@ def run_engine(root: Path, display: Display) -> None:
     with switches.editing(root) as switch:
         switch.engine_pid = os.getpid()  # on a full disk the service may have started us, and failed to note it
     try:
-        plan = search_plan(open_workspace(root))
+        plan = search_plan(settled(open_workspace(root), display.phase))
         ending = run_search(plan, display, trials=None, more_seconds=None, stop_reason=_Supervisor(plan).stop_reason)
     except InputError as error:  # another try would end the same way
         switches.switch_off(root, str(error).removesuffix("."))

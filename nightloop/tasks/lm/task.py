@@ -13,6 +13,7 @@ from nightloop.models.fields import Values
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate
 from nightloop.runs.views.format import BASELINE_NAMES
+from nightloop.runs.workspace import Workspace
 from nightloop.search.design import Design
 from nightloop.search.walk.moves import Moves
 from nightloop.tasks.base import Fingerprint, NamedDesign, Opened, Opening, Report, Task, has_been_tried
@@ -30,6 +31,11 @@ class LmTask(Task[LmSection]):
     """Its candidates are settings and model files, and its score is their bits per byte on held-out text."""
 
     runner = LmRunner
+
+    def settled(self, report: Report) -> Workspace:
+        if not self.workspace.has_open_defaults:
+            return self.workspace
+        return self.workspace.fitted_to(prepare_task(self.workspace, report).corpus.count("train"))
 
     def start_designs(self) -> list[NamedDesign]:
         demands = demands_of(self.workspace)
@@ -78,6 +84,8 @@ class LmTask(Task[LmSection]):
     def open(self, opening: Opening) -> Opened:
         workspace = self.workspace
         recorded = opening.recorded
+        defaults = workspace.config.defaults
+        self._require_the_stated_defaults()
         ready = prepare_task(workspace, opening.report, self._corpus_to_keep(opening), opening.split)
         if recorded and recorded["task.data"] != ready.corpus.id:
             raise incomparable(workspace, "task.data", "the text has changed")
@@ -85,7 +93,9 @@ class LmTask(Task[LmSection]):
         metadata: dict[str, Any] = {
             "data": self._data_as_named(),
             "corpus": ready.corpus.folder.name,
-            "defaults_device": workspace.config.defaults.device,
+            "defaults_device": defaults.device,
+            "default_recipe": dict(defaults.recipe) if defaults.is_fitted else None,
+            "training_tokens": ready.corpus.count("train"),
         }
 
         if ready.graph:
@@ -121,6 +131,13 @@ class LmTask(Task[LmSection]):
     @cached_property
     def _demands(self) -> dict[str, Any]:
         return demands_of(self.workspace)
+
+    def _require_the_stated_defaults(self) -> None:
+        """A search keeps the defaults that it began with, so a file that asks for others cannot be obeyed."""
+        in_force = "auto" if self.workspace.config.defaults.is_fitted else "q"
+        if "defaults" in self.section.model_fields_set and self.section.defaults != in_force:
+            message = f"this search began with {in_force}. Put that back, or start a new search with a new `name`."
+            raise self.workspace.file.error(("task", "defaults"), message)
 
     def _read_entry(self, entry: str, demands: Values) -> list[NamedDesign]:
         """Read an anchor, a group of anchors or a file."""
