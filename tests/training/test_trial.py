@@ -2,7 +2,6 @@ import math
 import subprocess
 import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -64,11 +63,10 @@ def test_a_token_budget_is_kept_and_repeats_exactly(job, kind):
 
 
 @pytest.mark.parametrize("budget", [TrialBudget(seconds=100), TrialBudget(tokens=100 * 62)])
-def test_the_schedule_is_laid_over_the_budget(corpus, monkeypatch, budget):
+def test_the_schedule_is_laid_over_the_budget(corpus, budget):
     model, recipe, rates = build(parse(stack(vocab_size=300))), Recipe(batch=2, warmup=0.1, cooldown=0.5), []
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     optimizer.register_step_post_hook(lambda *_: rates.append(optimizer.param_groups[0]["lr"] / 1e-3))
-    monkeypatch.setattr(trainer, "time", SimpleNamespace(monotonic=lambda: len(rates)))  # a second a step
     *_, last = trainer.train(
         LocalLearner(model, [optimizer], CPU, 300),
         corpus.tokens("train"),
@@ -76,6 +74,7 @@ def test_the_schedule_is_laid_over_the_budget(corpus, monkeypatch, budget):
         recipe,
         budget,
         trainer.Cursor.at(0),
+        clock=lambda: len(rates),  # a second a step
     )
     assert (last.tokens, last.seconds) == (6200, 100)
     assert rates[1:] == pytest.approx([min((step + 0.5) / 10, 1, (99.5 - step) / 50) for step in range(1, 100)])
