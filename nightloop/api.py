@@ -118,26 +118,34 @@ class Search:
         return read_search(self._workspace).history.find(name)
 
     def submit(
-        self, model: Mapping[str, Any] | str | os.PathLike[str] | None = None, note: str = "", wait: bool = False
+        self,
+        model: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+        note: str = "",
+        wait: bool = False,
+        *,
+        params: Mapping[str, Any] | None = None,
     ) -> Submitted:
         """Enter a candidate against the champion, as `nightloop submit` does.
 
         `model` is a setting, an anchor's name or a file. A search over a command takes none, but its working tree.
+        It gets the champion's parameters, except for `params`.
         """
         if model is None:
-            return self._submit(None, note, wait)
+            return self._submit(None, params, note, wait)
         if isinstance(model, Mapping):
             with tempfile.TemporaryDirectory() as folder:
                 file = Path(folder, "submitted.json")
                 file.write_text(json.dumps(dict(model)))
-                return self._submit(str(file), note, wait)
+                return self._submit(str(file), params, note, wait)
         if Path(model).is_file():
             model = Path(model).absolute()
-        return self._submit(os.fspath(model), note, wait)
+        return self._submit(os.fspath(model), params, note, wait)
 
-    def _submit(self, entry: str | None, note: str, wait: bool) -> Submitted:
+    def _submit(self, entry: str | None, params: Mapping[str, Any] | None, note: str, wait: bool) -> Submitted:
         """Submit in a process of its own: Ray would take over a notebook's signals and environment."""
         command = [sys.executable, *PROGRAM, "-C", str(self._workspace.root), "submit-for-api", f"--note={note}"]
+        if params:
+            command.append(f"--params={json.dumps(dict(params))}")
         if wait:
             command.append("--wait")
         if entry is not None:

@@ -15,20 +15,30 @@ if TYPE_CHECKING:
     from nightloop.orchestrator.commands.submit import Receipt
 
 commands = typer.Typer()
-Entry = Annotated[str | None, typer.Argument(help="A setting or a model file. Default: the working tree.")]
+Entry = Annotated[str | None, typer.Argument(help="A setting, a model file, or `champion`. Default: the working tree.")]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A parameter, in place of the champion's.")
+]
 Note = Annotated[str, typer.Option(metavar="TEXT", help="What you changed, and why.")]
 Wait = Annotated[bool, typer.Option("--wait", help="For the verdict. With no engine up, run it here.")]
 
 
 @commands.command()
 def submit(
-    context: typer.Context, path: Entry = None, note: Note = "", wait: Wait = False, as_json: AsJson = False
+    context: typer.Context,
+    path: Entry = None,
+    assignments: Assignments = None,
+    note: Note = "",
+    wait: Wait = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Enter a candidate of your own against the champion."""
+    """Enter code, a setting or parameters of your own against the champion."""
+    from nightloop.config.overrides import read_assignments
     from nightloop.orchestrator.commands.submit import is_attended
 
     workspace = open_workspace(context.obj)
-    receipt = _submit(workspace, path and _path_or_anchor(context.obj, path), note, wait)
+    params = read_assignments(assignments or [])
+    receipt = _submit(workspace, path and _path_or_anchor(context.obj, path), params, note, wait)
     answer = receipt.as_json()
     if as_json:
         print_json(answer)
@@ -41,10 +51,13 @@ def submit(
 
 
 @commands.command(hidden=True)
-def submit_for_api(context: typer.Context, path: Entry = None, note: Note = "", wait: Wait = False) -> None:
-    """Submit on behalf of `nightloop.api`, which reads the answer or the error as JSON."""
+def submit_for_api(
+    context: typer.Context, path: Entry = None, params: str = "{}", note: Note = "", wait: Wait = False
+) -> None:
+    """Submit on behalf of `nightloop.api`, which gives the parameters, and reads the answer or the error, as JSON."""
+    entry = path and _path_or_anchor(context.obj, path)
     try:
-        receipt = _submit(open_workspace(context.obj), path and _path_or_anchor(context.obj, path), note, wait)
+        receipt = _submit(open_workspace(context.obj), entry, json.loads(params), note, wait)
     except NightloopError as error:
         print_json({"error": str(error), "is_input_error": isinstance(error, InputError)})
     else:
@@ -59,11 +72,11 @@ def _path_or_anchor(folder: Path, entry: str) -> str:
     return entry
 
 
-def _submit(workspace: Workspace, entry: str | None, note: str, wait: bool) -> "Receipt":
+def _submit(workspace: Workspace, entry: str | None, params: dict[str, Any], note: str, wait: bool) -> "Receipt":
     """Submit, and wait if asked to. To one who does not wait for a verdict, a rejection is an error."""
     from nightloop.orchestrator.commands import submit as submissions
 
-    receipt = submissions.submit(workspace, entry, note)
+    receipt = submissions.submit(workspace, entry, note, params)
     if receipt.settled and not receipt.repeat and not wait:
         raise InputError(f"Rejected: {receipt.as_json()['reason']}. Put it back, and submit again.")
     if receipt.settled or not wait:

@@ -60,11 +60,14 @@ class Tools:
             document = read_document(self._inside(path))
         return summary(document, parse(document, **demands_of(self._workspace())))
 
-    def submit(self, path: str = "", note: str = "") -> object:
+    def submit(self, path: str = "", note: str = "", params: dict[str, Any] | None = None) -> object:
         """Enter a setting (.json) or a model file (.py). In a search over a command, give no path: the working tree is
-        entered. `note` says what you changed and why. This returns at once."""
-        entry = str(self._inside(path)) if path else None
-        return submissions.submit(self._workspace(), entry, note).as_json()
+        entered. It gets the champion's parameters, except for `params`. To enter those alone, give the path `champion`.
+        `note` says what you changed and why. This returns at once."""
+        entry = path or None
+        if path and path != submissions.CHAMPION:
+            entry = str(self._inside(path))
+        return submissions.submit(self._workspace(), entry, note, params).as_json()
 
     def wait(self, seconds: int = LONGEST_WAIT) -> object:
         """Wait for the verdict on the last submission. If it is still running after `seconds`, call this again."""

@@ -6,22 +6,27 @@ import unicodedata
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nightloop.config.space import inherited
+from nightloop.config.overrides import checked_overrides, overridden
+from nightloop.config.recipe import Params
+from nightloop.config.space import same_value
 from nightloop.errors import InputError
 from nightloop.hooks.rounds import count_submissions
 from nightloop.orchestrator.engine.brief import write_brief
 from nightloop.runs import switch as switches
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.ledger import open_ledger
-from nightloop.runs.ledger.records import Candidate, Role, Ruling
+from nightloop.runs.ledger.records import Candidate, Role, Ruling, Submission
 from nightloop.runs.views.read import SearchState, read_search
 from nightloop.runs.workspace import Workspace, service_running
-from nightloop.search.proposal import candidate_of
+from nightloop.search.design import Design
+from nightloop.search.proposal import candidate_of, recipe_edit
 from nightloop.search.verdicts.submissions import answer, waiting
-from nightloop.tasks.base import Task
+from nightloop.tasks.base import NamedDesign, Task
 from nightloop.tasks.fingerprint import require_same_task
 from nightloop.tasks.registry import task_of
 
+CHAMPION = "champion"
+"""In place of a path, this submits the champion's own setting or code."""
 LONGEST_NOTE = 1500
 POLL_SECONDS = 0.25
 _UNPRINTABLE = ("Cc", "Cs")
@@ -54,8 +59,14 @@ class Receipt:
         return replace(self, candidate=submission.candidate, settled=answer(history, submission))
 
 
-def submit(workspace: Workspace, entry: str | None, note: str) -> Receipt:
-    """Queue a setting or some code for a verdict against the champion, unless the answer is known already."""
+def submit(
+    workspace: Workspace, entry: str | NamedDesign | None, note: str, params: Params | None = None, sender: str = ""
+) -> Receipt:
+    """Queue a setting or some code for a verdict against the champion, unless the answer is known already.
+
+    `entry` is a name or a path, or a design that has been read already, of which only the setting or code is used.
+    It gets the champion's parameters, except for `params`, whose values may be text as it is typed.
+    """
     note = _printable(note)
     search = read_search(workspace)
     history = search.history
@@ -63,31 +74,55 @@ def submit(workspace: Workspace, entry: str | None, note: str) -> Receipt:
     workspace.create_storage()
 
     task = task_of(workspace)
-    candidate = _read_candidate(task, history, entry, note)
-    if reason := task.why_submitting_is_barred(search):
+    config = workspace.config
+    name, design = _read_entry(task, history, entry, has_params=bool(params))
+    champion = history.champion()
+    base = champion.params if champion else design.params
+    own_params = checked_overrides(params or {}, config.space, config.usual_params, base)
+    design = replace(design, params=overridden(config.space, base, own_params))
+    edit = note or _describe_own_params(champion, own_params)
+    candidate = candidate_of(config, design, name, Role.SUBMIT, champion, edit)
+    is_from_the_store = isinstance(entry, NamedDesign)
+    if not is_from_the_store and (reason := task.why_submitting_is_barred(search)):
         return Receipt(candidate=candidate, settled=(Ruling.REJECTED, reason))
 
     for earlier in waiting(history):
-        if earlier.candidate.setting_id == candidate.setting_id:
+        if _is_repeat_of(earlier, candidate, own_params):
             return Receipt(candidate=earlier.candidate, repeat=True, submission=earlier.id)
     if candidate.id in history.candidates:
         candidate = history.candidates[candidate.id]
         if settled := _earlier_answer(task, search, candidate):
             return Receipt(candidate=candidate, repeat=True, settled=settled)
 
-    if reason := task.vet_submission(candidate, history, entry):
+    if reason := task.vet_submission(candidate, history, entry if isinstance(entry, str) else name):
         return Receipt(candidate=candidate, settled=(Ruling.REJECTED, reason))
-    return Receipt(candidate=candidate, submission=_enqueue(workspace, history, candidate))
+    return Receipt(candidate=candidate, submission=_enqueue(workspace, history, candidate, own_params, note, sender))
 
 
-def _read_candidate(task: Task[Any], history: History, entry: str | None, note: str) -> Candidate:
-    """Read the submission. It gets the champion's parameters, so that only its setting or code is on trial."""
-    config = task.workspace.config
-    name, design = task.read_submission(entry)
+def _read_entry(task: Task[Any], history: History, entry: str | NamedDesign | None, has_params: bool) -> NamedDesign:
+    """Read the setting or the code that is submitted."""
+    if isinstance(entry, NamedDesign):
+        return entry
+    takes_the_working_tree = task.section.traits.snapshots_project
+    is_params_alone = has_params and entry is None and not takes_the_working_tree
+    if entry != CHAMPION and not is_params_alone:
+        return task.read_submission(entry)
     champion = history.champion()
-    if champion:
-        design = replace(design, params=inherited(config.space, champion.params))
-    return candidate_of(config, design, name, Role.SUBMIT, champion, note)
+    if champion is None:
+        return task.start_designs()[0]
+    return NamedDesign(champion.name.rpartition("~")[0] or champion.name, Design.of(champion))
+
+
+def _describe_own_params(champion: Candidate | None, own_params: Params) -> str:
+    """Return what stands for the note of a submission that has none."""
+    return recipe_edit(champion, own_params) if champion else ""
+
+
+def _is_repeat_of(earlier: Submission, candidate: Candidate, own_params: Params) -> bool:
+    """Return whether a waiting submission is this candidate, or will be once it has the champion's parameters."""
+    if earlier.candidate.id == candidate.id:
+        return True
+    return earlier.candidate.setting_id == candidate.setting_id and same_value(earlier.own_params, own_params)
 
 
 def _earlier_answer(task: Task[Any], search: SearchState, candidate: Candidate) -> tuple[Ruling, str] | None:
@@ -115,11 +150,20 @@ def _earlier_answer(task: Task[Any], search: SearchState, candidate: Candidate) 
     return settled
 
 
-def _enqueue(workspace: Workspace, history: History, candidate: Candidate) -> int:
+def _enqueue(
+    workspace: Workspace, history: History, candidate: Candidate, own_params: Params, note: str, sender: str
+) -> int:
     """Put the submission in the ledger, where the engine finds it, and return its number."""
     closed = [verdict for verdict in history.verdicts if verdict.ruling is not Ruling.OPEN]
     with open_ledger(workspace.ledger, create=True) as ledger:
-        return ledger.submit(candidate, trials_before=len(history.trials), verdicts_before=len(closed))
+        return ledger.submit(
+            candidate,
+            trials_before=len(history.trials),
+            verdicts_before=len(closed),
+            own_params=own_params,
+            note=note,
+            sender=sender,
+        )
 
 
 def leave_note(workspace: Workspace, text: str) -> None:

@@ -6,7 +6,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from nightloop.config.space import Space, inherited
+from nightloop.config.overrides import overridden
+from nightloop.config.space import Space
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate, Ruling, Submission, Trial, Verdict, candidate_id
 from nightloop.search.verdicts.champion import RECENT_TRIALS
@@ -48,14 +49,14 @@ def answer(history: History, submission: Submission) -> tuple[Ruling, str] | Non
 def amendments(history: History, space: Space) -> Iterator[Submission]:
     """New versions of the waiting submissions whose parameters are no longer the champion's.
 
-    A submission is judged at the champion's parameters, and the champion may change while it waits.
+    A submission is judged at the champion's parameters, apart from its own, and the champion may change while it waits.
     """
     crowning = history.champion_verdict
     if crowning is None or history.open_verdict:
         return
     champion = history.candidates[crowning.challenger]
-    params = inherited(space, champion.params)
     for submission in waiting(history):
+        params = overridden(space, champion.params, submission.own_params)
         amended_id = candidate_id(submission.candidate.setting_id, params)
         if amended_id == submission.candidate.id:
             continue
