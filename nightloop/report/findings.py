@@ -6,15 +6,15 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import pairwise
 from statistics import fmean
 
 import optuna
 
 from nightloop.config.space import Space
 from nightloop.runs.ledger.history import History
-from nightloop.runs.ledger.records import Candidate, Trial, Verdict
-from nightloop.search.proposal import recipe_edit
+from nightloop.runs.ledger.records import Candidate, Role, Trial, Verdict
+from nightloop.search.design import Design
+from nightloop.search.proposal import design_edit
 from nightloop.search.proposers.tpe import observations
 from nightloop.search.walk.moves import Moves
 from nightloop.stats import interval
@@ -43,7 +43,7 @@ class Reign:
     score: float
     interval: tuple[float, float] | None
     edits: str
-    """Those that the champion before it lacked."""
+    """How it differs from the champion before it."""
 
 
 def reigns(history: History) -> list[Reign]:
@@ -84,14 +84,10 @@ def _scores_as_champion(history: History, crowning: Verdict) -> list[float]:
 
 
 def _new_edits(lineage: list[Candidate], inherited: set[str], predecessor: Candidate) -> str:
-    """Name each new edit of the model or the code, and then the parameters once, however often they were tuned."""
-    edits = []
-    for parent, child in pairwise(lineage):
-        if child.id not in inherited:
-            tuning = recipe_edit(parent, child.params)
-            edits.append(child.edit.removesuffix(tuning).removesuffix("; "))
-    edits.append(recipe_edit(predecessor, lineage[-1].params))
-    return "; ".join(edit for edit in edits if edit)
+    """Give the notes of the new submissions in the lineage, and then all that differs from the last champion."""
+    notes = [step.edit for step in lineage if step.id not in inherited and step.proposer == Role.SUBMIT]
+    difference = design_edit(Design.of(predecessor), Design.of(lineage[-1]))
+    return "; ".join(edit for edit in (*notes, difference) if edit)
 
 
 @dataclass

@@ -11,6 +11,7 @@ from nightloop.config.loop_yaml import Config
 from nightloop.config.recipe import Params, Value
 from nightloop.config.space import same_value, within
 from nightloop.models.canonical import canonical
+from nightloop.models.setting import Setting
 from nightloop.models.size import size
 from nightloop.runs.code.store import Code
 from nightloop.runs.ledger.history import History
@@ -18,6 +19,7 @@ from nightloop.runs.ledger.metadata import ProposerState
 from nightloop.runs.ledger.records import Candidate, Trial, Verdict
 from nightloop.search.design import Design
 from nightloop.search.walk.moves import Moves
+from nightloop.search.walk.wording import setting_edit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,7 +154,16 @@ def candidate_of(
     )
 
 
-def recipe_edit(parent: Candidate, params: Params) -> str:
+def design_edit(parent: Design, design: Design) -> str:
+    """All in which a design differs from its parent, as in `d_model 96 -> 64; lr 0.01, batch 4`."""
+    edits = []
+    if isinstance(parent.setting, Setting) and isinstance(design.setting, Setting):
+        edits += setting_edit(parent.setting, design.setting)
+    edits.append(recipe_edit(parent, design.params))
+    return "; ".join(filter(None, edits))
+
+
+def recipe_edit(parent: Candidate | Design, params: Params) -> str:
     """The parameters that differ from the parent's, as in `lr 0.01, batch 4`."""
     changes = []
     for name, value in params.items():

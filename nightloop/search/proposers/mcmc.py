@@ -12,7 +12,7 @@ from typing import Any
 
 from nightloop.runs.ledger.history import History
 from nightloop.search.design import Design
-from nightloop.search.proposal import Proposal, Situation, proposal_of
+from nightloop.search.proposal import Proposal, Situation, design_edit, proposal_of
 from nightloop.search.proposers.state_keys import space_key, walk_options_key
 from nightloop.search.walk.distributions import chooser
 from nightloop.search.walk.metropolis import Kernel, Position, Step
@@ -163,7 +163,8 @@ def _advance(situation: Situation, state: WalkState, chain: Chain) -> tuple[Chai
             stopped = replace(
                 chain, current=current.id, step=number, mode=position.mode, steps_left=position.steps_left
             )
-            return stopped, proposal_of(situation, step.move.target, "mcmc", current, step.move.describe())
+            edit = design_edit(step.move.source, step.move.target)
+            return stopped, proposal_of(situation, step.move.target, "mcmc", current, edit)
         state.count_step(step)
     return replace(chain, current=position.design.id, step=chain.step + PATIENCE, ended=True), None
 

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from nightloop.runs.ledger.records import Candidate
 from nightloop.search.design import Design
-from nightloop.search.proposal import recipe_edit
+from nightloop.search.proposal import design_edit
 from nightloop.search.proposers.surrogate import Surrogate
-from nightloop.search.walk.moves import Move
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,14 +17,10 @@ class Offer:
     design: Design
     proposer: str
     parent: Candidate
-    moves: tuple[Move, ...] = ()
-    """The walk's moves from the parent to the design."""
 
     def describe(self) -> str:
         """What it changes from its parent, in words."""
-        edits = [move.describe() for move in self.moves if move.source.setting != move.target.setting]
-        edits.append(recipe_edit(self.parent, self.design.params))
-        return "; ".join(filter(None, edits))
+        return design_edit(Design.of(self.parent), self.design)
 
 
 class RatedOffer(NamedTuple):

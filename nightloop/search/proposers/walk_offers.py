@@ -80,5 +80,5 @@ def _draw_offer(moves: Moves, walker: _Walker, choose: Choose) -> Offer | None:
         walker.position = position.after(position.design)
         if move:
             current = walker.current.offer
-            return Offer(design=move.target, proposer="mcmc", parent=current.parent, moves=(*current.moves, move))
+            return Offer(design=move.target, proposer="mcmc", parent=current.parent)
     return None

@@ -13,7 +13,7 @@ from nightloop.models.specs.frame import CACHE_SHARES, EXTRAS
 from nightloop.search.walk.distributions import Distribution, Independent, Subset, always, any_of
 from nightloop.search.walk.draft import Draft, Part, Stack
 from nightloop.search.walk.editor import Editor
-from nightloop.search.walk.sites import Site, listed_site, spell, spell_part
+from nightloop.search.walk.sites import Site, listed_site
 
 
 def connection_sites(editor: Editor, index: int, loop: Loop) -> Iterator[Site]:
@@ -46,7 +46,6 @@ def _residual_sites(editor: Editor, index: int) -> Iterator[Site]:
         make_distribution=lambda: any_of([residual_of_type(new_type) for new_type in other_types]),
         apply=apply,
         values_towards=lambda target: [stack.residual for stack in target.stacks],
-        spell_value=spell_part,
     )
     yield from editor.field_sites(
         residual["type"], residual["fields"], lambda fields: apply({**residual, "fields": fields})
@@ -130,13 +129,7 @@ def _repeats_site(editor: Editor, index: int) -> Site:
         if repeats - 1 in other_counts and layer in before:
             orders.add(before + after)
 
-    return listed_site(
-        name,
-        repeats,
-        sorted(orders),
-        lambda new: editor.draft.with_stack_fields(index, execution=new),
-        spell_value=lambda new: f"{len(new) - stack.depth}, execution {spell(new)}",
-    )
+    return listed_site(name, repeats, sorted(orders), lambda new: editor.draft.with_stack_fields(index, execution=new))
 
 
 def _untying_sites(editor: Editor, index: int, loop: Loop) -> Iterator[Site]:
@@ -169,11 +162,6 @@ def _over_encoding_sites(editor: Editor, index: int) -> Iterator[Site]:
             return always(None)
         return Independent({"fields": editor.new_fields(owner), "layers": Subset(sublayers)})
 
-    def spell_value(new: Values | None) -> str:
-        if new is None:
-            return "false"
-        return f"{spell_part({'type': owner, **new})} before {spell(new['layers'])}"
-
     yield Site(
         name=name,
         current=bool(injection),
@@ -181,7 +169,6 @@ def _over_encoding_sites(editor: Editor, index: int) -> Iterator[Site]:
         make_distribution=make_distribution,
         apply=apply,
         values_towards=lambda target: [other.injection for other in target.stacks],
-        spell_value=spell_value,
     )
     if not injection:
         return
@@ -215,11 +202,6 @@ def _extra_sites(editor: Editor, index: int, extra: str) -> Iterator[Site]:
             return [None]
         return [stack.extras[extra] for stack in target.stacks if extra in stack.extras]
 
-    def spell_value(new: Values | None) -> str:
-        if new is None:
-            return "false"
-        return spell_part({"type": extra, "fields": new})
-
     yield Site(
         name=name,
         current=is_present,
@@ -227,7 +209,6 @@ def _extra_sites(editor: Editor, index: int, extra: str) -> Iterator[Site]:
         make_distribution=make_distribution,
         apply=apply,
         values_towards=values_towards,
-        spell_value=spell_value,
     )
     if fields is not None:
         yield from editor.field_sites(extra, fields, apply)

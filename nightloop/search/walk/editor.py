@@ -32,13 +32,11 @@ class Editor:
     """Every top-level value of the setting, defaults included, since other fields' defaults depend on them."""
     domains: Domains
 
-    def choice_site(self, name: str, current: Any, apply: Callable[[Any], Draft], **details: Any) -> Site:
+    def choice_site(self, name: str, current: Any, apply: Callable[[Any], Draft]) -> Site:
         """The site whose next value is any other in the name's domain."""
-        return listed_site(name, current, self.domains.others(name, current), apply, **details)
+        return listed_site(name, current, self.domains.others(name, current), apply)
 
-    def field_sites(
-        self, owner: str, stated: Values, apply: Callable[[Values], Draft], layers: tuple[int, ...] = ()
-    ) -> Iterator[Site]:
+    def field_sites(self, owner: str, stated: Values, apply: Callable[[Values], Draft]) -> Iterator[Site]:
         """A site for each of an object's fields. `stated` has those that are no defaults, and `apply` replaces them."""
 
         def with_field(key: str, value: Any) -> Draft:
@@ -50,7 +48,7 @@ class Editor:
             if name not in FIELDS or name == "root.norm":  # that one is stored in the parts
                 continue
             current = stated.get(key, listed_default(field))
-            yield self.choice_site(name, current, partial(with_field, key), layers=layers)
+            yield self.choice_site(name, current, partial(with_field, key))
 
     def new_fields(self, owner: str, like: Values | None = None) -> FieldValues:
         """The distribution of all the fields of a new object. It favours the values in `like`, or else defaults."""

@@ -6,7 +6,7 @@ from functools import partial
 
 from nightloop.models.specs import MECHANISMS
 from nightloop.search.walk.distributions import Distribution, always, any_of
-from nightloop.search.walk.draft import Draft, Part, Stack
+from nightloop.search.walk.draft import Draft, Part
 from nightloop.search.walk.editor import Editor
 from nightloop.search.walk.sites import Site, spell_part
 
@@ -55,9 +55,8 @@ def _stack_sites(editor: Editor, index: int) -> Iterator[Site]:
 def _part_sites(editor: Editor, index: int, slot: str, part: Part, layers: tuple[int, ...]) -> Iterator[Site]:
     """The sites that edit a part in all the layers that have it: its fields, its norm and its type."""
     apply = partial(editor.draft.with_part, index, slot, layers)
-    shown = _unless_all(layers, editor.draft.stacks[index])
-    yield from editor.field_sites(part["type"], part["fields"], lambda fields: apply(part | {"fields": fields}), shown)
-    yield editor.choice_site(f"{slot}.norm", part["norm"], lambda norm: apply(part | {"norm": norm}), layers=shown)
+    yield from editor.field_sites(part["type"], part["fields"], lambda fields: apply(part | {"fields": fields}))
+    yield editor.choice_site(f"{slot}.norm", part["norm"], lambda norm: apply(part | {"norm": norm}))
     yield _type_site(editor, index, slot, part, layers)
 
 
@@ -83,8 +82,6 @@ def _type_site(editor: Editor, index: int, slot: str, part: Part, layers: tuple[
         make_distribution=lambda: any_of([part_of_type(new_type) for new_type in other_types]),
         apply=partial(editor.draft.with_part, index, slot, layers),
         values_towards=lambda target: [None, *target.parts(slot)],
-        spell_value=spell_part,
-        layers=_unless_all(layers, stack),
     )
 
 
@@ -92,12 +89,6 @@ def _override_site(editor: Editor, index: int, slot: str, layer: int) -> Site:
     """The site that replaces the part of one layer alone. A value is the new part."""
     name = f"{slot}.override"
     part = editor.draft.stacks[index].slots[slot][layer - 1]
-
-    def spell_value(new: Part) -> str:
-        if new["norm"] == part["norm"]:
-            return spell_part(new)
-        return f"{spell_part(new)} with {new['norm']}"
-
     return Site(
         name=name,
         current=spell_part(part),
@@ -105,11 +96,4 @@ def _override_site(editor: Editor, index: int, slot: str, layer: int) -> Site:
         make_distribution=partial(editor.replacement_part, index, slot, part),
         apply=partial(editor.draft.with_part, index, slot, (layer,)),
         values_towards=lambda target: target.parts(slot),
-        spell_value=spell_value,
-        layers=(layer,),
     )
-
-
-def _unless_all(layers: tuple[int, ...], stack: Stack) -> tuple[int, ...]:
-    """The layers to name in an edit's description: none if it is for all of them."""
-    return layers if len(layers) < stack.depth else ()

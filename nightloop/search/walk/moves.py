@@ -1,7 +1,7 @@
 """The moves from one design to another, and how likely each is to be proposed."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from math import prod
@@ -40,8 +40,6 @@ class Move:
     """The name that it edits."""
     source: Design
     target: Design
-    describe: Callable[[], str]
-    """Gives the edit in words. Few moves are ever shown, so they are not spelled out beforehand."""
 
 
 @dataclass(frozen=True)
@@ -154,7 +152,7 @@ class Moves:
             elif other not in params:
                 params[other] = uniform(self.domains.values[other]).draw(choose)
         target = Design(design.setting, params)
-        return Move(name=name, source=design, target=target, describe=lambda: f"{name} {current} -> {value}")
+        return Move(name=name, source=design, target=target)
 
     def _parameter_chance(self, name: str, source: Params, target: Params) -> float:
         """The probability of drawing the target's value of this parameter, and of each that it brings in."""
@@ -172,7 +170,7 @@ class Moves:
         if setting is None or setting.id == design.setting.id:
             return None
         target = Design(setting, design.params)
-        return Move(name=name, source=design, target=target, describe=lambda: site.describe(value))
+        return Move(name=name, source=design, target=target)
 
     def _summed_chance(self, sites: list[Site], target: Setting) -> float:
         """The sum, over the sites, of the probability of drawing a value there that gives the target."""

@@ -20,10 +20,8 @@ def spell(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-def spell_part(part: Values | None) -> str:
+def spell_part(part: Values) -> str:
     """A type with its stated fields, as in `kda(n_heads=4)`."""
-    if part is None:
-        return "none"
     stated = ", ".join(f"{key}={spell(value)}" for key, value in part["fields"].items())
     return f"{part['type']}({stated})" if stated else part["type"]
 
@@ -44,25 +42,14 @@ class Site:
     """Gives the setting with a drawn value in place."""
     values_towards: Callable[[Draft], Iterable[Any]]
     """Gives values among which are all that lead to a given setting. The distribution may be too large to list."""
-    spell_value: Callable[[Any], str] = spell
-    layers: tuple[int, ...] = ()
-    """The layers that it belongs to. It is empty if that is all of them."""
 
     @cached_property
     def distribution(self) -> Distribution:
         return self.make_distribution()
 
-    def describe(self, value: Any) -> str:
-        """The edit in words, as in `attention.n_heads 4 -> 2 in layers 1,3`."""
-        edit = f"{self.name.removeprefix('root.')} {spell(self.current)} -> {self.spell_value(value)}"
-        if not self.layers:
-            return edit
-        noun = "layers" if len(self.layers) > 1 else "layer"
-        return f"{edit} in {noun} {','.join(map(str, self.layers))}"
 
-
-def listed_site(name: str, current: Any, others: Sequence[Any], apply: Callable[[Any], Draft], **details: Any) -> Site:
-    """A site whose next value is any of `others`, with equal chances. `details` are further fields of `Site`."""
+def listed_site(name: str, current: Any, others: Sequence[Any], apply: Callable[[Any], Draft]) -> Site:
+    """A site whose next value is any of `others`, with equal chances."""
     return Site(
         name=name,
         current=current,
@@ -70,5 +57,4 @@ def listed_site(name: str, current: Any, others: Sequence[Any], apply: Callable[
         make_distribution=partial(uniform, others),
         apply=apply,
         values_towards=lambda target: others,
-        **details,
     )

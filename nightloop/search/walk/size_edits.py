@@ -8,7 +8,7 @@ from nightloop.models.specs.frame import NORM
 from nightloop.search.walk.distributions import Categorical, Distribution, Independent, Mixture, always, any_of
 from nightloop.search.walk.draft import Draft, Part, Stack
 from nightloop.search.walk.editor import Editor
-from nightloop.search.walk.sites import Site, spell_part
+from nightloop.search.walk.sites import Site
 
 ODD_LAYER = 0.03
 """How often an added layer is not like the commonest. Without these, an odd last layer could never be dropped."""
@@ -48,7 +48,6 @@ class LoopsEdit:
             make_distribution=self._distribution,
             apply=self._apply,
             values_towards=self._values_towards,
-            spell_value=self._spell,
         )
 
     def _possible_additions(self) -> Iterator[tuple[int, tuple[str, ...]]]:
@@ -89,13 +88,6 @@ class LoopsEdit:
         for index, stack in enumerate(target.stacks):
             yield LoopChange(index=index, parts={slot: parts[0] for slot, parts in stack.slots.items()})
 
-    def _spell(self, change: LoopChange) -> str:
-        place = f"loop {change['index'] + 1}"
-        if not change["parts"]:
-            return f"{len(self._stacks) - 1}, without {place}"
-        added = " and ".join(spell_part(part) for part in change["parts"].values())
-        return f"{len(self._stacks) + 1}, with {added} as {place}"
-
 
 class DepthChange(TypedDict):
     """A value of the sites `layer_loop.iteration` and `time_loop.cells`."""
@@ -123,7 +115,6 @@ class DepthEdit:
             make_distribution=self._distribution,
             apply=self._apply,
             values_towards=self._values_towards,
-            spell_value=self._spell,
         )
 
     def _new_places(self, depth: int) -> Iterator[tuple[str, int]]:
@@ -155,13 +146,10 @@ class DepthEdit:
 
     def _values_towards(self, target: Draft) -> Iterator[DepthChange]:
         for stack in target.stacks:
+            places = list(self._new_places(stack.depth))
+            # This comes first, so that a graft takes the depth alone.
+            more_of_the_same = {(slot, layer): self._stack.commonest_part(slot) for slot, layer in places}
+            yield DepthChange(depth=stack.depth, added=more_of_the_same)
             if stack.slots.keys() == self._stack.slots.keys():
-                added = {(slot, layer): stack.slots[slot][layer - 1] for slot, layer in self._new_places(stack.depth)}
+                added = {(slot, layer): stack.slots[slot][layer - 1] for slot, layer in places}
                 yield DepthChange(depth=stack.depth, added=added)
-
-    def _spell(self, change: DepthChange) -> str:
-        words = [str(change["depth"])]
-        for (slot, layer), part in change["added"].items():
-            if part != self._stack.commonest_part(slot):
-                words.append(f"{spell_part(part)} in layer {layer}")
-        return ", ".join(words)

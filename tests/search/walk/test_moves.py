@@ -113,7 +113,7 @@ def test_a_start_value_outside_its_domain_can_be_left_and_come_back_to():
     start = Design(parse(stack(ATTENTION, MLP | {"hidden_dim": 77})), starting_params({}))
     moves = Moves(Locks(domains={"*": "fixed", "mlp.hidden_dim": [32, 64]}), [start], 31)
     legal = drawn(moves, start, None, 20)
-    assert {move.describe() for move in legal} == {"mlp.hidden_dim 77 -> 32", "mlp.hidden_dim 77 -> 64"}
+    assert {move.target.setting.items[1].values["hidden_dim"] for move in legal} == {32, 64}
     assert all(Kernel(moves, 1, 0).hastings_ratio(move, None) == pytest.approx(1) for move in legal)
 
 
