@@ -109,8 +109,8 @@ def _epoch(situation: Situation) -> list[Any]:
     history = situation.history
     epoch = [walk_options_key(config.search), history.hardware_key, situation.start_ids, space_key(config.space)]
     if history.inputs:  # version 0 is not stored
-        return [*epoch, history.inputs]
-    return epoch
+        epoch.append(history.inputs)
+    return epoch + [str(constraint) for constraint in history.objective.constraints]
 
 
 def _advance_chains(situation: Situation, state: WalkState) -> Proposal | None:
@@ -138,7 +138,8 @@ def _next_origin(situation: Situation, chains: list[Chain]) -> str | None:
     for _, start in situation.starts:
         loss = _first_loss(history, start)
         is_awaited = loss is None and _in_flight(history, start.id)
-        if start.id in exhausted or loss == math.inf or is_awaited:
+        has_failed = loss == math.inf and not history.is_infeasible(start.id)  # a neighbour may keep the constraints
+        if start.id in exhausted or has_failed or is_awaited:
             continue
         its_chains = [chain for chain in chains if chain.origin == start.id]
         priorities[start.id] = (len(its_chains), math.inf if loss is None else loss)
@@ -184,14 +185,16 @@ def _in_flight(history: History, candidate: str) -> bool:
 
 
 def _first_loss(history: History, design: Design) -> float | None:
-    """The design's first result, as a loss: infinite for a failure, and None while it has none.
+    """The design's first result, as a loss: infinite for a failure or a breach, and None while it has none.
 
     Later seeds are left out, because a state's energy must not change under the chain.
     """
     trials = history.comparable_trials(design.id)
     for trial in trials:
-        if trial.at_fault:
+        if trial.at_fault or (trial.sound and history.breach_in([trial])):
             return math.inf
+        if trial.pruned:
+            return math.inf if trial.estimate is None else history.objective.loss(trial.estimate)
         if not trial.spoiled:
             return next(iter(history.losses([trial])), None)
     if len(trials) > 1:

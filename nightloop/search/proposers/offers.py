@@ -17,10 +17,13 @@ class Offer:
     design: Design
     proposer: str
     parent: Candidate
+    donor: str = ""
+    """For a graft, the name of the model that gave the parts."""
 
     def describe(self) -> str:
         """What it changes from its parent, in words."""
-        return design_edit(Design.of(self.parent), self.design)
+        edit = design_edit(Design.of(self.parent), self.design)
+        return f"{edit} (as in {self.donor})" if self.donor else edit
 
 
 class RatedOffer(NamedTuple):

@@ -1,8 +1,10 @@
-"""The walk's offers to `auto`: what short chains come across as they step on the surrogate's ratings."""
+"""The walk's offers to `auto`: what short chains come across as they step on the surrogate's ratings, and leaps."""
 
 import math
 import random
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from nightloop.runs.ledger.records import Candidate
 from nightloop.search.design import Design
@@ -10,17 +12,20 @@ from nightloop.search.proposal import Situation
 from nightloop.search.proposers.offers import Offer, RatedOffer, rate
 from nightloop.search.proposers.surrogate import Surrogate
 from nightloop.search.walk.distributions import Choose, chooser
+from nightloop.search.walk.leaps import fitted, leap
 from nightloop.search.walk.metropolis import Position
 from nightloop.search.walk.moves import Moves
 
 LEADERS = 4
-"""From how many of the best candidates the walkers start."""
+"""From how many of the best settings the walkers start."""
 WALKERS = 16
 STEPS = 3
 TEMPERATURE = 0.5
 """The temperature of the walk on the surrogate's ratings."""
 MOVE_TRIES = 12
 """How many moves a walker draws at most, in search of a legal one."""
+
+T = TypeVar("T")
 
 
 @dataclass(kw_only=True)
@@ -32,18 +37,39 @@ class _Walker:
 
 
 def walk_offers(situation: Situation, surrogate: Surrogate, effort: int) -> list[RatedOffer]:
-    """Every design that short chains from the leaders come across. They step on the surrogate, which costs no trial."""
+    """From each start a leap, and all that a short chain comes across. Sizes that break a constraint are left out."""
+    moves = situation.moves
     rng = situation.rng("auto", len(situation.history.trials), effort)
-    choose = chooser(rng)
-    offers = rate(surrogate, _walk_starts(situation, surrogate.leaders, effort, rng))
-    walkers = [_Walker(current=start, position=Position(start.offer.design)) for start in offers]
+    starts = rate(surrogate, _walk_starts(situation, surrogate.leaders, effort, rng))
+    leaps = rate(surrogate, [replace(start, design=leap(moves, start.design, rng)) for start, _ in starts])
+    offers = starts + leaps + _chains(moves, surrogate, starts, rng)
+    return [rated for rated in offers if moves.keeps_constraints(rated.offer.design)]
 
+
+def best_of_each_setting(leaders: Sequence[Candidate], count: int) -> list[Candidate]:
+    """The best settings, each as the candidate that has its best recipe."""
+    by_setting: dict[str, Candidate] = {}
+    for leader in leaders:
+        by_setting.setdefault(leader.setting_id, leader)
+    return list(by_setting.values())[:count]
+
+
+def favouring_the_front(ranked: Sequence[T], rng: random.Random) -> T:
+    """The better of two that are drawn at random."""
+    return ranked[min(rng.randrange(len(ranked)), rng.randrange(len(ranked)))]
+
+
+def _chains(moves: Moves, surrogate: Surrogate, starts: list[RatedOffer], rng: random.Random) -> list[RatedOffer]:
+    """Every design that chains from these starts are offered. They step on the surrogate, which costs no trial."""
+    choose = chooser(rng)
+    walkers = [_Walker(current=start, position=Position(start.offer.design)) for start in starts]
+    offers = []
     for _ in range(STEPS):
         # All walkers draw their moves first, so that the surrogate rates them in one batch.
         moving = []
         drawn = []
         for walker in walkers:
-            if offer := _draw_offer(situation.moves, walker, choose):
+            if offer := _draw_offer(moves, walker, choose):
                 moving.append(walker)
                 drawn.append(offer)
         for walker, proposed in zip(moving, rate(surrogate, drawn), strict=True):
@@ -59,15 +85,11 @@ def walk_offers(situation: Situation, surrogate: Surrogate, effort: int) -> list
 def _walk_starts(situation: Situation, leaders: list[Candidate], effort: int, rng: random.Random) -> list[Offer]:
     """Where the walkers start: at the leaders' settings, all with the best recipe so far."""
     recipe = situation.within_space(leaders[0].params)
-    # A setting that leads with several recipes is stood for by the best of them, in the place of the last.
-    by_setting = {leader.setting_id: leader for leader in reversed(leaders[: LEADERS * effort])}
-    origins = list(reversed(by_setting.values()))
-
+    origins = best_of_each_setting(leaders, LEADERS * effort)
     starts = []
     for _ in range(WALKERS * effort):
-        rank = min(rng.randrange(len(origins)), rng.randrange(len(origins)))  # the lesser of two favours the front
-        parent = origins[rank]
-        design = Design(situation.moves.design(parent).setting, recipe)
+        parent = favouring_the_front(origins, rng)
+        design = fitted(situation.moves, Design(situation.moves.design(parent).setting, recipe), rng)
         starts.append(Offer(design=design, proposer="mcmc", parent=parent))
     return starts
 
@@ -79,6 +101,5 @@ def _draw_offer(moves: Moves, walker: _Walker, choose: Choose) -> Offer | None:
         move = moves.propose(position.design, position.mode, choose)
         walker.position = position.after(position.design)
         if move:
-            current = walker.current.offer
-            return Offer(design=move.target, proposer="mcmc", parent=current.parent)
+            return replace(walker.current.offer, design=move.target)
     return None

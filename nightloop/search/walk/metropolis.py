@@ -39,7 +39,7 @@ class Step(NamedTuple):
 
     position: Position
     move: Move | None
-    """None if no legal move with a way back was drawn."""
+    """None if the move that was drawn is illegal, breaks a constraint on size, or has no way back."""
     accepted: bool | None
     """None while the move's target has no score; the position is then the one before the step."""
 
@@ -58,7 +58,7 @@ class Kernel:
         here = position.design
         move = self.moves.propose(here, position.mode, choose)
         no_move = Step(position.after(here), move=None, accepted=False)
-        if move is None:
+        if move is None or not self.moves.keeps_constraints(move.target):
             return no_move
         ratio = self.hastings_ratio(move, position.mode)
         if ratio == 0:

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from math import prod
 from typing import Any
 
+from nightloop.config.constraints import Constraint
 from nightloop.config.defaults import Sizes
 from nightloop.config.loop_yaml import Locks
 from nightloop.config.recipe import Params, Value
@@ -14,6 +15,7 @@ from nightloop.config.space import Space, is_among
 from nightloop.models.fields import SettingError, Values
 from nightloop.models.parse import parse
 from nightloop.models.setting import Setting
+from nightloop.models.size import size
 from nightloop.models.specs.frame import ROOT
 from nightloop.runs.code.store import Code
 from nightloop.runs.ledger.records import Candidate
@@ -28,6 +30,8 @@ from nightloop.search.walk.locks import read_groups
 from nightloop.search.walk.sites import Site
 from nightloop.search.walk.size_edits import DepthEdit, LoopsEdit
 
+SIZE_METRICS = ("parameters", "flops")
+"""The metrics that are known from a setting alone."""
 ENTRIES_PER_SETTING = 8
 """How many edits and lists of names are cached for each setting whose sites are."""
 
@@ -66,6 +70,8 @@ class Moves:
         space: Space | None = None,
         wiring: Values | None = None,
         larger_sizes: Sizes | None = None,
+        constraints: Iterable[Constraint] = (),
+        donors: Mapping[str, Setting] | None = None,
         cached_settings: int = 512,
     ) -> None:
         """Given a command's `space`, the moves edit its parameters. Otherwise they edit a model's setting.
@@ -82,7 +88,10 @@ class Moves:
         """The distribution of the next mode."""
         self.inner_steps = locks.inner_steps
         """How many steps the walk takes in a lock group's mode."""
+        self.donors = donors or {}
+        """By their names, settings that are known to be good, whose parts `auto` may graft onto others."""
 
+        self._constraints = [constraint for constraint in constraints if constraint.metric in SIZE_METRICS]
         self._context = context
         self._space = space or {}
         self._wiring = wiring or {}
@@ -106,6 +115,25 @@ class Moves:
         """Whether every value is in its domain. No move leads back to one that is not, so none leads away."""
         return all(self.domains.holds(name, value) for name, value in _values_of(design, self.domains))
 
+    def keeps_constraints(self, design: Design) -> bool:
+        """Whether its size is within `task.constraints`. Only a trial can tell that of code, and of other metrics."""
+        return self.size_excess(design) == 0
+
+    def size_excess(self, design: Design) -> float:
+        """By how much its size breaks the constraints, as a share of that size."""
+        if not self._constraints or isinstance(design.setting, Code):
+            return 0.0
+        measured = asdict(size(design.setting, self._context))
+        return sum(max(0, bound.excess(measured[bound.metric])) / measured[bound.metric] for bound in self._constraints)
+
+    def sites(self, setting: Setting | Code) -> Mapping[str, list[Site]]:
+        """The setting's editable sites, by their names. The first of a name is that of the commonest part."""
+        return self._cached_sites(setting)
+
+    def edited(self, site: Site, value: Any) -> Setting | None:
+        """The setting with this value at the site, or None if that is illegal."""
+        return self._cached_edit(site, _Hashable(repr(value), value))
+
     def changed(self, first: Design, second: Design) -> set[str]:
         """The names that both designs have, with different values."""
         before = self._spelled_values(first)
@@ -125,7 +153,10 @@ class Moves:
         names = self.names(design, mode)
         if not names.values:
             return None
-        name = names.draw(choose)
+        return self.move_at(names.draw(choose), design, choose)
+
+    def move_at(self, name: str, design: Design, choose: Choose) -> Move | None:
+        """A random move that edits this name, which the design must have, or None if the result is illegal."""
         if name in self._parameters:
             return self._parameter_move(name, design, choose)
         return self._setting_move(name, design, choose)
@@ -166,7 +197,7 @@ class Moves:
     def _setting_move(self, name: str, design: Design, choose: Choose) -> Move | None:
         site = uniform(self._cached_sites(design.setting)[name]).draw(choose)
         value = site.distribution.draw(choose)
-        setting = self._edited(site, value)
+        setting = self.edited(site, value)
         if setting is None or setting.id == design.setting.id:
             return None
         target = Design(setting, design.params)
@@ -179,7 +210,7 @@ class Moves:
         for site in sites:
             for value in _distinct(site.values_towards(draft)):
                 chance = site.distribution.chance(value)
-                if chance and self._edited(site, value) == target:
+                if chance and self.edited(site, value) == target:
                     total += chance
         return total
 
@@ -212,10 +243,6 @@ class Moves:
         if name in self.groups[mode].weak:
             return self._weak_weight
         return 0.0
-
-    def _edited(self, site: Site, value: Any) -> Setting | None:
-        """The setting with this value at the site, or None if that is illegal."""
-        return self._cached_edit(site, _Hashable(repr(value), value))
 
     def _edit(self, site: Site, hashable: _Hashable) -> Setting | None:
         document = site.apply(hashable.value).document()

@@ -59,6 +59,9 @@ def _fields_with_domains() -> dict[str, Field]:
 
 FIELDS = _fields_with_domains()
 """The fields that list values for the walk to try."""
+_SIZE_KEYS = ("d_model", "iteration", "cells", "hidden_dim", "head_dim", "expand", "n_experts")
+SIZES = tuple(name for name in FIELDS if name.rpartition(".")[2] in _SIZE_KEYS)
+"""The fields that do most to decide how large a model is."""
 STRUCTURES = (
     *(f"{slot}.override" for slot in SLOTS if slot != "operation"),
     *(f"share.{resource}" for resource in (*WEIGHT_SHARES.values(), *CACHE_SHARES)),

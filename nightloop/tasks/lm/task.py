@@ -8,8 +8,9 @@ from typing import Any
 from nightloop.config.kinds.lm import LmSection
 from nightloop.connectome.about import read_about, sizes_of
 from nightloop.errors import InputError
-from nightloop.models.anchors import setting_files
+from nightloop.models.anchors import ANCHORS, setting_files
 from nightloop.models.fields import Values
+from nightloop.models.files import load
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate
 from nightloop.runs.views.format import BASELINE_NAMES
@@ -55,6 +56,8 @@ class LmTask(Task[LmSection]):
             context=self.section.context,
             wiring=sizes_of(self.workspace.graph),
             larger_sizes=config.defaults.larger_sizes,
+            constraints=config.objective.constraints,
+            donors={name: load(anchor.path) for name, anchor in ANCHORS.items() if anchor.group == "strong"},
         )
 
     def read_design(self, path: Path) -> Design:
