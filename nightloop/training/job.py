@@ -102,6 +102,7 @@ class Outcome:
     seconds: float | None = None
     curve: Sequence[Point] = ()
     """A command reports its seconds and its curve here, as it sends neither while it runs."""
+    curve_source: str = ""
     score_source: str | None = None
     """For a command, the place and the line that the score was read from, safe to print."""
     parameters: int | None = None

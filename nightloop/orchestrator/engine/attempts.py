@@ -104,6 +104,7 @@ class Attempts:
             inputs=history.inputs,
             metrics=_storable(outcome.metrics, history.objective),
             estimate=outcome.estimate,
+            curve_source=outcome.curve_source,
         )
         parameters = None
         if outcome.parameters and history.candidates[trial.candidate].code:

@@ -41,7 +41,10 @@ _METRICS_AND_IMPORTS = [
     """UPDATE trials SET metrics = (SELECT figures FROM diagnostics WHERE trial = trials.id)
         WHERE id IN (SELECT trial FROM diagnostics)""",
     "DROP TABLE diagnostics",
+    """UPDATE trials SET metrics = json_set(metrics, '$.parameters', parameters) FROM candidates
+        WHERE candidates.id = candidate AND parameters > 0 AND score IS NOT NULL""",
     "ALTER TABLE trials ADD COLUMN estimate REAL",
+    "ALTER TABLE trials ADD COLUMN curve_source TEXT NOT NULL DEFAULT ''",
     "ALTER TABLE submissions ADD COLUMN note TEXT NOT NULL DEFAULT ''",
     "ALTER TABLE submissions ADD COLUMN sender TEXT NOT NULL DEFAULT ''",
     "ALTER TABLE submissions ADD COLUMN own_params TEXT NOT NULL DEFAULT '{}'",

@@ -110,6 +110,8 @@ class Trial:
     """The numbers that it reported beside its score. All are finite."""
     estimate: float | None = None
     """If it was pruned, the score that it was heading for. That guides the proposers, and is never ranked."""
+    curve_source: str = ""
+    """Where a command's curve was read. Only curves from the same place count their steps alike."""
 
     @property
     def pruned(self) -> bool:
