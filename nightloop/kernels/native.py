@@ -25,7 +25,7 @@ WIDEST_VECTOR = 16
 P = ParamSpec("P")
 R = TypeVar("R")
 _C_TYPES = {torch.float32, torch.int64, torch.int32, torch.bool}
-_SILU, _GELU, _GELU_NEW, _TANH = range(4)
+_SILU, _GELU, _GELU_NEW, _TANH, _RELU2 = range(5)
 """The activations, numbered as in scalar.h."""
 
 
@@ -108,14 +108,16 @@ def activation_kind(act: nn.Module) -> int | None:
     """Return the number by which C knows an activation, or None if C does not have it."""
     if type(act) is nn.GELU:
         return _GELU_NEW if act.approximate == "tanh" else _GELU
+    if type(act).__name__ == "SquaredRelu":  # by name, as an export has its own class
+        return _RELU2
     return {nn.SiLU: _SILU, nn.Tanh: _TANH}.get(type(act))
 
 
 def tuned(file: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Decorate a plain operator, so that a kernel of the same name runs instead where it can.
 
-    The kernel in kernels/FILE.py runs if the first argument is fp32 on the CPU. It also runs for bf16 under autocast,
-    and then gives fp32. On a GPU the one in kernels/gpu/FILE.py runs. Either may be missing, or return
+    The kernel in kernels/FILE.py runs if the first argument is fp32 or int64 on the CPU. It also runs for bf16 under
+    autocast, and then gives fp32. On a GPU the one in kernels/gpu/FILE.py runs. Either may be missing, or return
     NotImplemented. An export leaves this decorator out.
     """
 
@@ -148,4 +150,4 @@ def tuned(file: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
 def _suits_c(x: Tensor) -> bool:
     if not x.is_cpu:
         return False
-    return x.dtype == torch.float32 or (x.dtype == torch.bfloat16 and torch.is_autocast_enabled("cpu"))
+    return x.dtype in (torch.float32, torch.int64) or (x.dtype == torch.bfloat16 and torch.is_autocast_enabled("cpu"))

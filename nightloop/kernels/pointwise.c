@@ -90,20 +90,6 @@ void hidden_backward(float *d_up, float *d_gate, const float *d_y, const float *
         WITH_KIND(kind, hidden_span_backward, d_up, d_gate, d_y, up, gate, limit, from, least(from + SPAN, count));
 }
 
-/* Lane by lane, since clang makes scalar code of a reduction to a maximum. */
-INLINE float largest(const float *values, int64_t count) {
-    vector tops = -INFINITY + (vector){0};
-    int64_t j = 0;
-    for (; j + LANES <= count; j += LANES) {
-        vector next = *(const vector *)(values + j);
-        tops = either(tops > next, tops, next);
-    }
-    float top = -INFINITY;
-    for (int lane = 0; lane < LANES; lane++) top = top > tops[lane] ? top : tops[lane];
-    for (; j < count; j++) top = top > values[j] ? top : values[j];
-    return top;
-}
-
 /* The loss of each row, and its gradient for the logits. */
 void cross_entropy(float *nats, float *slopes, const float *logits, const int64_t *targets, int64_t rows, int64_t width,
                    int64_t threads) {

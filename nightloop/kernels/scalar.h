@@ -42,7 +42,21 @@ INLINE float exponential(float x) {
 
 INLINE float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
 
-enum { SILU, GELU, GELU_NEW, TANH };
+/* Lane by lane, since clang makes scalar code of a reduction to a maximum. */
+INLINE float largest(const float *values, int64_t count) {
+    vector tops = -INFINITY + (vector){0};
+    int64_t j = 0;
+    for (; j + LANES <= count; j += LANES) {
+        vector next = *(const vector *)(values + j);
+        tops = either(tops > next, tops, next);
+    }
+    float top = -INFINITY;
+    for (int lane = 0; lane < LANES; lane++) top = top > tops[lane] ? top : tops[lane];
+    for (; j < count; j++) top = top > values[j] ? top : values[j];
+    return top;
+}
+
+enum { SILU, GELU, GELU_NEW, TANH, RELU2 };
 
 typedef struct {
     float value, slope;
@@ -54,6 +68,10 @@ INLINE activated activate(int kind, float x) {
         float series = 0.31938153f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f)));
         float tail = density * t * series, below = x < 0 ? tail : 1 - tail;
         return (activated){x * below, below + x * density};
+    }
+    if (kind == RELU2) {
+        float positive = x < 0 ? 0 : x;
+        return (activated){positive * positive, 2 * positive};
     }
     if (kind == TANH) {
         float value = 2 * sigmoid(2 * x) - 1;
@@ -69,4 +87,5 @@ INLINE activated activate(int kind, float x) {
     (kind == SILU       ? loop(SILU, __VA_ARGS__)     \
      : kind == GELU     ? loop(GELU, __VA_ARGS__)     \
      : kind == GELU_NEW ? loop(GELU_NEW, __VA_ARGS__) \
+     : kind == RELU2    ? loop(RELU2, __VA_ARGS__)    \
                         : loop(TANH, __VA_ARGS__))

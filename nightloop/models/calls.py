@@ -37,7 +37,10 @@ def model_call(setting: Setting) -> Call:
     embedding = _embedding(setting.root)
     counts: Counter[str] = Counter()
     loops = [_loop(loop, index, setting.root, counts) for index, loop in enumerate(setting.loops)]
-    return Call("model.LanguageModel", {"embedding": embedding, "loops": loops, "head": _head(setting, embedding)})
+    keywords = {"embedding": embedding, "loops": loops, "head": _head(setting, embedding)}
+    if setting.root["recall"]:
+        keywords["recall"] = _recall(setting)
+    return Call("model.LanguageModel", keywords)
 
 
 def _embedding(root: Values) -> Call:
@@ -74,7 +77,24 @@ def _head(setting: Setting, embedding: Call) -> Call:
         "bias": head["bias"],
         "tied_to": embedding if head["tie_embedding"] else None,
     }
+    if head["soft_cap"]:
+        keywords["soft_cap"] = head["soft_cap"]
     return Call("model.Head", keywords, name="head", path=f"forward[{len(setting.loops)}].lm_head")
+
+
+def _recall(setting: Setting) -> Call:
+    root = setting.root
+    memory = None
+    if root["memory_rows"]:
+        memory = Call("recall.Memory", {name: root[name] for name in ("memory_rows", "memory_slots", "memory_orders")})
+    keywords = {
+        "d_model": root["d_model"],
+        "head_width": setting.head_width,
+        "recall": root["recall"],
+        "recall_orders": root["recall_orders"],
+        "memory": memory,
+    }
+    return Call("recall.Recall", keywords, name="recall", path=ROOT_PATH)
 
 
 def _norm(kind: str, width: int) -> Call | None:
@@ -133,8 +153,7 @@ def _sublayers(loop: Loop, root: Values, counts: Counter[str]) -> dict[Position,
 
 def _keywords(item: Item, root: Values) -> dict[str, Any]:
     """Return the keywords of a mechanism's module: what it reads from the root, and then its fields."""
-    available = {**root, "graph": GRAPH}
-    return {name: available[name] for name in item.spec.reads} | dict(item.values)
+    return item.spec.keywords({**root, "graph": GRAPH, **item.values})
 
 
 def _identical_earlier(position: Position, root: Values) -> Position | None:

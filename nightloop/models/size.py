@@ -6,6 +6,7 @@ from math import prod
 from nightloop.models.fields import Values
 from nightloop.models.layout import Position, positions
 from nightloop.models.setting import LayerLoop, Setting
+from nightloop.models.specs import recall
 from nightloop.models.specs.base import Shapes, linear, matrix_flops, norm
 
 _STREAM_COPIES = 4
@@ -22,18 +23,23 @@ class Size:
     """Of the forward pass, for each token."""
     activations: int
     """Roughly how many numbers training keeps for the backward pass, for each token."""
+    memory_bytes: int = 0
+    """What recall's memory takes. It has no parameters."""
 
     def __add__(self, other: "Size") -> "Size":
         return Size(
             parameters=self.parameters + other.parameters,
             flops=self.flops + other.flops,
             activations=self.activations + other.activations,
+            memory_bytes=self.memory_bytes + other.memory_bytes,
         )
 
 
 def size(setting: Setting, length: int) -> Size:
     """Measure a setting's model, for sequences of this length."""
     total = _embedding_and_head_size(setting)
+    if setting.root["recall"]:
+        total += _recall_size(setting)
     for loop in setting.loops:
         for position in positions(loop, setting.root):
             total += position_size(position, setting.root, length)
@@ -90,6 +96,17 @@ def _embedding_and_head_size(setting: Setting) -> Size:
         parameters=_count(maps | others),
         flops=matrix_flops(maps),
         activations=_LOGIT_COPIES * vocab_size + _STREAM_COPIES * width,
+    )
+
+
+def _recall_size(setting: Setting) -> Size:
+    root = setting.root
+    shapes = recall.shapes(root, setting.head_width)
+    return Size(
+        parameters=_count(shapes),
+        flops=2 * _count(shapes),
+        activations=recall.activations(root),
+        memory_bytes=recall.memory_bytes(root),
     )
 
 

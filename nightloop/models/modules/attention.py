@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from nightloop.kernels.native import tuned
 from nightloop.models.modules.norms import RmsNorm
-from nightloop.models.modules.parts import UNSHARED, Context, Sharing, State, exact, linear, split_heads
+from nightloop.models.modules.parts import UNSHARED, Context, Sharing, State, exact, linear, split_heads, table
 from nightloop.models.modules.rope import rotate_halves
 
 QUERY_BLOCK = 128
@@ -16,7 +16,7 @@ QUERY_BLOCK = 128
 MOST_KEYS_IN_BLOCKS = 1024
 """Up to this many keys, plain products in blocks beat the CPU's fused kernel. But they keep all their weights."""
 GATE_CHANNELS = 12
-"""The output gate reads this many of the input's first channels."""
+"""The gates of the output and of a value embedding read this many of the input's first channels."""
 
 
 def visible_keys(queries: int, keys: int, window: int, device: torch.device) -> Tensor:
@@ -129,6 +129,20 @@ def extend_caches(state: State, window: int, *new: Tensor) -> tuple[list[Tensor]
     return whole, [cache[..., -window:, :] for cache in whole]
 
 
+class ValueEmbedding(nn.Module):
+    """A vector for each token and head, [B, H, T, c], to add to the values. A gate scales it by 0 to 2."""
+
+    def __init__(self, *, vocab_size: int, d_model: int, n_heads: int, head_dim: int) -> None:
+        super().__init__()
+        self.head_dim = head_dim
+        self.table = table(vocab_size, n_heads * head_dim, std=0.5)
+        self.gate = linear(min(GATE_CHANNELS, d_model), n_heads, gain=0)
+
+    def forward(self, x: Tensor, ids: Tensor) -> Tensor:
+        gates = 2 * self.gate(x[..., : self.gate.in_features]).sigmoid()  # [B, T, H]
+        return split_heads(self.table(ids), self.head_dim) * gates.mT[..., None]
+
+
 class Attention(nn.Module):
     """Causal softmax attention. The state is the keys and values that a later query can still see."""
 
@@ -146,6 +160,8 @@ class Attention(nn.Module):
         bias: bool,
         xsa: bool,
         output_gate: bool,
+        value_embedding: bool = False,
+        vocab_size: int = 0,
         sharing: Sharing = UNSHARED,
     ) -> None:
         super().__init__()
@@ -161,6 +177,11 @@ class Attention(nn.Module):
             self.k = linear(d_model, n_kv_heads * head_dim, bias)
             self.k_norm = RmsNorm(head_dim) if qk_norm else nn.Identity()
             self.v = linear(d_model, n_kv_heads * head_dim, bias)
+        self.value_embedding = None
+        if value_embedding and "kv" not in sharing.borrows:
+            self.value_embedding = ValueEmbedding(
+                vocab_size=vocab_size, d_model=d_model, n_heads=n_kv_heads, head_dim=head_dim
+            )
         self.gate = linear(min(GATE_CHANNELS, d_model), n_heads, gain=0) if output_gate else None
         self.out = linear(n_heads * head_dim, d_model, bias, gain=0)
 
@@ -176,6 +197,8 @@ class Attention(nn.Module):
             k = self.k_norm(split_heads(self.k(x), self.head_dim))  # [B, n_kv_heads, T, c]
             k = rotate_halves(k, context.start, self.rope_dim, self.rope_theta)
             v = split_heads(self.v(x), self.head_dim)
+            if self.value_embedding:
+                v = v + self.value_embedding(x, context.ids).to(v.dtype)
             (k, v), state = extend_caches(state, self.window, k, v)
             self.sharing.offer("kv", (k, v), context)
 

@@ -1,5 +1,7 @@
 """The frame of every model, which takes ids and gives logits."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -60,8 +62,10 @@ class Head(nn.Module):
         transform_act: str | None,
         bias: bool,
         tied_to: Embedding | None,
+        soft_cap: float = 0,
     ) -> None:
         super().__init__()
+        self.soft_cap = soft_cap
         self.transform = nn.Sequential()
         if transform_act:
             self.transform.extend([linear(d_model, d_model, bias), activation(transform_act)])
@@ -71,30 +75,33 @@ class Head(nn.Module):
             self.logits.weight = tied_to.tokens.weight
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.logits(self.norm(self.transform(x)))
+        logits = self.logits(self.norm(self.transform(x)))
+        if self.soft_cap:
+            return self.soft_cap * (exact(logits) / self.soft_cap).tanh()
+        return logits
 
 
 class LanguageModel(nn.Module):
-    """An embedding, one loop of sublayers after another, and a head."""
+    """An embedding, one loop of sublayers after another, and a head. Recall has a part on each side of the loops."""
 
-    def __init__(self, *, embedding: Embedding, loops: list[nn.Module], head: Head) -> None:
+    def __init__(self, *, embedding: Embedding, loops: list[nn.Module], head: Head, recall: Any = None) -> None:
         super().__init__()
         self.embedding = embedding
         self.loops = nn.ModuleList(loops)
         self.head = head
+        self.recall = recall
 
     def forward(self, ids: Tensor, last: int = 0, auxiliary: list[Tensor] | None = None) -> Tensor:
         """Return logits [B, T, vocab_size] for ids [B, T], or those of the `last` positions alone.
 
         To train, pass a list as `auxiliary` and add what lands in it to the loss; call `after_step` after each step.
         """
-        x, _ = self._hidden_states(ids, state=None, auxiliary=auxiliary, last=last)
-        return self.head(x[:, -last:])
+        logits, _ = self._run(ids, state=None, auxiliary=auxiliary, last=last)
+        return logits
 
     def decode(self, ids: Tensor, state: State = None) -> tuple[Tensor, State]:
         """Return the logits for the ids that follow `state`, and the state after them."""
-        x, state = self._hidden_states(ids, state=state, auxiliary=None, last=0)
-        return self.head(x), state
+        return self._run(ids, state=state, auxiliary=None, last=0)
 
     def after_step(self) -> None:
         """Let modules update what is not learned by gradients, such as the balance among experts."""
@@ -103,11 +110,11 @@ class LanguageModel(nn.Module):
             if callable(update):
                 update()
 
-    def _hidden_states(
-        self, ids: Tensor, state: State, auxiliary: list[Tensor] | None, last: int
-    ) -> tuple[Tensor, State]:
-        """Run all but the head. The state is the number of tokens so far, followed by the state of each stage."""
+    def _run(self, ids: Tensor, state: State, auxiliary: list[Tensor] | None, last: int) -> tuple[Tensor, State]:
+        """Return the logits, and the state: the number of tokens so far, followed by the state of each stage."""
         stages = [self.embedding, *self.loops]
+        if self.recall:
+            stages.insert(1, self.recall)
         start, *states = state or [0] + [None] * len(stages)
         context = Context(ids=ids, start=start, auxiliary=auxiliary)
         x = ids
@@ -116,4 +123,8 @@ class LanguageModel(nn.Module):
                 context.wanted = last
             x, states[index] = stage(x, states[index], context)
             x = exact(x)  # the residual stream is kept out of bf16
-        return x, [start + ids.shape[1], *states]
+        x = x[:, -last:]
+        logits = self.head(x)
+        if self.recall:
+            logits = self.recall.mix(logits, x, context.recalled)
+        return logits, [start + ids.shape[1], *states]

@@ -28,6 +28,8 @@ class Context:
     """What a brain adds to each sublayer's input, and never to the residual stream."""
     wanted: int = 0
     """If not 0, only this many last positions of the output will be read, and a mechanism may return just those."""
+    recalled: Any = None
+    """What recall has looked up, which it keeps for the logits."""
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,21 @@ def table(rows: int, width: int, std: float) -> nn.Embedding:
     return embedding
 
 
+class SquaredRelu(nn.Module):
+    """The square of ReLU."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.relu().square()
+
+
 def activation(name: str) -> nn.Module:
-    return {"silu": nn.SiLU(), "gelu": nn.GELU(), "gelu_new": nn.GELU("tanh"), "tanh": nn.Tanh()}[name]
+    return {
+        "silu": nn.SiLU(),
+        "gelu": nn.GELU(),
+        "gelu_new": nn.GELU("tanh"),
+        "tanh": nn.Tanh(),
+        "relu2": SquaredRelu(),
+    }[name]
 
 
 def exact(x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from nightloop.kernels.native import tuned
-from nightloop.models.modules.loops import Loop, RunSublayer, Sublayer
+from nightloop.models.modules.loops import Chain, Loop, RunSublayer, Sublayer
 from nightloop.models.modules.parts import blend, small_linear, unit_rms, without_autocast
 
 MIX_FLOOR = 1e-6
@@ -24,6 +24,24 @@ class Parallel(Loop):
             if not beside:
                 source = x
             x = run(index, source, x)
+        return x
+
+
+class EmbedMix(Chain):
+    """A loop in which each layer starts from a learned mix of the stream and the loop's input, as in nanochat."""
+
+    def __init__(self, *, sublayers: list[Sublayer]) -> None:
+        super().__init__(sublayers=sublayers)
+        layers = len(sublayers) // 2
+        self.keep = nn.Parameter(torch.ones(layers))
+        self.recover = nn.Parameter(torch.full((layers,), 0.1))
+
+    def join(self, x: Tensor, run: RunSublayer) -> Tensor:
+        first = x
+        for layer, (keep, recover) in enumerate(zip(self.keep, self.recover, strict=True)):
+            x = torch.addcmul(keep * x, recover, first)
+            x = run(2 * layer, x, x)
+            x = run(2 * layer + 1, x, x)
         return x
 
 

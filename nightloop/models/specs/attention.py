@@ -1,7 +1,7 @@
 """The spec of standard attention."""
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from nightloop.models.fields import Fields, Flag, Integer, Values
 from nightloop.models.specs.base import (
@@ -13,6 +13,7 @@ from nightloop.models.specs.base import (
     check_divides,
     check_rope,
     linear,
+    matrix_flops,
     mean_keys,
     norm,
     rope_theta,
@@ -21,6 +22,7 @@ from nightloop.models.specs.base import (
 WINDOW = Integer(
     "how many keys a query sees, itself included; 0 is all", default=0, low=0, high=2**20, domain=(0, 32, 64, 128)
 )
+VALUE_TABLE = "value_embedding.table.weight"
 
 
 # These three are as in modules/attention.py, which cannot be imported without torch.
@@ -61,6 +63,7 @@ class Attention(Mechanism):
         "bias": Flag("a bias on each of the four projections"),
         "xsa": Flag("exclusive self-attention: take the token's own value out of each head's output"),
         "output_gate": Flag("scale each head by a gate that reads the input's first 12 channels"),
+        "value_embedding": Flag("add to the values a gated vector for each token, from a table of the layer's own"),
     }
     locks: ClassVar[Mapping[str, Lock]] = {
         "heads": Lock(members=("n_heads", "n_kv_heads", "head_dim"), weak=("rope_dim", "rope_theta"))
@@ -73,6 +76,14 @@ class Attention(Mechanism):
         check_divides(v, path, "n_kv_heads", "n_heads")
         check_rope(v, path, "head_dim")
 
+    def keywords(self, v: Values) -> dict[str, Any]:
+        keywords = super().keywords(v)
+        if v["value_embedding"]:
+            keywords["vocab_size"] = v["vocab_size"]
+        else:
+            del keywords["value_embedding"]
+        return keywords
+
     def shapes(self, v: Values) -> Shapes:
         width = v["d_model"]
         queries = v["n_heads"] * v["head_dim"]
@@ -82,13 +93,17 @@ class Attention(Mechanism):
         if "kv" not in v["borrows"]:
             shapes |= linear("k", width, keys, v["bias"]) | norm("k_norm", head_norm, v["head_dim"])
             shapes |= linear("v", width, keys, v["bias"])
+            if v["value_embedding"]:
+                shapes[VALUE_TABLE] = (v["vocab_size"], keys)
+                shapes |= linear("value_embedding.gate", min(GATE_CHANNELS, width), v["n_kv_heads"])
         if v["output_gate"]:
             shapes |= linear("gate", min(GATE_CHANNELS, width), v["n_heads"])
         return shapes | linear("out", queries, width, v["bias"])
 
     def flops(self, v: Values, length: int) -> int:
         for_each_key = 4 * v["n_heads"] * v["head_dim"]  # its score, and its share of the output
-        return super().flops(v, length) + for_each_key * mean_keys(v["window"], length)
+        maps = {name: shape for name, shape in self.shapes(v).items() if name != VALUE_TABLE}
+        return matrix_flops(maps) + for_each_key * mean_keys(v["window"], length)
 
     def activations(self, v: Values, length: int) -> int:
         return 10 * v["n_heads"] * v["head_dim"] + score_activations(v["n_heads"], v["window"], length)

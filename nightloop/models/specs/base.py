@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from nightloop.models.fields import Condition, Fields, Integer, NoDefault, Number, SettingError, Values, at
 
@@ -55,6 +55,10 @@ class Mechanism:
 
     def check(self, v: Values, path: str) -> None:
         """Raise SettingError if fields that are legal alone do not fit together."""
+
+    def keywords(self, v: Values) -> dict[str, Any]:
+        """Give the keywords of its module. Old exports are recognised only while their settings get the same ones."""
+        return {name: v[name] for name in (*self.reads, *self.fields)}
 
     def cache_layout(self, resource: str) -> str:
         """Name the layout of a cache. Two mechanisms can share it only if they give the same name."""

@@ -1,6 +1,7 @@
 """The fields around the mechanisms: the root, the loops and the head."""
 
 from nightloop.models.fields import Choice, Condition, Fields, Flag, Integer, Integers, Number
+from nightloop.models.specs.recall import RECALL
 
 MAX_OPERATIONS = 8
 MAX_LAYERS = 256
@@ -21,7 +22,7 @@ EXTRAS = {"workspace": "pre_layer_norm", "brain": "none"}
 ROOT: Fields = {
     "vocab_size": Integer("the number of token ids", default=1024, low=2, high=2**20),
     "d_model": Integer("the width of the stream", default=256, domain=(64, 96, 128, 192, 256)),
-    "act": Choice("the activation", default="silu", domain=("silu", "gelu", "gelu_new", "tanh")),
+    "act": Choice("the activation", default="silu", domain=("silu", "gelu", "gelu_new", "tanh", "relu2")),
     "positions": Choice("how attention tells positions apart", default="rope", domain=("rope", "learned")),
     "max_len": Integer(
         "how many positions are learned",
@@ -46,6 +47,7 @@ ROOT: Fields = {
     "dropout": Number(
         "the share of the embedding and of A and M outputs that training drops", default=0.0, low=0, high=0.9
     ),
+    **RECALL,
     **WIRING,
 }
 
@@ -70,4 +72,7 @@ LM_HEAD: Fields = {
     "norm": Choice("the norm before the projection", default="rms_norm", domain=PLAIN_NORMS),
     "transform": Flag("a linear map and the activation before the norm"),
     "bias": Flag("a bias on the logits and on the transform"),
+    "soft_cap": Number(
+        "squash the logits to within this of 0, by tanh; 0 is no cap", default=0.0, low=0, high=1e4, domain=(0.0, 15.0)
+    ),
 }

@@ -38,6 +38,20 @@ class Parallel(Residual):
     pairs_a_with_m = True
 
 
+class EmbedMix(Residual):
+    """Each layer starts from a learned mix of the stream and the loop's input."""
+
+    module = "residuals.EmbedMix"
+    pairs_a_with_m = True
+    one_stream = False
+
+    def parameters(self, v: Values, count: int) -> int:
+        return count  # two for each layer
+
+    def activations(self, v: Values, count: int) -> int:
+        return count * v["d_model"] // 2
+
+
 class DualStream(Residual):
     """Two streams: A reads the first, M the second, and each writes to both."""
 
@@ -106,5 +120,6 @@ RESIDUALS: dict[str, Residual] = {
     "dual_stream": DualStream(),
     "mhc": Mhc(),
     "attnres": AttnRes(),
+    "embed_mix": EmbedMix(),
 }
 RESIDUAL_TYPE = Choice("how sublayers are joined", domain=tuple(RESIDUALS))
