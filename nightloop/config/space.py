@@ -70,11 +70,11 @@ class Range(_Conditional):
     @property
     def size(self) -> int:
         """How many values a grid takes: every one of an even range that has steps, or else a few."""
-        return self._step_count + 1 if self._has_even_steps else GRID_POINTS
+        return self.step_count + 1 if self.has_even_steps else GRID_POINTS
 
     def point(self, index: int) -> Value:
         """Returns one of a grid's values."""
-        if self._has_even_steps:
+        if self.has_even_steps:
             return self._after_steps(index)
         return self.at(index / (GRID_POINTS - 1))
 
@@ -86,17 +86,16 @@ class Range(_Conditional):
 
     def at(self, share: float) -> Value:
         """Returns the value that lies this far along, from 0 to 1."""
-        if self._has_even_steps:
+        if self.has_even_steps:
             return self._after_steps(int(share * self.size))
         if self.log:
             return self.readable(self.low * (self.high / self.low) ** share)
         return self.readable(self.low + share * (self.high - self.low))
 
-    def readable(self, value: float) -> Value:
-        """Returns the nearest value with no more digits than tell a thousandth of the range apart."""
-        if self._stride:
+    def readable(self, value: float, digits: int = READABLE_DIGITS) -> Value:
+        """Returns the nearest value with no more digits than tell 10**digits parts of the range apart."""
+        if self.stride:
             return self.nearest(value)
-        digits = READABLE_DIGITS
         if self.high > self.low:  # a narrow range far from 0 needs more
             relative_width = (self.high - self.low) / max(abs(self.low), abs(self.high))
             digits += max(0, int(-math.log10(relative_width)))
@@ -107,30 +106,30 @@ class Range(_Conditional):
         if not is_number(value):
             return self.first
         inside = min(max(value, self.low), self.high)
-        if not self._stride:
+        if not self.stride:
             return float(inside)
-        return self._after_steps(round((inside - self.low) / self._stride))
+        return self._after_steps(round((inside - self.low) / self.stride))
 
     @property
-    def _stride(self) -> float:
+    def stride(self) -> float:
         """The distance between two neighbouring values, or 0 if the range is continuous."""
         if self.step:
             return self.step
         return 1 if self.whole else 0
 
     @property
-    def _has_even_steps(self) -> bool:
-        return bool(self._stride) and not self.log
+    def has_even_steps(self) -> bool:
+        return bool(self.stride) and not self.log
 
     @property
-    def _step_count(self) -> int:
-        return int((self.high - self.low) / self._stride + 10**-ROUNDING_DIGITS)
+    def step_count(self) -> int:
+        return int((self.high - self.low) / self.stride + 10**-ROUNDING_DIGITS)
 
     def _after_steps(self, steps: int) -> Value:
-        value = self.low + min(steps, self._step_count) * self._stride
+        value = self.low + min(steps, self.step_count) * self.stride
         if self.whole:
             return value
-        decimals = ROUNDING_DIGITS - int(math.log10(self._stride))
+        decimals = ROUNDING_DIGITS - int(math.log10(self.stride))
         return round(value, decimals) + 0.0  # the sum turns -0.0 into 0.0
 
 
@@ -185,15 +184,6 @@ def within(space: Space, wanted: Params, usual: Params = DEFAULT_RECIPE) -> dict
             fallback = usual.get(name, dimension.first)
             params[name] = dimension.nearest(wanted.get(name, fallback))
     return params
-
-
-def inherited(space: Space, params: Params) -> dict[str, Value]:
-    """Returns `params`, even where the space has since left them, with the first value of any that it has gained."""
-    result = dict(params)
-    for name, dimension in space.items():
-        if name not in result and dimension.applies(result):
-            result[name] = dimension.first
-    return result
 
 
 def starting_params(space: Space, usual: Params = DEFAULT_RECIPE) -> dict[str, Value]:

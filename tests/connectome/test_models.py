@@ -239,7 +239,7 @@ def test_init_fly_then_run_then_export(tmp_path, cli):
     assert "SYNTHETIC" in nightloop(tmp_path, "run", "--trials", "10").stdout
     trials = report(tmp_path, "trials")
     assert {trial["state"] for trial in trials} == {"done"}
-    assert {"mcmc", "optuna"} <= {trial["proposer"] for trial in trials}
+    assert {"mcmc", "gp"} <= {trial["proposer"] for trial in trials}
     run = mlflow_runs(tmp_path)[1][0]
     assert {"brain.firing_share", "brain.loss_without_edges", "brain.penalty.participation"} <= run.data.metrics.keys()
     assert "SYNTHETIC" in run.data.tags["wiring"]

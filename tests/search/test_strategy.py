@@ -8,7 +8,7 @@ import scipy.stats
 
 from benchmarks.search import search as replayed
 from nightloop.runs.ledger.records import State
-from nightloop.search.proposers.tpe import recipe_effects
+from nightloop.search.proposers.tpe import recipe_results
 from nightloop.training.job import Outcome
 from tests.fake_search import landscape, search
 from tests.support import make_workspace
@@ -27,25 +27,25 @@ def test_auto_finds_both_the_rate_and_the_gate(tmp_path):
     locks = {"domains": {"*": "fixed", "mlp.*": "free"}}
     make_workspace(tmp_path, space=space, search={"locks": locks})
     history = search(tmp_path, 48, lambda job: landscape(job, best_rate=1e-4)).history
-    assert {step.proposer for step in history.lineage(history.champion())} == {"start", "mcmc", "optuna"}
+    assert {step.proposer for step in history.lineage(history.champion())} == {"start", "mcmc", "gp"}
     assert history.loss(history.champion().id) < 1.85
 
 
 def test_auto_gives_the_trials_to_whichever_pays_off(tmp_path):
-    def share_of_optuna(name, score):
+    def share_of_recipes(name, score):
         turns = Counter()
         for seed in range(3):
             folder = make_workspace(tmp_path / f"{name}{seed}", search={"seed": seed})
             turns += search(folder, 40, lambda job: Outcome(State.DONE, score(job))).history.trials_by_proposer
-        return turns["optuna"] / (turns["optuna"] + turns["mcmc"])
+        return turns["gp"] / (turns["gp"] + turns["mcmc"])
 
     def by_recipe(job):
         return (
             2 + math.log(job.params["train.lr"] / 0.004) ** 2 + math.log(job.params["train.embedding_lr"] / 0.04) ** 2
         )
 
-    assert share_of_optuna("recipe", by_recipe) > 0.4
-    assert share_of_optuna("setting", lambda job: 9 - len(repr(job.model)) / 200) < 0.3
+    assert share_of_recipes("recipe", by_recipe) > 0.4
+    assert share_of_recipes("setting", lambda job: 9 - len(repr(job.model)) / 200) < 0.3
 
 
 def test_auto_does_in_50_trials_what_random_search_does_not_in_200():
@@ -107,6 +107,7 @@ def test_a_recipes_effect_is_separated_from_its_settings_level(tmp_path):
         return Outcome(State.DONE, 5 + effect(job.params) - 0.01 * len(repr(job.model)))
 
     history = search(make_workspace(tmp_path, space=RATES), 40, additive).history
-    assert len({candidate.setting_id for candidate in proposed_by("optuna", history)}) > 1
-    (first, _), *later = recipe_effects(history)
-    assert [found for _, found in later] == pytest.approx([effect(params) - effect(first) for params, _ in later])
+    assert len({candidate.setting_id for candidate in proposed_by("gp", history)}) > 1
+    first, *later = recipe_results(history)
+    expected = [effect(result.params) - effect(first.params) for result in later]
+    assert [result.effect for result in later] == pytest.approx(expected)

@@ -7,17 +7,18 @@ the same proposer that did no better than their parents. All of it is computed i
 import math
 from itertools import islice
 
-from threadpoolctl import ThreadpoolController
-
 from nightloop.runs.ledger.history import History
 from nightloop.search.design import Design
 from nightloop.search.proposal import Proposal, Situation, proposal_of
+from nightloop.search.proposers.initial_design import design_size, initial_points
+from nightloop.search.proposers.observations import LATEST_KEPT
 from nightloop.search.proposers.offers import Offer, RatedOffer, rate
-from nightloop.search.proposers.surrogate import LATEST_KEPT, Surrogate, surrogate_of
-from nightloop.search.proposers.tpe import suggestions, tune
+from nightloop.search.proposers.recipe_offers import PROPOSER, recipe_offers
+from nightloop.search.proposers.surrogate import Surrogate, one_thread, surrogate_of
+from nightloop.search.proposers.tpe import first_untried, suggestions, tune
 from nightloop.search.proposers.walk_offers import walk_offers
 
-OFFERING = ("mcmc", "optuna")
+OFFERING = (PROPOSER, "mcmc", "optuna")
 """The proposers that make offers."""
 PATIENCE = 10
 """A proposer that has lost this many turns in a row gets the next, in case the surrogate underrates it."""
@@ -26,11 +27,10 @@ WORKERS_PER_OFFER = 24
 
 The runners-up are chosen without the newest results, but those are few beside the trials that are in flight anyway.
 """
-RANDOM_RECIPES = 16
-"""How many random recipes are offered beside those that TPE suggests."""
+STALL = 10
+"""TPE makes offers only while so many of the surrogate's own in a row have missed."""
 EFFORTS = (1, 8)
 """Factors on how widely the walk looks. The second is for a small space, in which the first may find nothing new."""
-_THREAD_POOLS = ThreadpoolController()
 
 
 def propose(situation: Situation) -> Proposal | None:
@@ -39,12 +39,17 @@ def propose(situation: Situation) -> Proposal | None:
         offer = situation.cache.pop()
         if offer.design.id not in situation.history.candidates:
             return _to_proposal(situation, offer)
-    with _THREAD_POOLS.limit(limits=1):  # idle BLAS threads spin, on cores that timed trials need
+    with one_thread():
         return _new_round(situation)
 
 
 def _new_round(situation: Situation) -> Proposal | None:
     history = situation.history
+    points_known = len(history.candidates) + len(history.imported)
+    if not history.traits.edits_settings and points_known < design_size(situation):
+        proposal = first_untried(situation, initial_points(situation), PROPOSER)
+        if proposal:
+            return proposal
     if history.leader() is None and not history.ranked(comparable=False):
         return tune(situation)  # there is no score to learn from yet
     offers = _new_offers(situation, surrogate_of(situation))
@@ -65,7 +70,9 @@ def _new_round(situation: Situation) -> Proposal | None:
 def _new_offers(situation: Situation, surrogate: Surrogate) -> list[RatedOffer]:
     """Both proposers' offers of designs that have not been tried."""
     for effort in EFFORTS:
-        offers = _recipe_offers(situation, surrogate) + walk_offers(situation, surrogate, effort)
+        offers = recipe_offers(situation, surrogate) + _second_opinion(situation, surrogate)
+        if situation.history.traits.edits_settings:
+            offers += walk_offers(situation, surrogate, effort)
         untried = [rated for rated in offers if rated.offer.design.id not in situation.history.candidates]
         if untried:
             return untried
@@ -101,14 +108,12 @@ def _to_proposal(situation: Situation, offer: Offer) -> Proposal:
     return proposal_of(situation, offer.design, offer.proposer, offer.parent, offer.describe())
 
 
-def _recipe_offers(situation: Situation, surrogate: Surrogate) -> list[RatedOffer]:
-    """Optuna's suggestions, on each of the two settings in the lead."""
-    leader = surrogate.leaders[0]
-    other_settings = (candidate for candidate in surrogate.leaders if candidate.setting_id != leader.setting_id)
-    parents = [leader, *islice(other_settings, 1)]
-    offers = []
-    for params in suggestions(situation, RANDOM_RECIPES):
-        for parent in parents:
-            design = Design(situation.moves.design(parent).setting, params)
-            offers.append(Offer(design=design, proposer="optuna", parent=parent))
-    return rate(surrogate, offers)
+def _second_opinion(situation: Situation, surrogate: Surrogate) -> list[RatedOffer]:
+    """TPE's suggestions, if they are due. They take long to make, and seldom win on the surrogate's own ratings."""
+    is_overdue = situation.state.get("waited", {}).get("optuna", 0) >= PATIENCE
+    if not is_overdue or _misses(situation.history, PROPOSER) < STALL:
+        return []
+    parent = surrogate.leaders[0]
+    setting = situation.moves.design(parent).setting
+    designs = [Design(setting, params) for params in suggestions(situation, random_draws=0)]
+    return rate(surrogate, [Offer(design=design, proposer="optuna", parent=parent) for design in designs])

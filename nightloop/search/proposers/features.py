@@ -1,28 +1,23 @@
-"""A design as named numbers, so that the surrogate can tell how alike two designs are. A missing feature is 0.
+"""A setting as named numbers, so that the surrogate can tell how alike two settings are. A missing feature is 0.
 
 The features' names are stored, as the keys of the surrogate's hyperparameters.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from nightloop.config.recipe import Params, Value
-from nightloop.config.space import Choices, Range, Space, is_number
+from nightloop.config.space import is_number
 from nightloop.models.fields import Field, Values
 from nightloop.models.setting import LayerLoop, Loop, Setting
 from nightloop.models.size import size
+from nightloop.search.model.encoding import NUMBER_AS_CATEGORY
 from nightloop.search.walk.names import OWNERS
 from nightloop.search.walk.sites import spell
 
 Features = dict[str, float]
 
-NUMBER_AS_CATEGORY = 0.4
-"""Each listed number is also a category, with this weight, since 96 need not score between 64 and 128."""
-CATEGORY = math.sqrt(0.5)
-"""The weight of a parameter's value that is no number, which puts any two such values at a distance of 1."""
 LOG_UNIT = math.log(8)
 """A size that is eight times another is as far from it as a flag's two values are from each other."""
 UNTIED_UNIT = 4
@@ -99,36 +94,3 @@ def _add_field(features: Features, name: str, field: Field, value: Any, weight: 
 
 def _is_size(value: Any) -> bool:
     return is_number(value) and value > 0
-
-
-def recipe_features(params: Params, space: Space) -> Features:
-    """The features of a recipe. Each parameter of the space spans a distance of about 1."""
-    features: Features = {}
-    for name, value in params.items():
-        dimension = space.get(name)
-        if dimension is None or not all(map(is_number, [value, *_extent(dimension)])):
-            features[f"{name}={value}"] = CATEGORY
-            continue
-        if isinstance(dimension, Choices):
-            features[f"{name}={value}"] = NUMBER_AS_CATEGORY
-        features[name] = _position(value, dimension)
-    return features
-
-
-def _extent(dimension: Range | Choices) -> Sequence[Value]:
-    """Values of the dimension among which are its least and its greatest."""
-    if isinstance(dimension, Range):
-        return [dimension.low, dimension.high]
-    return dimension.domain
-
-
-def _position(value: float, dimension: Range | Choices) -> float:
-    """How far along its dimension a number lies, from 0 to 1. A list of positive numbers is read on a log scale."""
-    low = min(_extent(dimension))
-    high = max(_extent(dimension))
-    is_logarithmic = dimension.log if isinstance(dimension, Range) else low > 0
-    if is_logarithmic and value > 0:
-        low = math.log(low)
-        high = math.log(high)
-        value = math.log(value)
-    return (value - low) / (high - low or 1)

@@ -1,151 +1,203 @@
-"""The surrogate: a Gaussian process that has learnt from the search's history, and rates designs without a trial."""
+"""The surrogate: Gaussian processes that have learnt from the search's history, and rate designs without a trial.
+
+One predicts the loss. Others predict whether a trial fails, and each metric that `task.constraints` bounds.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from statistics import fmean
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import log_ndtr as log_normal_cdf
+from threadpoolctl import ThreadpoolController
 
-from nightloop.runs.code.store import Code
-from nightloop.runs.ledger.history import History
-from nightloop.runs.ledger.records import Candidate, Trial
+from nightloop.config.constraints import Constraint
+from nightloop.runs.ledger.records import Candidate
 from nightloop.search.design import Design
+from nightloop.search.model.encoding import Array
+from nightloop.search.model.gaussian_process import GaussianProcess, log_expected_improvement
+from nightloop.search.model.kernel import Points
 from nightloop.search.proposal import Situation
-from nightloop.search.proposers.features import Features, recipe_features, setting_features
-from nightloop.search.proposers.gaussian_process import Array, GaussianProcess
+from nightloop.search.proposers.layout import Layout
+from nightloop.search.proposers.observations import Observation, observe
+from nightloop.search.walk.moves import SIZE_METRICS
 
-BEST_KEPT = 160
-LATEST_KEPT = 96
-INCOMPARABLE_KEPT = 48
-"""It learns from so many of the best candidates, of the latest, and of the best under earlier conditions."""
 REFIT_GROWTH = 1.1
 REFIT_TRIALS = 96
 """The hyperparameters are fitted again once the search has grown by that factor, or by so many trials."""
-WARP_OFFSET = 4.0
-"""In typical gaps from the best loss. The larger it is, the less the logarithm bends the losses."""
+LOSS = "logs"
+FAILURE = "failure"
+"""The keys under which these processes' hyperparameters are stored."""
+FAILURE_PESSIMISM = 1.0
+"""A failed design is taken to be so many standard deviations worse than its neighbours suggest."""
+BOLD = 1.0
+END = 0.0
+EXACT = True
+_THREAD_POOLS = ThreadpoolController()
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Observation:
-    """What one candidate's trials have shown under one set of conditions."""
+class _Limit(NamedTuple):
+    """A quantity that has to lie between two bounds, either of which may be infinite."""
 
-    candidate: Candidate
-    features: Features
-    mean_loss: float
-    """Infinite if any of them failed."""
-    seeds: int
+    process: GaussianProcess
+    low: float
+    high: float
+
+    def log_chance(self, points: Points) -> Array:
+        """The logarithm of the chance that a trial at each point keeps to them."""
+        mean, variance = self.process.predict(points)
+        deviation = np.sqrt(variance + self.process.noise)
+        low, high = self.process.warp(np.array([self.low, self.high]))
+        # Taking the two bounds as independent is close enough, and does not underflow.
+        return log_normal_cdf((high - mean) / deviation) + log_normal_cdf((mean - low) / deviation)
 
 
 class Surrogate:
-    """A model of the loss of any design. Building one may put new hyperparameters into `situation.state_updates`."""
+    """A model of the loss of any design, once there is a score. Building one may add to `situation.state_updates`."""
 
-    leaders: list[Candidate]
-    """The candidates that it has learnt from, best first by its own estimate. Failures are left out if possible."""
+    layout: Layout
+    observations: list[Observation]
+    best_first: list[Observation]
+    """The observations that have a score, by the surrogate's own estimate. The infeasible are last."""
 
     def __init__(self, situation: Situation) -> None:
         self._situation = situation
-        observations, pending = _observe(situation)
-        last_fit = situation.state.get("surrogate") or {"trials": 0, "logs": {}}
-        self._warped, self._shift = _warped([observation.mean_loss for observation in observations])
-        self._process = GaussianProcess(
-            [observation.features for observation in observations],
-            self._warped,
-            seeds=np.array([observation.seeds for observation in observations], float),
-            pending=pending,
-            logs=last_fit["logs"],
-        )
+        self.observations, self._pending = observe(situation)
+        self.layout = Layout(situation, self.observations, self._pending)
+        self._fits = dict(situation.state.get("surrogate") or {"trials": 0})
+        trials = len(situation.history.trials) + len(situation.history.imported)
+        self._is_fit_due = trials >= min(REFIT_GROWTH * self._fits["trials"], self._fits["trials"] + REFIT_TRIALS)
+        if self._is_fit_due:
+            self._fits["trials"] = trials
 
-        trials = len(situation.history.trials)
-        if trials >= min(REFIT_GROWTH * last_fit["trials"], last_fit["trials"] + REFIT_TRIALS):
-            situation.state_updates["surrogate"] = {"trials": trials, "logs": self._process.fit()}
+        scored = [seen for seen in self.observations if seen.losses]
+        self._process = self._learn(LOSS, [seen.losses for seen in self.observations])
+        self._limits = self._learn_limits()
+        champion = situation.history.champion()
+        self._is_exact = EXACT and champion is not None and situation.history.repeats(champion.id)
+        estimates = self._process.y if self._is_exact else self._process.fitted
+        order = np.lexsort([estimates, [not seen.feasible for seen in scored]])
+        self.best_first = [scored[index] for index in order]
+        self._estimates = estimates[order]
 
-        best_first = [observations[index] for index in np.argsort(self._process.fitted, kind="stable")]
-        working = [observation for observation in best_first if math.isfinite(observation.mean_loss)]
-        self.leaders = [observation.candidate for observation in working or observations]
-        scored = (seen.candidate for seen in working if situation.history.loss(seen.candidate.id) is not None)
-        self.contenders = list({candidate.id: candidate for candidate in scored}.values())
-        self.noise = math.exp(self._warped.min()) * self._warped.std() * self._process.noise
+    @cached_property
+    def leaders(self) -> list[Candidate]:
+        """The candidates that it has learnt from, best first. Those that failed are left out if possible."""
+        own = [seen for seen in self.best_first if seen.candidate]
+        usable = [seen for seen in own if not seen.failed] or own
+        return [seen.candidate for seen in usable if seen.candidate]
+
+    @cached_property
+    def contenders(self) -> list[Candidate]:
+        """The candidates that could be champion, best first."""
+        return [seen.candidate for seen in self.best_first if seen.candidate and seen.could_win]
+
+    @property
+    def noise(self) -> float:
+        """The standard deviation of a leading candidate's trial, in units of the loss."""
+        warp = self._process.warp
+        return math.sqrt(self._process.noise) * float(warp.loss_per_unit(warp.inverse(self._estimates[0])))
 
     def losses(self, candidates: Sequence[Candidate]) -> tuple[Array, Array]:
         """The posterior means of these candidates' true losses, and their covariance."""
-        points = [_features(self._situation, self._situation.moves.design(candidate)) for candidate in candidates]
-        means, covariance = self._process.joint(points)
-        gaps = np.exp(means * self._warped.std() + self._warped.mean())
-        slopes = gaps * self._warped.std()
-        return gaps + self._shift, covariance * np.outer(slopes, slopes)
+        designs = [self._situation.moves.design(candidate) for candidate in candidates]
+        means, covariance = self._process.joint(self.layout.points(designs))
+        losses = self._process.warp.inverse(means)
+        slopes = self._process.warp.loss_per_unit(losses)
+        return losses, covariance * np.outer(slopes, slopes)
 
     def rate(self, designs: Sequence[Design]) -> list[float]:
-        """Each design's log expected improvement, less λ times its description length, as in the exact walk."""
-        points = [_features(self._situation, design) for design in designs]
+        """Each design's acquisition, less λ times its description length, as in the exact walk."""
         lengths = np.array([design.length for design in designs])
         node_cost = self._situation.config.search.node_cost
-        return (self._process.log_expected_improvement(points) - node_cost * lengths).tolist()
+        return (self.acquisition(self.layout.points(designs)) - node_cost * lengths).tolist()
+
+    def acquisition(self, points: Points) -> Array:
+        """The logarithm of each point's expected improvement, times its chance to be feasible and not to fail."""
+        process, best = self._outlook
+        mean, variance = process.predict(points)
+        if self._is_exact:  # what the fit calls noise is then a roughness, from which a new point may gain
+            variance += process.noise
+        s = self._situation
+        bold = BOLD * (1 - END * len(s.history.trials) / s.horizon)
+        return log_expected_improvement(best, mean, bold * np.sqrt(variance)) + self._log_chance(points)
+
+    def _log_chance(self, points: Points) -> Array:
+        return sum((limit.log_chance(points) for limit in self._limits), np.zeros(len(points.features)))
+
+    @cached_property
+    def _outlook(self) -> tuple[GaussianProcess, float]:
+        """The process once the failures and the trials in flight are allowed for, and the y that is to be beaten."""
+        process = self._process
+        best = self._to_be_beaten()
+
+        if unscored := [row for row, seen in enumerate(self.observations) if not seen.losses]:
+            points = self.layout.observed.take(unscored)
+            mean, variance = process.predict(points)
+            process = process.supposing(points, np.maximum(mean, best) + FAILURE_PESSIMISM * np.sqrt(variance))
+
+        if self._pending:  # each is taken to score as expected, so that nothing near it is worth a trial
+            points = self.layout.points(self._pending)
+            mean, _ = process.predict(points)
+            process = process.supposing(points, mean)
+            best = mean[self._log_chance(points) > math.log(0.5)].min(initial=best)
+        return process, best
+
+    def _to_be_beaten(self) -> float:
+        for seen, estimate in zip(self.best_first, self._estimates, strict=True):
+            if seen.could_win:
+                return estimate
+        if self.best_first[0].feasible:
+            return self._estimates[0]
+        return self._estimates.max()  # any feasible design would be a gain
+
+    def _learn_limits(self) -> list[_Limit]:
+        limits = []
+        for constraint in _constraints_to_learn(self._situation):
+            values = [seen.measures.get(constraint.metric) for seen in self.observations]
+            if all(value is None for value in values):
+                continue
+            samples = [[] if value is None else [value] for value in values]
+            limits.append(_Limit(self._learn(f"metric {constraint.metric}", samples), *constraint.allowed))
+        if any(seen.failed for seen in self.observations):
+            failures = [[float(seen.failed)] for seen in self.observations]
+            limits.append(_Limit(self._learn(FAILURE, failures, bends=False), low=-math.inf, high=0.5))
+        return limits
+
+    def _learn(self, key: str, samples: Sequence[Sequence[float]], bends=True) -> GaussianProcess:
+        """The process of a quantity, given each observation's values of it. It is fitted anew if that is due."""
+        rows = [row for row, sample in enumerate(samples) if sample]
+        process = GaussianProcess(
+            self.layout.kernel,
+            self.layout.observed.take(rows),
+            np.array([math.fsum(samples[row]) / len(samples[row]) for row in rows]),
+            seeds=np.array([len(samples[row]) for row in rows], float),
+            fit=self._fits.get(key, {}),
+            bends=bends,
+        )
+        if self._is_fit_due or key not in self._fits:
+            self._fits[key] = process.refit()
+            self._situation.state_updates["surrogate"] = self._fits
+        return process
 
 
 def surrogate_of(situation: Situation) -> Surrogate:
     """The surrogate of this turn, which is built when it is first asked for."""
     if "surrogate" not in situation.memo:
-        situation.memo["surrogate"] = Surrogate(situation)
+        with one_thread():
+            situation.memo["surrogate"] = Surrogate(situation)
     return situation.memo["surrogate"]
 
 
-def _observe(situation: Situation) -> tuple[list[_Observation], list[Features]]:
-    """The results to learn from, and the features of the candidates whose first result is on its way."""
+def one_thread() -> AbstractContextManager[object]:
+    """Keeps the algebra to one thread. Idle BLAS threads spin, on cores that timed trials need."""
+    return _THREAD_POOLS.limit(limits=1)
+
+
+def _constraints_to_learn(situation: Situation) -> list[Constraint]:
+    """The constraints that only a trial can check. The walk works out the size of a setting beforehand."""
     history = situation.history
-    observations = []
-    pending = []
-    for candidate, trials in _trials_to_learn_from(history):
-        features = _features(situation, situation.moves.design(candidate))
-        losses = history.losses(trials) + [math.inf for trial in trials if trial.at_fault]
-        if losses:
-            features = features | _condition_features(history, trials[0])
-            observations.append(
-                _Observation(candidate=candidate, features=features, mean_loss=fmean(losses), seeds=len(losses))
-            )
-        elif not trials[-1].state.finished:
-            pending.append(features)
-    return observations, pending
-
-
-def _trials_to_learn_from(history: History) -> Iterator[tuple[Candidate, list[Trial]]]:
-    """Each kept candidate with its trials: once for the present conditions, and once for earlier ones."""
-    kept = history.best_and_latest(BEST_KEPT, LATEST_KEPT) + history.ranked(comparable=False, top=INCOMPARABLE_KEPT)
-    distinct = {candidate.id: candidate for candidate in kept}
-    for candidate in distinct.values():
-        for trials in (history.comparable_trials(candidate.id), history.incomparable_trials(candidate.id)):
-            if trials:
-                yield candidate, trials
-
-
-def _features(situation: Situation, design: Design) -> Features:
-    config = situation.config
-    recipe = recipe_features(design.params, config.space)
-    if isinstance(design.setting, Code):
-        return {f"code={design.setting.id}": 1.0} | recipe
-    return setting_features(design.setting, config.lm.context) | recipe
-
-
-def _condition_features(history: History, trial: Trial) -> Features:
-    """A feature that marks a trial under earlier conditions, so that the process can learn how far they carry over."""
-    if history.is_comparable(trial):
-        return {}
-    if trial.inputs == history.inputs:
-        return {"other hardware": 1.0}
-    return {f"inputs={trial.inputs}": 1.0}
-
-
-def _warped(mean_losses: Sequence[float]) -> tuple[Array, float]:
-    """The losses on a logarithmic scale, which keeps disasters from hiding the differences near the top.
-
-    A failure counts as the worst loss, and as at least a typical gap above the best.
-    """
-    losses = np.array(mean_losses)
-    finite = losses[np.isfinite(losses)]
-    if not finite.size:
-        return np.zeros(len(losses)), 0.0
-    best = finite.min()
-    typical_gap = (np.median(finite) - best) or np.ptp(finite) or 1
-    worst = max(finite.max(), best + typical_gap)
-    shift = best - WARP_OFFSET * typical_gap
-    return np.log(np.minimum(losses, worst) - shift), shift
+    known = SIZE_METRICS if history.traits.edits_settings else ()
+    return [constraint for constraint in history.objective.constraints if constraint.metric not in known]

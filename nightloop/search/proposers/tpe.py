@@ -3,22 +3,24 @@
 The study is rebuilt from the history for every proposal, so Optuna stores nothing.
 """
 
-import json
 import math
 from collections.abc import Iterator
 from itertools import tee
 from statistics import fmean
+from typing import NamedTuple
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from nightloop.config.recipe import Params, Value
-from nightloop.config.space import Choices, Range, Space
+from nightloop.config.space import Choices, Range, Space, value_key
 from nightloop.runs.ledger.history import History
-from nightloop.runs.ledger.records import Candidate, State, candidate_id
+from nightloop.runs.ledger.records import Candidate, ImportedTrial, State, Trial, candidate_id
 from nightloop.search.design import Design
 from nightloop.search.proposal import Proposal, Situation, proposal_of, recipe_edit
+from nightloop.search.proposers.imported import imported_excess, imported_sample
+from nightloop.search.proposers.observations import guiding_losses
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)  # it warns that a conditional parameter is sampled alone
 
@@ -35,17 +37,22 @@ LATEST_KEPT = 384
 
 
 def tune(situation: Situation) -> Proposal | None:
+    """The first of TPE's suggestions that is new."""
+    return first_untried(situation, suggestions(situation, RANDOM_DRAWS), "optuna")
+
+
+def first_untried(situation: Situation, suggested: Iterator[Params], proposer: str) -> Proposal | None:
     """The first suggested recipe that is new, on the best setting for which any is."""
     history = situation.history
     parents = _best_of_each_setting(history) or _unscored_starts(situation)
     parents = parents[:LEADING_SETTINGS]
     # Every setting gets the same suggestions, and they are drawn only as far as they are needed.
-    recipes_by_parent = tee(suggestions(situation, RANDOM_DRAWS), len(parents))
+    recipes_by_parent = tee(suggested, len(parents))
     for parent, recipes in zip(parents, recipes_by_parent, strict=True):
         for params in recipes:
             if candidate_id(parent.setting_id, params) not in history.candidates:
                 design = Design(situation.moves.design(parent).setting, params)
-                return proposal_of(situation, design, "optuna", parent, recipe_edit(parent, params))
+                return proposal_of(situation, design, proposer, parent, recipe_edit(parent, params))
     return None
 
 
@@ -67,7 +74,7 @@ def _unscored_starts(situation: Situation) -> list[Candidate]:
     tries = [
         trial
         for trial in history.trials.values()
-        if trial.proposer == "optuna" and not trial.starved and trial.id > last_start_trial.id
+        if trial.proposer in ("gp", "optuna") and not trial.starved and trial.id > last_start_trial.id
     ]
     if len(tries) >= RANDOM_TRIALS:
         return []
@@ -102,7 +109,7 @@ def suggestions(situation: Situation, random_draws: int) -> Iterator[Params]:
 def observations(history: History, space: Space) -> Iterator[FrozenTrial]:
     """An Optuna trial for each recipe that was tried and lies in the present space, valued at its effect."""
     distributions = _distributions(space)
-    for params, effect in recipe_effects(history):
+    for params, effect, excess in recipe_results(history):
         used = {name: dimension for name, dimension in space.items() if name in params}
         if all(dimension.nearest(params[name]) == params[name] for name, dimension in used.items()):
             yield create_trial(
@@ -110,36 +117,71 @@ def observations(history: History, space: Space) -> Iterator[FrozenTrial]:
                 value=effect,
                 params={name: _to_optuna(params[name], dimension) for name, dimension in used.items()},
                 distributions={name: distributions[name] for name in used},
+                constraints={"excess": excess} if history.objective.constraints else None,
             )
 
 
-def recipe_effects(history: History) -> list[tuple[Params, float | None]]:
-    """What each recipe adds to a loss, whichever setting it was tried on. It is None while the recipe is in flight.
+class RecipeResult(NamedTuple):
+    """What is known of a recipe, whichever setting it was tried on."""
+
+    params: Params
+    effect: float | None
+    """What it adds to a loss. It is None while the recipe is in flight."""
+    excess: float = 0.0
+    """How far it is beyond the constraints, in all."""
+
+
+def recipe_results(history: History) -> list[RecipeResult]:
+    """The results of the search's own recipes, and then of the imported ones.
 
     A loss is taken as the setting's level plus the recipe's effect. The walk brings each new setting in on a known
     recipe, which gives its level. So what was learnt on earlier leaders carries over to the present one.
     """
     levels: dict[str, float] = {}
-    effects: dict[str, float | None] = {}
+    results: dict[str, RecipeResult] = {}
     kept = history.best_and_latest(BEST_KEPT, LATEST_KEPT)
     for candidate in sorted(kept, key=lambda candidate: history.trials_of(candidate.id)[0].id):
         if candidate.id in history.fouls:
             continue
-        recipe = json.dumps(candidate.params, sort_keys=True)
-        known_effect = effects.get(recipe)
+        recipe = value_key(candidate.params)
+        known_effect = results[recipe].effect if recipe in results else None
         trials = history.comparable_trials(candidate.id)
-        losses = history.losses(trials)
+        losses = guiding_losses(history, trials)
 
         if losses and known_effect is not None and math.isfinite(known_effect):
             levels.setdefault(candidate.setting_id, fmean(losses) - known_effect)
         elif losses:
             level = levels.setdefault(candidate.setting_id, fmean(losses))
-            effects[recipe] = fmean(losses) - level
+            results[recipe] = RecipeResult(candidate.params, fmean(losses) - level, _excess(history, trials))
         elif known_effect is None and any(trial.at_fault for trial in trials):
-            effects[recipe] = math.inf  # TPE would ignore a failed trial, and keep proposing near it
+            results[recipe] = _failure(candidate.params)
         elif not all(trial.state.finished for trial in trials):
-            effects.setdefault(recipe, None)
-    return [(json.loads(recipe), effect) for recipe, effect in effects.items()]
+            results.setdefault(recipe, RecipeResult(candidate.params, effect=None))
+
+    first_level = next(iter(levels.values()), 0.0)
+    for trial in imported_sample(history):
+        results.setdefault(value_key(trial.params), _imported_result(history, trial, first_level))
+    return list(results.values())
+
+
+def _imported_result(history: History, trial: ImportedTrial, level: float) -> RecipeResult:
+    if trial.score is None:
+        return _failure(trial.params)
+    return RecipeResult(trial.params, history.objective.loss(trial.score) - level, imported_excess(history, trial))
+
+
+def _failure(params: Params) -> RecipeResult:
+    """The worst of results. TPE would ignore a failed trial, and keep proposing near it."""
+    return RecipeResult(params, effect=math.inf, excess=math.inf)
+
+
+def _excess(history: History, trials: list[Trial]) -> float:
+    """How far the trials' means are beyond the constraints, in all. It is infinite if one of the metrics is missing."""
+    measures = history.mean_measures(trials)
+    return sum(
+        max(constraint.excess(measures[constraint.metric]), 0) if constraint.metric in measures else math.inf
+        for constraint in history.objective.constraints
+    )
 
 
 def _distributions(space: Space) -> dict[str, BaseDistribution]:
