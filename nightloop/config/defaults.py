@@ -10,7 +10,7 @@ from nightloop.config.space import DEFAULT_RECIPE, DEFAULT_SPACE, Choices, Range
 
 Sizes = Mapping[str, tuple[int, ...]]
 """By field, the values that the walk may give it beyond those of its own domain."""
-STRONG_STARTS = "q"
+STRONG_STARTS = "strong"
 
 
 @dataclass(frozen=True, kw_only=True)

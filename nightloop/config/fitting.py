@@ -9,7 +9,9 @@ FEW_PASSES = 3
 
 def fitted_recipe(base: Params, context: int, tokens: float, passes: float) -> Params:
     """The recipe for a training that reads so many tokens, and makes so many passes over its text."""
-    return Recipe.from_params({**base, "train.positions": "all", "train.growth": 0.6}).params
+    return Recipe.from_params(
+        {**base, "train.positions": "all", "train.order": "shuffled", "train.lr": 0.016, "train.momentum": 0.85}
+    ).params
 
 
 def space_around(recipe: Params) -> Space:

@@ -25,6 +25,7 @@ class Recipe(Section):
     warmup: Annotated[Real, Field(ge=0, le=1)] = 0.02
     cooldown: Annotated[Real, Field(ge=0, le=1)] = 0.6
     positions: Word[Literal["output", "all"]] = "output"
+    order: Word[Literal["random", "shuffled"]] = "random"
     growth: Annotated[Real, Field(ge=0, le=1)] = 0.0
     first_window: Annotated[Whole, Field(ge=1, le=2**20)] = 32
     decay: Word[Literal["plain", "cautious"]] = "plain"

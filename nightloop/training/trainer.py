@@ -12,7 +12,7 @@ from nightloop.runs.ledger.records import Point
 from nightloop.training.data.corpus import Tokens, WindowShape, windows_at
 from nightloop.training.job import TrialBudget
 from nightloop.training.learner import Learner
-from nightloop.training.windows import shape_at, step_shapes
+from nightloop.training.windows import ShuffledText, shape_at, step_shapes
 
 CURVE_POINTS = 50
 
@@ -21,6 +21,7 @@ CURVE_POINTS = 50
 class Cursor:
     """Where a training stands. The trainer keeps it current, and can go on from it."""
 
+    seed: int
     rng: np.random.Generator
     steps: int = 0
     tokens: int = 0
@@ -32,7 +33,7 @@ class Cursor:
     @classmethod
     def at(cls, seed: int) -> "Cursor":
         """The start of a training with this seed."""
-        return cls(np.random.default_rng(seed))
+        return cls(seed=seed, rng=np.random.default_rng(seed))
 
 
 def rate_factor(progress: float, recipe: Recipe) -> float:
@@ -53,12 +54,13 @@ def train(
     points: int = CURVE_POINTS,
     clock: Callable[[], float] = time.monotonic,
 ) -> Iterator[Point | None]:
-    """Trains on random windows of the stream until the budget is spent.
+    """Trains on windows of the stream until the budget is spent.
 
     It yields after every step: a point of the loss curve, or None between points. The last is always a point.
     """
     shapes = step_shapes(window_shape, recipe)
     step_tokens = shapes[-1].tokens  # no step reads more
+    shuffled = ShuffledText(len(stream), shapes[-1], cursor.seed)
     began = clock() - cursor.seconds
 
     def progress_after(more_steps: float) -> float:
@@ -75,7 +77,10 @@ def train(
         progress = min(progress_after(0.5), 1)  # at the middle of the step, so the rate is never quite 0
         cursor.rate = schedule(progress) if schedule else rate_factor(progress, recipe)
         shape = shape_at(progress, shapes, recipe.growth)
-        starts = cursor.rng.integers(len(stream) - shape.inputs, size=shape.windows)
+        if recipe.order == "shuffled":
+            starts = shuffled.starts(cursor.steps, shape)
+        else:
+            starts = cursor.rng.integers(len(stream) - shape.inputs, size=shape.windows)
         windows = torch.from_numpy(windows_at(stream, starts, shape.inputs + 1))
         learner.step(windows, shape.learned, cursor.rate)
         cursor.steps += 1

@@ -50,7 +50,7 @@ def training_bytes(setting: Setting, batch: int, context: int) -> int:
     """An estimate of the memory that training takes."""
     estimate = size(setting, context)
     numbers = COPIES_OF_A_WEIGHT * estimate.parameters + batch * context * estimate.activations
-    return FP32_BYTES * numbers
+    return FP32_BYTES * numbers + estimate.memory_bytes
 
 
 def run_trial(job: TrainingJob, hardware: Hardware) -> Iterator[Progress | Outcome]:

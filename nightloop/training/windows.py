@@ -1,9 +1,16 @@
-"""The windows of a training step, which may start short and grow."""
+"""The windows of a training step: how long they are, and where in the text they start."""
 
+import math
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import count
+
+import numpy as np
 
 from nightloop.config.recipe import Recipe
-from nightloop.training.data.corpus import WindowShape
+from nightloop.training.data.corpus import Tokens, WindowShape
+
+GOLDEN_SECTION = (5**0.5 - 1) / 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,3 +47,38 @@ def shape_at(progress: float, shapes: list[StepShape], growth: float) -> StepSha
     if not short or progress >= growth:
         return whole
     return shapes[int(progress / growth * len(short))]
+
+
+class ShuffledText:
+    """Goes through a text in passes, each of which reads it once. It has no state, so a training can resume anywhere.
+
+    A pass cuts the text into blocks of one whole window, and strides through them by the golden section of their
+    number. That takes no memory, and spreads any run of steps evenly over the text.
+    """
+
+    def __init__(self, length: int, whole: StepShape, seed: int) -> None:
+        self._whole = whole
+        self._seed = seed
+        self._last_start = length - 1 - whole.inputs
+        self._blocks = (length - 1) // whole.inputs
+        strides = count(round(GOLDEN_SECTION * self._blocks))
+        self._stride = next(stride for stride in strides if math.gcd(stride, self._blocks) == 1)
+
+    def starts(self, step: int, shape: StepShape) -> Tokens:
+        """Where a step's windows start. A short one is a piece of a block, whose rest the steps around it read."""
+        pieces = shape.windows // self._whole.windows
+        turn, piece = divmod(step, pieces)
+        numbers = range(turn * shape.windows, (turn + 1) * shape.windows)
+        return np.array([self._block_start(number) for number in numbers]) + piece * self._whole.inputs // pieces
+
+    def _block_start(self, number: int) -> int:
+        passes, index = divmod(number, self._blocks)
+        first, offset = _draw_pass(self._seed, passes, self._blocks, self._whole.inputs)
+        block = (first + index * self._stride) % self._blocks
+        return min(offset + block * self._whole.inputs, self._last_start)
+
+
+@lru_cache(maxsize=2)
+def _draw_pass(seed: int, number: int, blocks: int, block_length: int) -> list[int]:
+    """The block that a pass begins with, and by how many tokens its blocks are shifted."""
+    return np.random.default_rng([seed, number]).integers([blocks, block_length]).tolist()

@@ -241,5 +241,7 @@ class TrainingRun:
         steps = saved.metadata["steps"]
         # A checkpoint that does not count its tokens had whole windows in every step.
         tokens = saved.metadata.get("tokens", steps * self._step_windows * self.trained.card.context)
-        self.cursor = Cursor(rng=rng, steps=steps, tokens=tokens, seconds=saved.metadata["seconds"])
+        self.cursor = Cursor(
+            seed=self._options.seed, rng=rng, steps=steps, tokens=tokens, seconds=saved.metadata["seconds"]
+        )
         self.record = TrainRecord(**saved.metadata["record"])
