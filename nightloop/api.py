@@ -5,19 +5,18 @@ Importing this loads no torch: the names that need it are loaded when they are f
 
 import json
 import os
-import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nightloop.errors import InputError, NightloopError
+from nightloop.orchestrator.commands.child_engine import ask_a_child
 from nightloop.runs.ledger.ledger import open_ledger
 from nightloop.runs.ledger.records import Candidate, Point, Ruling, State, Trial, Verdict
-from nightloop.runs.switch import PROGRAM
 from nightloop.runs.views.leaderboard import Row, leaderboard
 from nightloop.runs.views.read import read_search
 from nightloop.runs.views.trial import TrialView, VerdictView, all_trials, all_verdicts
@@ -44,6 +43,7 @@ __all__ = [
     "anesthetize",
     "load_model",
     "open_search",
+    "optimize",
     "phi_hat",
 ]
 
@@ -58,6 +58,7 @@ _NEED_TORCH = {
 }
 
 if TYPE_CHECKING:
+    from nightloop.orchestrator.commands.importing.command import Imported
     from nightloop.training.diagnostics.anesthesia import Anesthesia, anesthetize, phi_hat
     from nightloop.training.long.checkpoint import Trained, load_model
     from nightloop.training.long.generation import Generation, Sampling
@@ -109,6 +110,10 @@ class Search:
         """List the champion, then the other candidates by their mean score."""
         return leaderboard(read_search(self._workspace, top).history, top)
 
+    def champion(self) -> Row | None:
+        """Give the champion's row, with its `params`, `score` and `metrics`, or None if there is no champion yet."""
+        return next((row for row in self.leaderboard(top=1) if row.champion), None)
+
     def verdicts(self) -> list[VerdictView]:
         """List every challenge to the champion, and how it ended."""
         return all_verdicts(read_search(self._workspace).history)
@@ -141,23 +146,32 @@ class Search:
             model = Path(model).absolute()
         return self._submit(os.fspath(model), params, note, wait)
 
+    def import_trials(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        study: str | None = None,
+        metric: str | None = None,
+        negate: bool = False,
+        params: Mapping[str, str] | None = None,
+    ) -> "Imported":
+        """Let the trials of an Optuna database, a CSV file or another search guide this one, as `import` does.
+
+        `params` has the source's name for a parameter, by ours.
+        """
+        from nightloop.orchestrator.commands.importing.command import import_trials
+        from nightloop.orchestrator.commands.importing.conversion import Choice
+
+        choice = Choice(study=study, metric=metric, negate=negate, renamed=params or {})
+        return import_trials(self._workspace, os.fspath(path), Path(), choice)
+
     def _submit(self, entry: str | None, params: Mapping[str, Any] | None, note: str, wait: bool) -> Submitted:
-        """Submit in a process of its own: Ray would take over a notebook's signals and environment."""
-        command = [sys.executable, *PROGRAM, "-C", str(self._workspace.root), "submit-for-api", f"--note={note}"]
-        if params:
-            command.append(f"--params={json.dumps(dict(params))}")
+        words = ["submit-for-api", f"--note={note}", f"--params={json.dumps(dict(params or {}), default=_as_plain)}"]
         if wait:
-            command.append("--wait")
+            words.append("--wait")
         if entry is not None:
-            command += ["--", entry]
-        process = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
-        if process.returncode:
-            raise NightloopError(f"Submitting ended with status {process.returncode}.\n{process.stderr}".strip())
-        answer = json.loads(process.stdout)
-        if "error" in answer:
-            if answer["is_input_error"]:
-                raise InputError(answer["error"])
-            raise NightloopError(answer["error"])
+            words += ["--", entry]
+        answer = ask_a_child(self._workspace.root, words, show=_show_nothing)
         return Submitted(
             candidate=answer["candidate"],
             verdict=answer["verdict"] and Ruling(answer["verdict"]),
@@ -172,3 +186,71 @@ def open_search(folder: str | os.PathLike[str] = ".") -> Search:
     if not path.exists():
         raise InputError(f"There is no folder {folder}.")
     return Search(path)
+
+
+def optimize(
+    function: Callable[..., Any],
+    space: Mapping[str, Any],
+    *,
+    direction: str,
+    trials: int,
+    folder: str | os.PathLike[str],
+    metric: str | None = None,
+    constraints: Mapping[str, Mapping[str, float]] | None = None,
+    deadline: float | str | None = None,
+    workers: int | None = None,
+    history: str | os.PathLike[str] | None = None,
+    project: str | os.PathLike[str] | None = None,
+    config: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> Search:
+    """Search for the parameters at which a function scores best, until the search in `folder` has `trials` trials.
+
+    `function(params)` or `function(params, seed)` returns a number, or a dict of numbers of which `metric` is ranked.
+    It runs in worker processes, in a private view of `project`, which by default is the working folder.
+    `space` and `constraints` are as in loop.yaml, and `config` has any other of its sections. `deadline` is the time
+    that one trial may take, and `history` is a file or a search whose trials are to guide this one.
+
+    Ctrl-C stops the search in good order, and is then raised. The same call carries it on.
+    """
+    from nightloop.orchestrator.commands.optimize import default_project, set_up
+
+    root = Path(folder).expanduser().resolve()
+    settings = {"task": {}, **(config or {}), "space": space}
+    given = {
+        ("task", "direction"): direction,
+        ("task", "metric"): metric,
+        ("task", "constraints"): constraints,
+        ("budget", "trials"): trials,
+        ("budget", "trial"): deadline,
+        ("workers", "count"): workers,
+    }
+    for (section, key), value in given.items():
+        if value is not None:
+            settings[section] = {**settings.get(section, {}), key: value}
+    set_up(function, settings, root, Path(project).expanduser().resolve() if project else default_project(root))
+
+    show = _show_on_stderr if progress else _show_nothing
+    search = Search(root)
+    if history is not None:
+        show(f"{search.import_trials(history).summary}\n")
+    ask_a_child(root, ["run-for-api"], show)
+    champion = search.champion()
+    if champion:
+        show(f"Champion: {champion.name}, with {champion.score:.6g} at {json.dumps(champion.params)}.\n")
+    return search
+
+
+def _show_on_stderr(text: str) -> None:
+    print(text, end="", file=sys.stderr, flush=True)
+
+
+def _show_nothing(text: str) -> None:
+    pass
+
+
+def _as_plain(value: Any) -> Any:
+    """Turn one of NumPy's numbers or arrays into what JSON can hold."""
+    if not hasattr(value, "tolist"):
+        raise InputError(f"A {type(value).__name__} is no value of a parameter. Give one of those in `space`.")
+    return value.tolist()

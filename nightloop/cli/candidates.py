@@ -1,6 +1,7 @@
-"""The commands that enter a candidate, wait for its verdict, and bring its code back."""
+"""The commands that enter a candidate, wait for its verdict and bring its code back, and that import trials."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,7 +9,7 @@ import typer
 
 from nightloop.cli.options import CandidateId
 from nightloop.cli.output import AsJson, complain, print_json, printable, say
-from nightloop.errors import InputError, NightloopError
+from nightloop.errors import InputError
 from nightloop.runs.workspace import Workspace, open_workspace
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def submit(
     from nightloop.orchestrator.commands.submit import is_attended
 
     workspace = open_workspace(context.obj)
-    params = read_assignments(assignments or [])
+    params = read_assignments(assignments or [], "--set")
     receipt = _submit(workspace, path and _path_or_anchor(context.obj, path), params, note, wait)
     answer = receipt.as_json()
     if as_json:
@@ -55,13 +56,10 @@ def submit_for_api(
     context: typer.Context, path: Entry = None, params: str = "{}", note: Note = "", wait: Wait = False
 ) -> None:
     """Submit on behalf of `nightloop.api`, which gives the parameters, and reads the answer or the error, as JSON."""
+    from nightloop.orchestrator.commands.child_engine import answer_the_parent
+
     entry = path and _path_or_anchor(context.obj, path)
-    try:
-        receipt = _submit(open_workspace(context.obj), entry, json.loads(params), note, wait)
-    except NightloopError as error:
-        print_json({"error": str(error), "is_input_error": isinstance(error, InputError)})
-    else:
-        print_json(receipt.as_json())
+    answer_the_parent(lambda: _submit(open_workspace(context.obj), entry, json.loads(params), note, wait).as_json())
 
 
 def _path_or_anchor(folder: Path, entry: str) -> str:
@@ -110,6 +108,34 @@ def wait_for_verdicts(context: typer.Context, as_json: AsJson = False) -> None:
 
 def _print_verdict(answer: dict[str, Any]) -> None:
     say(f"{answer['candidate']}: {answer['verdict']}: {answer['reason']}")
+
+
+@commands.command("import")
+def import_(
+    context: typer.Context,
+    path: Annotated[str, typer.Argument(help="An Optuna database or journal, a CSV file, or another search.")],
+    study: Annotated[str | None, typer.Option(metavar="NAME", help="Which of Optuna's studies.")] = None,
+    metric: Annotated[str | None, typer.Option(metavar="NAME", help="What the score is called there.")] = None,
+    negate: Annotated[bool, typer.Option("--negate", help="That score is minus this search's.")] = False,
+    renamed: Annotated[
+        list[str] | None, typer.Option("--param", metavar="OURS=THEIRS", help="What a parameter is called there.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Let trials that ran elsewhere guide this search.
+
+    They win nothing without being run here.
+    """
+    from nightloop.config.overrides import read_assignments
+    from nightloop.orchestrator.commands.importing.command import import_trials
+    from nightloop.orchestrator.commands.importing.conversion import Choice
+
+    choice = Choice(study=study, metric=metric, negate=negate, renamed=read_assignments(renamed or [], "--param"))
+    done = import_trials(open_workspace(context.obj), path, context.obj, choice)
+    if as_json:
+        print_json(asdict(done))
+    else:
+        say(printable(done.summary))
 
 
 @commands.command()

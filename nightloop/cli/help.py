@@ -8,7 +8,7 @@ COMMANDS_BY_JOB = {
     "Set up and run a search": ("init", "doctor", "run", "resume", "restore"),
     "Keep it going in the background": ("enable", "disable", "logs"),
     "See what it found": ("status", "leaderboard", "trials", "verdicts", "show", "report", "ui"),
-    "Test your own ideas": ("submit", "wait", "checkout", "compare"),
+    "Test your own ideas": ("submit", "wait", "import", "checkout", "compare"),
     "Work with a coding agent": ("brief", "note", "hook", "mcp"),
     "Prepare models and data": ("anchors", "setting", "data", "connectome", "teacher"),
     "Train and use one model": ("train", "eval", "generate", "chat", "serve"),

@@ -3,7 +3,7 @@
 import shutil
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -61,11 +61,27 @@ def run(context: typer.Context, trials: Trials = None, duration: Duration = None
     print_leaderboard(result.search, top=ROWS_AFTER_A_RUN)
     if result.ending.doubt:
         say(f"\nWarning: {result.ending.doubt.text}.", style="yellow")
-    mlflow_fault = result.ending.mlflow_fault
-    if mlflow_fault:
-        complain(f"MLflow is behind ({mlflow_fault}). Nothing is lost: the next `run` or `ui` catches it up.")
+    _complain_if_mlflow_is_behind(result.ending.mlflow_fault)
     result.raise_if_failed()
     _suggest_next_steps(workspace.config, result.search.history.finished)
+
+
+@commands.command(hidden=True)
+def run_for_api(context: typer.Context) -> None:
+    """Run on behalf of `nightloop.api`, which shows the progress and reads any error as JSON."""
+    from nightloop.cli.live import live_display
+    from nightloop.orchestrator.commands.child_engine import answer_the_parent
+    from nightloop.orchestrator.commands.run import run_in_foreground
+
+    def search() -> dict[str, Any]:
+        with live_display(aside=True) as display:
+            result = run_in_foreground(open_workspace(context.obj), display, trials=None, seconds=None)
+        complain(f"Stopped: {result.ending.reason}.", style=None)
+        _complain_if_mlflow_is_behind(result.ending.mlflow_fault)
+        result.raise_if_failed()
+        return {}
+
+    answer_the_parent(search)
 
 
 @commands.command()
@@ -97,6 +113,11 @@ def restore(context: typer.Context) -> None:
     age = format_duration(int(max(0, restored.seconds_old)))
     say(f"Restored {restored.trials} finished trials, as they were {age} ago.")
     say(f"What was damaged is in {restored.set_aside}. Carry on with `nightloop resume`.")
+
+
+def _complain_if_mlflow_is_behind(fault: str | None) -> None:
+    if fault:
+        complain(f"MLflow is behind ({fault}). Nothing is lost: the next `run` or `ui` catches it up.")
 
 
 def _suggest_next_steps(config: Config, finished_trials: int) -> None:

@@ -12,20 +12,20 @@ from nightloop.config.space import Choices, Range, Space, is_among, is_number, v
 from nightloop.config.yaml_file import typed
 from nightloop.errors import InputError, suggest
 
-LONGEST_VALUE = 2000
+LONGEST_VALUE = 2**16
 _ROUNDING = 1e-9
 """A value that is this near to one of a range's, as a share of the range's width, differs only by rounding."""
 
 
-def read_assignments(words: Iterable[str]) -> dict[str, str]:
-    """Split each `NAME=VALUE`. The values stay text, since only the space can tell what they mean."""
+def read_assignments(words: Iterable[str], option: str) -> dict[str, str]:
+    """Split the `NAME=VALUE`s of an option. The values stay text: only the space can tell what they mean."""
     assigned: dict[str, str] = {}
     for word in words:
         name, equals, text = (part.strip() for part in word.partition("="))
         if not (name and equals):
-            raise InputError(f"--set {word[:80]}: write NAME=VALUE, as in `--set lr=0.01`.")
+            raise InputError(f"{option} {word[:80]}: write NAME=VALUE.")
         if name in assigned:
-            raise InputError(f"--set {name[:80]} is given twice. Remove one of the two.")
+            raise InputError(f"{option} {name[:80]} is given twice. Remove one of the two.")
         assigned[name] = text
     return assigned
 
@@ -76,7 +76,7 @@ def overridden(space: Space, base: Params, overrides: Params) -> dict[str, Value
 
 def value_in(dimension: Range | Choices, written: Value) -> Value:
     """Return the dimension's own spelling of a value, which may be given as text. Raises ValueError if it has none."""
-    readings = [_read_text(written), written] if isinstance(written, str) else [written]
+    readings = [read_value(written), written]
     if isinstance(dimension, Range):
         return _number_in(dimension, readings[0])
     for is_match in (_is_same, _is_alike):
@@ -121,13 +121,17 @@ def _number_in(dimension: Range, value: Value) -> Value:
     return nearest
 
 
-def _read_text(text: str) -> Value:
-    """Return the number, list or other value that the text spells, as it would in `space`."""
+def read_value(text: Value) -> Value:
+    """Return the number, list or other value that a text spells, as it would in `space`. Any other is left as it is."""
+    if not isinstance(text, str):
+        return text
     if text[:1] not in ("[", "(", "{", '"', "'") or len(text) > LONGEST_VALUE:
         return None if text == "None" else typed(text)
     if text.startswith("(") and text.endswith(")"):  # Python's spelling of a tuple
         text = f"[{text[1:-1]}]"
     try:
+        if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):  # a few can stand for billions
+            return text
         read = yaml.load(text, Loader=yaml.BaseLoader)
         return read if isinstance(read, str) else typed(read)
     except (yaml.YAMLError, RecursionError):

@@ -125,11 +125,12 @@ class Workspace:
     def tree(self) -> Tree:
         """The user's project: `task.root`, or the git repository, or else the workspace."""
         task = self.config.task
+        home = (self.root / task.project_home).resolve()
         named_root = (self.root / task.project_root).resolve() if task.project_root else None
-        root = named_root or repository_of(self.root) or self.root
-        if not self.root.is_relative_to(root):
+        root = named_root or repository_of(home) or home
+        if not home.is_relative_to(root):
             raise self.file.error(("task", "root"), "it must hold the workspace. Write . or a folder above it.")
-        return Tree(root=root, storage=self.storage, config=self.root / CONFIG_NAME, inputs=tuple(task.input_patterns))
+        return Tree(root=root, storage=self.storage, config=home / CONFIG_NAME, inputs=tuple(task.input_patterns))
 
     @property
     def graph(self) -> Path | None:

@@ -65,6 +65,11 @@ class TaskSection(Section):
         return None
 
     @property
+    def project_home(self) -> str:
+        """The folder in which the user's code runs, from the workspace."""
+        return "."
+
+    @property
     def input_patterns(self) -> Sequence[str]:
         """The project's files that loop.yaml declares to be data, and not code."""
         return ()

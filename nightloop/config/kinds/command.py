@@ -1,8 +1,9 @@
 """The `task` section for `kind: command`, a program of the user's that reports its own score."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator
 
@@ -22,8 +23,8 @@ GRACE_SHARE = 0.25
 VariableName = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
 
 
-class CommandSection(TaskSection):
-    """The command line, the metric that it reports, and the files that it may not change."""
+class ProjectSection(TaskSection):
+    """What a command and a function share: code in the user's project, which reports its own score."""
 
     traits: ClassVar[TaskTraits] = TaskTraits(
         trains_models=False,
@@ -36,32 +37,24 @@ class CommandSection(TaskSection):
         may_ignore_seed=True,
     )
 
-    run: Annotated[list[str], BeforeValidator(read_words), Field(min_length=1)]
     metric: Annotated[str, Field(min_length=1, max_length=200)]
     direction: Word[Literal["minimize", "maximize"]]
-    pattern: ScorePattern | None = Field(default=None, exclude_if=lambda pattern: pattern is None)
-    """While unset it is left out of the dump that names a comparison, so earlier comparisons keep their names."""
-    result: str | None = None
     protect: Names = Field(default=[])
     inputs: Annotated[list[Name], BeforeValidator(as_list)] = Field(default=[], exclude=True)
     """No score depends on it, so it is left out of the dump that names a comparison."""
     env: dict[VariableName, str] = Field(default={})
-    wandb: Annotated[Layout | None, BeforeValidator(read_layout)] = Field(
-        default=None, exclude_if=lambda layout: layout is None
-    )
-    """Unless it is None, a trial gets what `wandb agent` would give it. `true` is the empty layout."""
     deterministic: bool = False
-    check_parameters: bool = Field(default=True, exclude=True)
-    """Whether the search stops when its parameters evidently reach nothing."""
     root: str | None = None
 
-    @field_validator("result")
-    @classmethod
-    def _require_a_path_in_the_trials_folder(cls, result: str) -> str:
-        path = Path(result)
-        if path.is_absolute() or ".." in path.parts or not path.name:
-            raise ValueError("parallel trials would share that file. Give a path below the folder that they run in")
-        return result
+    @property
+    @abstractmethod
+    def command(self) -> "CommandSection":
+        """The command that it comes to."""
+
+    @property
+    @abstractmethod
+    def entry_point(self) -> str:
+        """What a trial runs, as loop.yaml has it."""
 
     @property
     def objective(self) -> Objective:
@@ -85,18 +78,13 @@ class CommandSection(TaskSection):
         return self.inputs
 
     def submit_help(self, quote: Quote) -> str:
-        command = quote(" ".join(self.run))
         sentences = [
-            f"Edit the code that `{command}` runs, and submit the working tree, with no path.",
+            f"Edit the code that `{quote(self.entry_point)}` runs, and submit the working tree, with no path.",
             "Your edits stay there whatever the verdict; `checkout champion` undoes them.",
         ]
         if self.protect:
             sentences.append(f"Never change {quote(', '.join(self.protect))}.")
         return " ".join(sentences)
-
-    def check_space(self, space: Space) -> None:
-        check_placeholders(self.run, space, allows_macros=self.wandb is not None)
-        check_layout(self.wandb or {}, space)
 
     def complete_budget(self, budget: Budget) -> Budget:
         if budget.tokens:
@@ -105,3 +93,38 @@ class CommandSection(TaskSection):
             return budget
         grace = max(LEAST_GRACE_SECONDS, GRACE_SHARE * (budget.trial or 0))
         return budget.model_copy(update={"grace": grace})
+
+
+class CommandSection(ProjectSection):
+    """The command line, and where its score is read from."""
+
+    run: Annotated[list[str], BeforeValidator(read_words), Field(min_length=1)]
+    pattern: ScorePattern | None = Field(default=None, exclude_if=lambda pattern: pattern is None)
+    """While unset it is left out of the dump that names a comparison, so earlier comparisons keep their names."""
+    result: str | None = None
+    wandb: Annotated[Layout | None, BeforeValidator(read_layout)] = Field(
+        default=None, exclude_if=lambda layout: layout is None
+    )
+    """Unless it is None, a trial gets what `wandb agent` would give it. `true` is the empty layout."""
+    check_parameters: bool = Field(default=True, exclude=True)
+    """Whether the search stops when its parameters evidently reach nothing."""
+
+    @field_validator("result")
+    @classmethod
+    def _require_a_path_in_the_trials_folder(cls, result: str) -> str:
+        path = Path(result)
+        if path.is_absolute() or ".." in path.parts or not path.name:
+            raise ValueError("parallel trials would share that file. Give a path below the folder that they run in")
+        return result
+
+    @property
+    def command(self) -> Self:
+        return self
+
+    @property
+    def entry_point(self) -> str:
+        return " ".join(self.run)
+
+    def check_space(self, space: Space) -> None:
+        check_placeholders(self.run, space, allows_macros=self.wandb is not None)
+        check_layout(self.wandb or {}, space)

@@ -7,6 +7,7 @@ from nightloop.config.fields import BadKeyError
 from nightloop.config.kinds.base import TaskSection
 from nightloop.config.kinds.command import CommandSection
 from nightloop.config.kinds.lm import LmSection
+from nightloop.config.kinds.python import PythonSection
 from nightloop.config.objective import Objective
 from nightloop.config.traits import TaskTraits
 
@@ -24,6 +25,7 @@ class Kind:
 KINDS = {
     "lm": Kind(section=LmSection, task="nightloop.tasks.lm.task:LmTask"),
     "command": Kind(section=CommandSection, task="nightloop.tasks.command.task:CommandTask"),
+    "python": Kind(section=PythonSection, task="nightloop.tasks.python.task:PythonTask"),
 }
 
 

@@ -105,7 +105,7 @@ class _Sorter:
         elif os.path.lexists(f"{path}/.git"):  # a repository inside the tree has its own rules for ignoring
             is_data = False
             unignored = unignored_names(Path(path), f"{name}/")
-        elif is_environment(path) or not os.access(path, os.R_OK):
+        elif is_environment(path) or _is_a_storage_folder(path) or not os.access(path, os.R_OK):
             is_data = True
         else:
             is_data = unignored is None and _has_too_many_entries(path)
@@ -129,6 +129,11 @@ def _holds_a_program(path: str, name: str, unignored: _Unignored) -> bool:
             return any(PROGRAM.search(entry.name) for entry in islice(entries, MOST_ENTRIES_IN_A_CODE_FOLDER))
     except OSError:  # it is gone, or closed to us
         return False
+
+
+def _is_a_storage_folder(folder: str) -> bool:
+    """Return whether another workspace keeps its searches there."""
+    return os.path.lexists(f"{folder}/.code/.gitignore")
 
 
 def _has_too_many_entries(folder: str) -> bool:

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import TypedDict
 
-from nightloop.config.kinds.command import CommandSection
+from nightloop.config.kinds.command import ProjectSection
 from nightloop.runs.code.tree import Tree
 from nightloop.runs.workspace import CONFIG_NAME, Workspace
 from nightloop.tasks.command.file_usage import FileUsage
@@ -28,9 +28,9 @@ class Isolation(TypedDict):
 
 def isolation_of(workspace: Workspace | None) -> Isolation:
     """Test the isolation of the workspace's command or, if it has none, of an empty project."""
-    if workspace and isinstance(workspace.config.task, CommandSection):
+    if workspace and isinstance(workspace.config.task, ProjectSection):
         try:
-            reason = check_isolation(workspace, workspace.config.task)
+            reason = check_isolation(workspace, workspace.config.task.command)
         except NoIsolationError as error:
             return Isolation(way="copies", reason=error.why_copies, refusal=str(error))
     else:
@@ -41,7 +41,7 @@ def isolation_of(workspace: Workspace | None) -> Isolation:
 def hidden_files(workspace: Workspace) -> list[str]:
     """Return the project's files that trials do not see, as the search has found them to be an earlier run's."""
     section = workspace.config.task
-    if not isinstance(section, CommandSection):
+    if not isinstance(section, ProjectSection):
         return []
     tree = workspace.tree
     no_code = Layer(tree.root, files={}, links={})

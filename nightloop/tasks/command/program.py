@@ -75,7 +75,7 @@ def run_program(
     began = time.time_ns()
     with tempfile.TemporaryDirectory(prefix="nightloop-") as folder:  # a view hides our own folders
         provided = _provided(job, view, Path(folder, "params.json"))
-        command = command_line(job, view, provided, _environment(job, view, provided), scratch=Path(folder))
+        command = command_line(job, view, provided, environment_in(view, job, provided), scratch=Path(folder))
         launch = view.launch(command.words, command.environment)
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0}
         with keeping(launch.command, launch.environment, cwd=launch.folder, **pipes) as keeper:
@@ -138,13 +138,22 @@ def _status(keeper: Keeper) -> int | None:
 
 def _require_success(job: CommandJob, status: int | None, lines: list[str]) -> None:
     if status is None:
-        deadline = format_duration(job.budget.seconds or 0)
-        raise MetricError(f"timed out: killed {format_duration(job.grace)} (budget.grace) after its {deadline}")
+        raise MetricError(describe_timeout(job))
     if status:
-        words = f"exit status {status}"
-        if signal_name := killing_signal(status):
-            words += f" ({signal_name})"
-        raise MetricError(f"{words}: {lines[-1]}" if lines else words)
+        raise MetricError(describe_exit(status, lines))
+
+
+def describe_timeout(job: CommandJob) -> str:
+    deadline = format_duration(job.budget.seconds or 0)
+    return f"timed out: killed {format_duration(job.grace)} (budget.grace) after its {deadline}"
+
+
+def describe_exit(status: int, lines: list[str]) -> str:
+    """Name a keeper's exit status, and the last of the lines that its program printed."""
+    words = f"exit status {status}"
+    if signal_name := killing_signal(status):
+        words += f" ({signal_name})"
+    return f"{words}: {lines[-1]}" if lines else words
 
 
 def _written_score(result: str, tree: Tree, view: ProjectView, began: int, messages: Messages) -> Score:
@@ -181,10 +190,11 @@ def _provided(job: CommandJob, view: ProjectView, params_file: Path) -> dict[str
     }
 
 
-def _environment(job: CommandJob, view: ProjectView, provided: dict[str, str]) -> dict[str, str]:
+def environment_in(view: ProjectView, job: CommandJob, provided: dict[str, str]) -> dict[str, str]:
+    """The program's environment. `provided` has the values of the placeholders that are variables too."""
     given = {**_PYTHON_DEFAULTS, **job.environment, **job.task.env}
     given["PATH"] = search_path(given)
     environment = {name: value if name == "HOME" else view.redirect(value) for name, value in given.items()}
     names = {"SEED": "seed", "BUDGET_S": "budget", "PARAMS": "params", "TRIAL_DIR": "trial_dir"}
-    ours = {f"NIGHTLOOP_{variable}": provided[name] for variable, name in names.items() if provided[name]}
+    ours = {f"NIGHTLOOP_{variable}": provided[name] for variable, name in names.items() if provided.get(name)}
     return environment | ours | {"PWD": str(view.home)}

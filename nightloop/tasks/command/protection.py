@@ -11,7 +11,7 @@ from nightloop.runs.workspace import Workspace
 def require_protected_files(workspace: Workspace, section: CommandSection) -> None:
     """Raise InputError for a pattern that matches no file, as it would protect nothing."""
     for index, pattern in enumerate(section.protect):
-        if not any(files_under(workspace.root, pattern, workspace.storage)):
+        if not any(files_under(workspace.tree.home, pattern, workspace.storage)):
             raise workspace.file.error(("task", "protect", index), f"no file matches {pattern}. Check the path.")
 
 
@@ -27,12 +27,12 @@ def breach_since(workspace: Workspace, section: CommandSection, table: str) -> s
 
 
 def _present_seals(workspace: Workspace, section: CommandSection, known: Seals) -> dict[str, Seal]:
-    tree_root = workspace.tree.root
+    tree = workspace.tree
     paths = {}
     for pattern in section.protect:
-        for name in files_under(workspace.root, pattern, workspace.storage):
-            path = Path(os.path.normpath(workspace.root / name))
+        for name in files_under(tree.home, pattern, workspace.storage):
+            path = Path(os.path.normpath(tree.home / name))
             # A name that leaves the tree would mean nothing from a trial's folder, so it is made a full path.
-            key = name if path.is_relative_to(tree_root) else str(path)
+            key = name if path.is_relative_to(tree.root) else str(path)
             paths[key] = path
     return seal(paths, known)

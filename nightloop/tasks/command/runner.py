@@ -31,13 +31,16 @@ class CommandRunner:
 
     def run(self, job: CommandJob) -> Iterator[Event]:
         if not self._is_remote:
-            yield from run_command(job)
+            yield from self._run_trial(job)
             return
         # The user's variables stay on their own machine, so here the program gets the node's.
-        for event in run_command(replace(job, environment={**os.environ, **job.environment})):
+        for event in self._run_trial(replace(job, environment={**os.environ, **job.environment})):
             if isinstance(event, Outcome):
                 yield from send_back(job)
             yield event
+
+    def _run_trial(self, job: CommandJob) -> Iterator[Event]:
+        return run_command(job)
 
 
 def _device_name(resources: WorkerResources) -> str:

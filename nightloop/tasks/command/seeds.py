@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from nightloop.config.kinds.command import CommandSection
+from nightloop.config.kinds.command import ProjectSection
 from nightloop.config.loop_yaml import Config
 from nightloop.config.wandb.layout import placed_names
 from nightloop.runs.code.store import Code, Store
@@ -85,8 +85,8 @@ def _places(seeds: Sequence[FixedSeed]) -> str:
 
 def read_seeds(config: Config, store: Store, code: Code) -> Reading:
     """Reads what some code does with seeds, in the files that the command may come to run."""
-    task = config.task
-    assert isinstance(task, CommandSection)
+    assert isinstance(config.task, ProjectSection)
+    task = config.task.command
     command = " ".join(task.run)
     texts = sources_in_use(task.run, store, code)
     fixed: list[FixedSeed] = []

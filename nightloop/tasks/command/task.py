@@ -102,7 +102,7 @@ class CommandTask(Task[CommandSection]):
         parameter_names = sorted({*metadata.parameter_names, *self.workspace.config.space})
         opening.report("Looking at the project's data and libraries")
         return Opened(
-            task=ReadyCommand(self.workspace, self.section, seals, bounded_from),
+            task=self._ready(seals, bounded_from),
             metadata={"seals": seals, "parameter_names": parameter_names, "bounded_from": bounded_from},
         )
 
@@ -138,6 +138,9 @@ class CommandTask(Task[CommandSection]):
         if seed is None:
             return None
         return f"it sets a seed of its own, whose luck would pass for a gain on every rerun ({seed.place})"
+
+    def _ready(self, seals: str, bounded_from: int) -> ReadyCommand:
+        return ReadyCommand(self.workspace, self.section, seals, bounded_from)
 
     @property
     def _runs_locally(self) -> bool:

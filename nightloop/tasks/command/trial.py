@@ -43,14 +43,16 @@ class Run:
     """The files that it made or changed, by name, with where they lie."""
 
 
-def run_command(job: CommandJob) -> Iterator[Progress | Outcome]:
+def run_command(
+    job: CommandJob, make_trial: Callable[[], "CommandTrial"] | None = None
+) -> Iterator[Progress | Outcome]:
     """Run one trial of a command. It yields signs of life, and last of all the outcome."""
     job.log.parent.mkdir(parents=True, exist_ok=True)
     job.params_file.write_text(as_json(job.params))
     try:
-        trial = yield from _with_heartbeat("preparing", partial(_Trial, job))
+        trial = yield from with_heartbeat("preparing", make_trial or partial(CommandTrial, job))
         run = yield from trial.run_afresh()
-        yield from _with_heartbeat("collecting", partial(collect, run.written, job.folder))
+        yield from with_heartbeat("collecting", partial(collect, run.written, job.folder))
         outcome = run.outcome
     except UnsafeCopyError as error:
         outcome = Outcome(State.FAILED, reason=str(error))
@@ -61,7 +63,7 @@ def run_command(job: CommandJob) -> Iterator[Progress | Outcome]:
     yield outcome
 
 
-def _with_heartbeat(phase: str, work: Callable[[], T]) -> Generator[Progress, None, T]:
+def with_heartbeat(phase: str, work: Callable[[], T]) -> Generator[Progress, None, T]:
     """Do slow work on a thread, yield signs of life meanwhile, and return its result."""
     with ThreadPoolExecutor(1) as pool:
         future = pool.submit(work)
@@ -70,8 +72,11 @@ def _with_heartbeat(phase: str, work: Callable[[], T]) -> Generator[Progress, No
         return future.result()
 
 
-class _Trial:
-    """What the runs of one trial share: the code written out, the seals, and what is hidden from the program."""
+class CommandTrial:
+    """What the runs of one trial share: the code written out, the seals, and what is hidden from the program.
+
+    A subclass may have its own `_run_once`.
+    """
 
     def __init__(self, job: CommandJob) -> None:
         tree = job.tree
@@ -122,13 +127,13 @@ class _Trial:
     def _run_once(self) -> Generator[Progress, None, Run]:
         job = self._job
         view = view_of(job.tree, self._layer, self._project_info, job.scratch / "view")
-        seals = yield from _with_heartbeat("preparing", partial(self._open, view))
+        seals = yield from with_heartbeat("preparing", partial(self._open, view))
         log = CappedLog(job.log)
         outcome, complaint = yield from run_program(job, view, log, self._mask)
-        foul = yield from _with_heartbeat("checking", partial(self._close, view, seals))
+        foul = yield from with_heartbeat("checking", partial(self._close, view, seals))
         if foul:
             outcome = replace(outcome, state=State.REJECTED, score=None, reason=f"{FOUL}{foul} while it ran")
-        written = yield from _with_heartbeat("checking", view.written)
+        written = yield from with_heartbeat("checking", view.written)
         return Run(outcome=outcome, complaint=complaint, log=log, written=written)
 
     def _open(self, view: ProjectView) -> Seals:

@@ -22,6 +22,7 @@ from nightloop.tasks.command.isolation.layer import CACHED_LAYERS, Layer
 from nightloop.tasks.command.isolation.mounting import copy_folder_mode
 from nightloop.tasks.command.isolation.project_view import Launch, ProjectInfo, ProjectViewError
 from nightloop.tasks.command.isolation.scripts import text_of
+from nightloop.tasks.command.isolation.stamps import stamps_under
 from nightloop.tasks.command.libraries import library_folders
 
 WATCHED_FILES = 20_000
@@ -123,6 +124,9 @@ class CopyView:
     def shields(self, path: Path) -> bool:
         copy = self._redirector.copy_of(path) or self._redirector.copy_of(path.resolve())
         return copy is not None and copy.resolve().is_relative_to(self._root)
+
+    def stamps(self) -> dict[Path, str]:
+        return stamps_under(self._root)
 
     def written(self) -> dict[str, Path]:
         written = {}

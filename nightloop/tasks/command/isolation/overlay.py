@@ -24,6 +24,7 @@ from nightloop.tasks.command.isolation import mounting
 from nightloop.tasks.command.isolation.layer import Layer
 from nightloop.tasks.command.isolation.mount_points import folders_to_cover, repositories_outside
 from nightloop.tasks.command.isolation.project_view import Launch, ProjectInfo, ProjectViewError
+from nightloop.tasks.command.isolation.stamps import FOLDER, stamps_under
 
 MOST_LINKS_IN_A_ROW = 40
 """Linux gives up on a path that leads through more links than this."""
@@ -117,6 +118,16 @@ class OverlayView:
 
     def shields(self, path: Path) -> bool:
         return self._overlay_of(path.resolve()) is not None
+
+    def stamps(self) -> dict[Path, str]:
+        stamps = {}
+        for overlay in self._overlays.values():
+            for path, stamp in stamps_under(overlay.upper).items():
+                seen = overlay.folder / path.relative_to(overlay.upper)
+                only_leads_further = stamp == FOLDER and self._backing_below(seen) and not _is_opaque(path)
+                if not only_leads_further:
+                    stamps[seen] = stamp
+        return stamps
 
     def written(self) -> dict[str, Path]:
         known_names = {target: name for name, target in self._links.items()} | {self._tree.root: ""}

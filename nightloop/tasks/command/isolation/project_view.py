@@ -64,5 +64,11 @@ class ProjectView(Protocol):
     def shields(self, path: Path) -> bool:
         """Return whether the user's own file at a path is out of the command's reach."""
 
+    def stamps(self) -> dict[Path, str]:
+        """Return a text for each path, as the command sees it, that it has or may have changed.
+
+        Two calls give the same if nothing in the view has been written, made or removed in between.
+        """
+
     def written(self) -> dict[str, Path]:
         """Return where the files lie that the command made or changed, by name, less environments and tool files."""

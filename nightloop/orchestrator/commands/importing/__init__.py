@@ -1,0 +1,1 @@
+"""`nightloop import`: trials that ran elsewhere guide the proposers. Start reading at `command`."""

@@ -1,0 +1,153 @@
+import os
+import subprocess
+import sys
+import threading
+from functools import partial
+
+import numpy as np
+import optuna
+import pytest
+import torch
+
+from nightloop.config.space import Choices, Range
+from nightloop.errors import InputError
+from nightloop.orchestrator.commands.optimize import set_up
+from nightloop.tasks.python.identity import Identity
+from tests.tasks.command.helpers import contents
+from tests.tasks.python.helpers import run
+
+CELL = """
+import functools, dataclasses
+@dataclasses.dataclass
+class Shift:
+    by: float = 0.5
+    def apply(self, x):
+        return x + self.by
+@functools.cache
+def factorial(n):
+    return n * factorial(n - 1) if n else 1
+NAMES, SHIFT = {"a", "b", "c", "d"}, Shift()
+def objective(params):
+    return SHIFT.apply(factorial(3)) + len(NAMES) + (params.get("k") in {"x", "y", "z"})
+"""
+
+
+def identity_of(cell, **data):
+    namespace = {"__name__": "__main__"} | data
+    exec(cell, namespace)
+    return Identity(namespace["objective"], {"__main__"}).parts
+
+
+def test_a_function_is_the_same_in_another_process_and_another_cell():
+    program = f"from nightloop.tasks.python.identity import Identity\n{CELL}"
+    program += "print(Identity(objective, {'__main__'}).parts)"
+    printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": "5"})
+    commented = "\n\n" + CELL.replace("(params):\n", '(params):\n    """Words."""\n    # and more\n')
+    assert printed.decode().strip() == str(identity_of(commented))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "part"),
+    [
+        ("(3)", "(4)", "its code"),
+        ("else 1", "else 2", "factorial"),
+        ("x + self", "x - self", "SHIFT"),
+        ('"d"', '"e"', "NAMES"),
+    ],
+)
+def test_an_edit_shows_in_its_own_part(old, new, part):
+    before, after = identity_of(CELL), identity_of(CELL.replace(old, new))
+    assert [name for name in before if before[name] != after[name]] == [part]
+
+
+@pytest.mark.parametrize("make", [np.array, torch.tensor])
+def test_captured_data_count_by_their_content(make):
+    first, equal, other = (identity_of("objective = lambda params: X", X=make([1.0, last])) for last in (2, 2, 3))
+    assert first == equal != other
+
+
+def settings(space=None, **task):
+    return {"task": {"direction": "minimize", "deterministic": True} | task, "space": space or {"x": [1, 2, 3]}}
+
+
+def test_a_closure_runs_on_the_projects_files_and_leaves_them_alone(tmp_path, way):
+    (tmp_path / "data.txt").write_text("10")
+    calls = []
+    notes = tmp_path / "notes.txt"
+    notes.write_text("mine")
+
+    def objective(scale, params):
+        calls.append(params)
+        notes.write_text("the trial's")
+        with open("data.txt") as file:  # noqa: PTH123
+            return scale * int(file.read()) + len(calls) + params["x"]
+
+    folder = tmp_path / "search"
+    set_up(partial(objective, 10), settings(), folder, tmp_path)
+    assert sorted(trial.score for trial in run(folder).trials.values()) == [102, 103, 104]
+    assert (notes.read_text(), calls) == ("mine", [])
+
+
+def test_only_the_function_that_has_scores_is_carried_on(tmp_path, monkeypatch):
+    def scaled(factor):
+        return lambda params: factor * params["x"] + __import__("helper").OFFSET + len("helper.py")
+
+    folder = tmp_path / "search"
+    (tmp_path / "helper.py").write_text("OFFSET = 1")
+    set_up(lambda params: None, settings(), folder, tmp_path)
+    run(folder, 1)
+    set_up(scaled(2), settings(), folder, tmp_path)  # nothing has scored, so it may be mended
+    assert run(folder, 2).trials[2].score == 12
+
+    (tmp_path / "helper.py").write_text("OFFSET = 1  # a comment")
+    (tmp_path / "plots.py").write_text("unrelated = True")
+    set_up(scaled(2), settings({"x": [1, 2, 3, 4]}), folder, tmp_path)
+    before = contents(folder)
+    with pytest.raises(InputError, match="it differs in factor"):
+        set_up(scaled(3), settings(), folder, tmp_path)
+    with pytest.raises(InputError, match=r"^direction: was minimize, and is now maximize.*another `folder`"):
+        set_up(scaled(2), settings(direction="maximize"), folder, tmp_path)
+    (tmp_path / "helper.py").write_text("OFFSET = 2")
+    with pytest.raises(InputError, match=r"it differs in helper\.py"):
+        set_up(scaled(2), settings(), folder, tmp_path)
+    assert contents(folder) == before
+
+
+def test_a_space_is_read_as_python_means_it(tmp_path):
+    space = {
+        "text": ["1", "null", "", None, True],
+        "tiny": {"low": 1e-05, "high": np.float64(1), "log": True},
+        "counted": np.arange(3),
+        "shapes": [(64, 64), (8,)],
+        "theirs": optuna.distributions.IntDistribution(1, 9, step=2),
+    }
+    assert set_up(len, settings(space), tmp_path, tmp_path).config.space == {
+        "text": Choices(("1", "null", "", None, True)),
+        "tiny": Range(1e-05, 1.0, log=True),
+        "counted": Choices((0, 1, 2)),
+        "shapes": Choices(([64, 64], [8])),
+        "theirs": Range(1, 9, step=2),
+    }
+
+
+@pytest.mark.parametrize(
+    ("function", "space", "message"),
+    [
+        (len, {"x": (0, 1)}, r"space\.x: write .* for a range"),
+        (len, {"x": [dict]}, r"space\.x: a type cannot be stored"),
+        (len, {"x": {"low": 2, "high": 1}}, r"^space\.x: low, 2, is above high"),
+        (partial(len, threading.Lock()), None, "cannot be sent to a worker: cannot pickle '_thread.lock'"),
+        (0.5, None, "is a float"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_nothing(tmp_path, function, space, message):
+    with pytest.raises(InputError, match=message):
+        set_up(function, settings(space), tmp_path / "search", tmp_path)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_loop_yaml_of_the_users_own_is_not_replaced(tmp_path):
+    (tmp_path / "loop.yaml").write_text("task: {kind: lm}")
+    with pytest.raises(InputError, match="a search of your own"):
+        set_up(len, settings(), tmp_path, tmp_path)
+    assert (tmp_path / "loop.yaml").read_text() == "task: {kind: lm}"
