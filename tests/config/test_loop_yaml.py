@@ -92,7 +92,7 @@ def test_yaml_1_1_surprises_are_gone(read):
         ("task:\n  kind: lm\n  vocab_size: 5", ":3: task.vocab_size: '5' is not allowed. It should be greater than or"),
         ("task:\n  kind: lm\n  prefix: 1.5", ":3: task.prefix: 1.5 is not allowed. It should be a valid integer"),
         ("task:\n  kind: lm\n  prefix: true", ":3: task.prefix: true is not a number"),
-        ("task:\n  kind: gan", ":2: task.kind: 'gan' is not allowed. Write lm or command."),
+        ("task:\n  kind: gan", ":2: task.kind: 'gan' is not allowed. Write lm, command or python."),
         ("task:\n  kind: lm\n  data: []", ":3: task.data: [] is not allowed"),
         ("task:\n  kind: lm\n  data:\n  - a\n  - {b: c}", ":5: task.data[1].b: unknown key. Use one of: path, weight"),
         ("task:\n\tkind: lm", ":2: while scanning for the next token, found character '\\t'"),

@@ -25,6 +25,9 @@ from tests.support import REPOSITORY, make_project, make_workspace
 from tests.tasks.third_kind import BOWL
 
 MAY_IMPORT_A_KIND = {
+    "tasks/python/": {"python", "command"},
+    "config/kinds/python.py": {"command"},
+    "orchestrator/commands/optimize.py": {"python", "command"},
     "config/kinds/table.py": {"lm", "command"},
     "tasks/lm/": {"lm"},
     "tasks/command/": {"command"},

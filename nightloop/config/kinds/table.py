@@ -34,7 +34,8 @@ def read_task_section(written: Any) -> TaskSection:
     if not isinstance(written, dict):
         return LmSection.model_validate(written)  # for its error, which lists the keys to write
     kind = str(written.get("kind") or "").lower()
-    choices = " or ".join(KINDS)
+    *others, last = KINDS
+    choices = f"{', '.join(others)} or {last}"
     if not kind:
         raise BadKeyError(("kind",), f"missing. Write {choices}")
     if kind not in KINDS:

@@ -96,7 +96,7 @@ class _Hasher:
         self.write = self.hash.update
 
 
-class _CanonicalPickler(cloudpickle.Pickler):
+class _CanonicalPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Writes the same bytes for equal values in any process. They cannot be unpickled."""
 
     def __init__(self, file: _Hasher, identity: Identity, within: tuple[object, ...]) -> None:

@@ -110,7 +110,7 @@ def _pickled(function: Callable[..., object], tree: Tree) -> bytes:
     return file.getvalue()
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles a function for `interpreter_main`, in the project at `root`."""
 
     def __init__(self, file: io.BytesIO, root: Path) -> None:
