@@ -1,15 +1,18 @@
 """The command that shows what this machine offers a search."""
 
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from nightloop.cli.output import AsJson, print_facts, print_json, working
+from nightloop.cli.rounds import agent_facts
 from nightloop.runs import switch as switches
+from nightloop.runs.views.agent import agent_status
 from nightloop.runs.views.format import format_scores
-from nightloop.runs.workspace import find_root, open_workspace, service_running
+from nightloop.runs.workspace import Workspace, find_root, open_workspace, service_running
 from nightloop.units import format_duration
 
 commands = typer.Typer()
@@ -36,6 +39,9 @@ def doctor(
         report = check_up(workspace, trial)
     if workspace:
         report |= _loop_and_hook(workspace.root)
+    agent = workspace and agent_status(workspace)
+    if workspace and agent:
+        report["agent"] = asdict(agent) | {"endpoint": _probe_endpoint(workspace)}
     if as_json:
         print_json(report)
         return
@@ -45,11 +51,20 @@ def doctor(
     if workspace:
         facts["Loop"] = _loop_line(**report["loop"])
         facts["Hook"] = _hook_line(**report["hook"])
+    if workspace and agent:
+        facts |= agent_facts(agent, workspace.config.loop) | {"Endpoint": report["agent"]["endpoint"]}
     if report["trial"]["steps"] < FEW_STEPS:
         facts["Advice"] = (
             f"under {FEW_STEPS} steps, the fastest model wins whatever its design: raise the trial's budget"
         )
     print_facts(facts)
+
+
+def _probe_endpoint(workspace: Workspace) -> str:
+    from nightloop.orchestrator.commands.agent import probe_chat_agent
+
+    with working("Asking the agent's model"):
+        return probe_chat_agent(workspace)
 
 
 def _loop_and_hook(root: Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ COMMANDS_BY_JOB = {
     "Keep it going in the background": ("enable", "disable", "logs"),
     "See what it found": ("status", "leaderboard", "trials", "verdicts", "show", "report", "ui"),
     "Test your own ideas": ("submit", "wait", "import", "checkout", "compare"),
-    "Work with a coding agent": ("brief", "note", "hook", "mcp"),
+    "Work with an agent": ("brief", "note", "rounds", "hook", "mcp"),
     "Prepare models and data": ("anchors", "setting", "data", "connectome", "teacher"),
     "Train and use one model": ("train", "eval", "generate", "chat", "serve"),
 }

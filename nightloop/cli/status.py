@@ -5,6 +5,7 @@ import time
 import typer
 
 from nightloop.cli.output import AsJson, clock_time, print_facts, print_json, print_table, say
+from nightloop.cli.rounds import agent_facts
 from nightloop.config.loop_yaml import Config
 from nightloop.runs import switch as switches
 from nightloop.runs.ledger.history import History
@@ -37,6 +38,8 @@ def print_status(context: typer.Context, as_json: AsJson = False) -> None:
         if switch.enabled:
             facts["Reboot"] = switch.boot_note
         facts |= _agent_facts(switch)
+    if status.agent:
+        facts |= agent_facts(status.agent, workspace.config.loop)
     print_facts(facts)
     if status.walk and status.walk.modes:
         _print_modes(status.walk)

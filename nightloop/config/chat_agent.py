@@ -1,12 +1,12 @@
 """`loop.agent` as a mapping: the built-in agent, which needs only a chat endpoint."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from nightloop.config.fields import Name, Real, Section, Whole, as_list
+from nightloop.config.fields import BadKeyError, Name, Real, Section, Whole, as_list
 from nightloop.config.yaml_file import typed
 
 Price = Annotated[Real, Field(ge=0, le=1e6)]
@@ -73,3 +73,10 @@ class ChatAgent(Section):
             if name in options:
                 raise ValueError(f"nightloop sets {name} itself. Remove it")
         return options
+
+    @model_validator(mode="after")
+    def _require_both_prices_or_none(self) -> Self:
+        if (self.input_price is None) != (self.output_price is None):
+            missing = "input_price" if self.input_price is None else "output_price"
+            raise BadKeyError((missing,), "missing. Give both prices, in dollars for a million tokens")
+        return self

@@ -11,7 +11,8 @@ from typing import IO, Any
 from filelock import FileLock, Timeout
 
 from nightloop.errors import InputError, NightloopError
-from nightloop.teacher.client import NoAnswerError, Teacher
+from nightloop.llm.errors import NoAnswerError
+from nightloop.teacher.client import Teacher
 from nightloop.teacher.lessons import Lesson
 
 Result = dict[str, Any] | NightloopError

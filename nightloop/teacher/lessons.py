@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import count, cycle
 from typing import Any
 
-from nightloop.teacher.client import NoAnswerError
+from nightloop.llm.errors import NoAnswerError
 from nightloop.teacher.passages import Passage
 
 TOPICS = (

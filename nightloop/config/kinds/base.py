@@ -74,6 +74,11 @@ class TaskSection(Section):
         """The project's files that loop.yaml declares to be data, and not code."""
         return ()
 
+    @property
+    def protected_patterns(self) -> Sequence[str]:
+        """The project's files that no candidate may change."""
+        return ()
+
     def read_space(self, written: object) -> Space:
         """Read the `space` section. `written` is None if loop.yaml has none."""
         return read_command_space(written or {})

@@ -77,6 +77,10 @@ class ProjectSection(TaskSection):
     def input_patterns(self) -> Sequence[str]:
         return self.inputs
 
+    @property
+    def protected_patterns(self) -> Sequence[str]:
+        return self.protect
+
     def submit_help(self, quote: Quote) -> str:
         sentences = [
             f"Edit the code that `{quote(self.entry_point)}` runs, and submit the working tree, with no path.",

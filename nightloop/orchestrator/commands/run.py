@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from nightloop.errors import InputError, NightloopError
+from nightloop.orchestrator.commands.agent import check_chat_agent
 from nightloop.orchestrator.commands.guard import refuse_an_agent
 from nightloop.orchestrator.engine.plan import search_plan
 from nightloop.orchestrator.engine.session import Ending, run_search
@@ -41,6 +42,7 @@ def run_in_foreground(workspace: Workspace, display: Display, trials: int | None
     refuse_an_agent("`run`")
     if switches.read(workspace.root).enabled:
         raise InputError("The loop is on, and runs this search. See `nightloop status`, or `nightloop disable` first.")
+    check_chat_agent(workspace)
     remark = task_of(workspace).remark_before_run()
     if remark:
         display.tell(remark)

@@ -36,6 +36,8 @@ class Engine:
         self.task = task
         self.doubt: Doubt | None = None
         """What suggests that the search is ranking noise."""
+        self.expects_a_submission = False
+        """Whether the built-in agent is at work, so that having nothing to run is no reason to stop."""
         self._plan = plan
         self._recorder = Recorder(ledger)
         self._pacing = Pacing(self._recorder, limits, task.budget, self.config.task.traits.budget_is_deadline)
@@ -78,7 +80,12 @@ class Engine:
 
     def stop_reason(self) -> str | None:
         """Why the search should stop now, if it should."""
-        return self._stop_rules.reason(self.doubt)
+        reason = self._stop_rules.reason(self.doubt)
+        if reason == self._plan.exhausted_reason and self.expects_a_submission:
+            # The agent itself waits for a champion and for every verdict, and those would never come.
+            agent_can_go_on = self.history.champion_verdict is not None and not waiting(self.history)
+            return None if agent_can_go_on else reason
+        return reason
 
     def close(self, reason: str, crashed: bool = False) -> None:
         """End the run. Running trials go back to the queue, to begin again, and a crash costs each an attempt."""
@@ -168,7 +175,7 @@ class Engine:
             self._scheduler.propose_ahead(workers)
 
     def _may_launch(self) -> bool:
-        return self._pacing.has_room_for_a_trial() and self.stop_reason() is None
+        return self._pacing.has_room_for_a_trial() and self._stop_rules.reason(self.doubt) is None
 
 
 def _poll(workers: Sequence[Worker]) -> list[AttemptResult]:

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
+from nightloop.agent.access import withholding_key
 from nightloop.config.loop_yaml import Config
 from nightloop.errors import NightloopError
+from nightloop.orchestrator.engine.agent_process import AgentProcess
 from nightloop.orchestrator.engine.engine import Engine
 from nightloop.orchestrator.engine.pacing import Limits
 from nightloop.orchestrator.engine.plan import Plan
@@ -55,15 +57,22 @@ def run_search(
     """Run a search until it stops. `trials` replaces budget.trials, and `more_seconds` what is left of budget.total."""
     workspace = plan.workspace
     mirror = BackgroundMirror(workspace)
-    with workspace.engine_lock(), closing(mirror), open_ledger(workspace.ledger, create=True) as ledger:
+    with (
+        workspace.engine_lock(),
+        closing(mirror),
+        open_ledger(workspace.ledger, create=True) as ledger,
+        closing(AgentProcess(workspace, ledger, display.tell, wanted=plan.searches_parameters)) as agent,
+        withholding_key(workspace),
+    ):
         upkeep = Upkeep(workspace, ledger, mirror, display.tell)
         task = open_task(workspace, ledger, display.phase, plan.split)
         limits = _limits(workspace.config, ledger.metadata().elapsed, trials, more_seconds)
         engine = Engine(plan, task, ledger, limits)
         finished_before = engine.history.finished
+        agent.inform(engine)
         try:
             # A search that is already over starts no workers.
-            reason = stop_reason(engine) or _run_on_workers(workspace, engine, upkeep, display, stop_reason)
+            reason = stop_reason(engine) or _run_on_workers(workspace, engine, upkeep, agent, display, stop_reason)
         except KeyboardInterrupt:
             reason = INTERRUPTED
         except NightloopError as error:
@@ -107,17 +116,24 @@ def _early_doubt(engine: Engine) -> str | None:
 
 
 def _run_on_workers(
-    workspace: Workspace, engine: Engine, upkeep: Upkeep, display: Display, stop_reason: StopReason
+    workspace: Workspace, engine: Engine, upkeep: Upkeep, agent: AgentProcess, display: Display, stop_reason: StopReason
 ) -> str:
     """Start the workers, and search until there is a reason to stop or a signal asks for it."""
     for remark in engine.task.remarks():
         display.tell(remark)
     display.phase("Starting the workers")
+
+    def tend() -> None:
+        upkeep.tend()
+        agent.tend()
+        agent.inform(engine)
+
     with ExitStack() as stack:
         with interruptible():
             stack.enter_context(staying_awake(display.tell))
-            upkeep.tend()  # MLflow can load while Ray waits for its own processes
+            tend()  # MLflow and the agent can load while Ray waits for its own processes
             pool = stack.enter_context(open_pool(workspace))
+        stack.callback(agent.close)  # first, so that it submits nothing to a search that has stopped
         signalled = stack.enter_context(stop_signals())
 
         def stop_reason_or_signal(engine: Engine) -> str | None:
@@ -126,7 +142,7 @@ def _run_on_workers(
                 return reason
             return INTERRUPTED if signalled.is_set() else None
 
-        return turn_until_stopped(engine, pool, display, stop_reason_or_signal, after_turn=upkeep.tend)
+        return turn_until_stopped(engine, pool, display, stop_reason_or_signal, after_turn=tend)
 
 
 def _limits(config: Config, elapsed: float, trials: int | None, more_seconds: float | None) -> Limits:

@@ -1,7 +1,7 @@
 """The user's working tree, and snapshots of the code in it."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -115,6 +115,14 @@ class DataTree(Tree):
 
     def survey(self) -> Survey:
         return Survey(data=[path.name for path in self.root.iterdir()])
+
+
+def edited_snapshot(store: Store, code: Code, contents: Mapping[str, bytes]) -> Code:
+    """Store a snapshot with new contents for some of its files. It gets the id that such a working tree would."""
+    files = dict(sorted(store.files(code).items()))
+    for name, content in contents.items():
+        files[name] = Entry(store.put(content), files[name].kind)
+    return Code(id=_id_of(files, code.attempt, store), snapshot=store.put_table(files), attempt=code.attempt)
 
 
 def read_entry(path: Path) -> tuple[bytes, Entry]:

@@ -5,6 +5,7 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from nightloop.config.recipe import Params
 from nightloop.errors import NightloopError
 from nightloop.runs.ledger import rows
 from nightloop.runs.ledger.errors import backup_of, explain, explaining_errors
+from nightloop.runs.ledger.exchanges import USAGE, Exchange, Usage, exchange_from_row, exchange_to_row
 from nightloop.runs.ledger.history import History, hardware_key
 from nightloop.runs.ledger.metadata import Metadata, ProposerState, from_stored, to_stored
 from nightloop.runs.ledger.migrations import FORMAT, format_of, migrate
@@ -98,6 +100,20 @@ class Ledger:
         with explaining_errors(self._path):
             return self._db.execute("SELECT 1 FROM trials").fetchone() is not None
 
+    def has_champion(self) -> bool:
+        with explaining_errors(self._path):
+            return self._db.execute("SELECT 1 FROM verdicts WHERE ruling = 'first'").fetchone() is not None
+
+    def exchanges(self, round_number: int | None = None) -> list[Exchange]:
+        """The built-in agent's requests and their replies, of one round or of all."""
+        with explaining_errors(self._path):
+            found = self._select("exchanges WHERE round = coalesce(?, round) ORDER BY id", round_number)
+            return list(map(exchange_from_row, found))
+
+    def agent_usage(self) -> Usage:
+        with explaining_errors(self._path):
+            return Usage(**self._db.execute(USAGE).fetchone())
+
     def finished(self) -> list[tuple[int, float]]:
         """Each finished trial's number, and when it began."""
         query = "SELECT id, coalesce(started, ended) FROM trials WHERE state NOT IN ('queued', 'running') ORDER BY id"
@@ -150,6 +166,12 @@ class Ledger:
     def add_note(self, text: str) -> None:
         with self._transaction():
             self._insert("notes", {"text": text})
+
+    def put_exchange(self, exchange: Exchange) -> Exchange:
+        """Add an exchange, or replace it by its next state. Returns it with its id."""
+        with self._transaction():
+            self._insert("exchanges", exchange_to_row(exchange), on_conflict="REPLACE")
+            return replace(exchange, id=self._db.execute("SELECT last_insert_rowid()").fetchone()[0])
 
     def update_metadata(self, **changes: Any) -> None:
         """Store new values for some fields of `Metadata`."""

@@ -77,6 +77,8 @@ class Metadata:
     """Why MLflow is behind, while it is."""
     backup_warning: str | None = None
     """Why the ledger cannot be backed up, while that is so."""
+    agent_activity: dict[str, str] | None = None
+    """The `phase` that the built-in agent was last in, and the `text` for it."""
 
 
 _STORED_UNDER_ANOTHER_KEY = {"defaults_device": "defaults", "parameter_names": "parameters", "hardware_key": "machine"}

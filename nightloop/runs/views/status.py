@@ -5,6 +5,7 @@ from typing import Any
 
 from nightloop.runs.ledger.history import History
 from nightloop.runs.switch import Switch
+from nightloop.runs.views.agent import AgentStatus, agent_status
 from nightloop.runs.views.format import cautions
 from nightloop.runs.views.leaderboard import Row, Standing, leaderboard
 from nightloop.runs.views.read import SearchState
@@ -70,6 +71,8 @@ class Status:
     warnings: dict[str, str]
     """By their subject. JSON has only the sentences."""
     loop: LoopStatus
+    agent: AgentStatus | None
+    """The built-in one."""
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self) | {
@@ -82,12 +85,14 @@ def status_of(workspace: Workspace, search: SearchState, switch: Switch) -> Stat
     config = workspace.config
     history = search.history
     rows = leaderboard(history, top=ROWS_NEEDED)
+    agent = agent_status(workspace)
+    rounds = switch.rounds if is_the_loops_search(workspace, switch) else 0
     return Status(
         name=config.name,
         goal=config.goal,
         enabled=switch.enabled,
         running=search.running,
-        rounds=switch.rounds if is_the_loops_search(workspace, switch) else 0,
+        rounds=agent.rounds if agent else rounds,
         promotions=history.promotions,
         trials=search.trials_by_state,
         elapsed=search.metadata.elapsed,
@@ -101,6 +106,7 @@ def status_of(workspace: Workspace, search: SearchState, switch: Switch) -> Stat
         wiring=search.metadata.wiring,
         warnings=_warnings(search),
         loop=_loop_status(workspace, switch),
+        agent=agent,
     )
 
 

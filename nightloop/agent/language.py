@@ -1,0 +1,67 @@
+"""A short guide to the setting language, written from the field definitions so that it is never out of date."""
+
+import json
+from collections.abc import Collection, Iterator
+
+from nightloop.models.fields import REQUIRED, Choice, Field, Fields, Flag
+from nightloop.models.specs import MECHANISMS
+from nightloop.models.specs.frame import LAYER_LOOP, LM_HEAD, NORM, ROOT, WIRING
+from nightloop.models.specs.residuals import RESIDUALS
+
+_INTRODUCTION = (
+    "The setting language. A layer_loop's body lists a mixer and then an MLP-like item, each as "
+    '{"type": NAME, FIELD: VALUE}. A field may be left out unless it has a !.'
+)
+_PLACES = {
+    "A": "Mixer",
+    "M": "MLP-like",
+    "operation": "A key in forward, before lm_head:",
+    "attachment": "A key of a layer_loop:",
+}
+
+
+def language_guide(most_bytes: float, in_use: Collection[str], has_wiring: bool) -> str:
+    """Return as much of the guide as fits. The mechanisms that are in use come first, and are the last to be cut."""
+    for explained in (MECHANISMS.keys(), in_use):
+        lines = list(_lines(in_use, explained, has_wiring))
+        if len("\n".join(lines)) <= most_bytes:
+            return "\n".join(lines)
+    lines = list(_lines(in_use, (), has_wiring))
+    while len("\n".join(lines)) > most_bytes:
+        lines.pop()
+    return "\n".join(lines)
+
+
+def _lines(in_use: Collection[str], explained: Collection[str], has_wiring: bool) -> Iterator[str]:
+    explains = bool(explained)
+    root = {name: field for name, field in ROOT.items() if name not in (*WIRING, "vocab_size")}
+    yield _INTRODUCTION
+    yield f"- Top level: {_fields({**root, 'norm': NORM}, explains)}"
+    yield f"- layer_loop: {_fields(LAYER_LOOP, explains)}, residual={'|'.join(RESIDUALS)}"
+    yield f"- lm_head: {_fields(LM_HEAD, explains)}"
+    for name in sorted(MECHANISMS, key=lambda name: name not in in_use):
+        spec = MECHANISMS[name]
+        if spec.slot not in _PLACES or (spec.wired and not has_wiring):
+            continue
+        line = f"- {_PLACES[spec.slot]} {name}: {_fields(spec.fields, name in explained)}"
+        if name in explained:
+            line += ". " + (spec.__doc__ or "").partition("\n")[0]
+        yield line
+
+
+def _fields(fields: Fields, explains: bool) -> str:
+    return ", ".join(_field(name, field, explains) for name, field in fields.items())
+
+
+def _field(name: str, field: Field, explains: bool) -> str:
+    text = f"{name}!" if field.default is REQUIRED else name
+    values = [value for value in field.domain if value is not None]
+    if isinstance(field, Choice):
+        text += f"={'|'.join(values)}"
+    elif isinstance(field, Flag):
+        text += "=true|false"
+    elif values:
+        text += f"={json.dumps(values[len(values) // 2], separators=(',', ':'))}"
+    if explains:
+        text += f" ({field.doc})"
+    return text
