@@ -109,7 +109,7 @@ def _file_of(edit: Edit, texts: Mapping[str, str], others: Collection[str]) -> s
     """Return the file that an edit names, or else the only one that it could be meant for."""
     editable = ", ".join(texts)
     name = _named_file(edit.place, [*texts, *others])
-    if name in texts:
+    if name and name in texts:
         return name
     if name:
         raise InputError(f"{name[:SEARCH_SHOWN]} may not be edited. Edit only {editable}.")

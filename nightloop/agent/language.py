@@ -10,7 +10,8 @@ from nightloop.models.specs.residuals import RESIDUALS
 
 _INTRODUCTION = (
     "The setting language. A layer_loop's body lists a mixer and then an MLP-like item, each as "
-    '{"type": NAME, FIELD: VALUE}. A field may be left out unless it has a !.'
+    '{"type": NAME, FIELD: VALUE}. Only fields with a * are required. A number after ~ is a usual value. '
+    'A further item with "layers": [N, ...] takes the place of the first of its kind in those layers.'
 )
 _PLACES = {
     "A": "Mixer",
@@ -54,14 +55,14 @@ def _fields(fields: Fields, explains: bool) -> str:
 
 
 def _field(name: str, field: Field, explains: bool) -> str:
-    text = f"{name}!" if field.default is REQUIRED else name
+    text = f"{name}*" if field.default is REQUIRED else name
     values = [value for value in field.domain if value is not None]
     if isinstance(field, Choice):
         text += f"={'|'.join(values)}"
     elif isinstance(field, Flag):
         text += "=true|false"
     elif values:
-        text += f"={json.dumps(values[len(values) // 2], separators=(',', ':'))}"
+        text += f"~{json.dumps(values[len(values) // 2], separators=(',', ':'))}"
     if explains:
         text += f" ({field.doc})"
     return text

@@ -118,7 +118,7 @@ def _object(key: str, value: Any) -> dict[str, Any]:
 
 def _flattened(written: dict[str, Any], parameters: Collection[str]) -> dict[str, Any]:
     """Return the object with `{"train": {"lr": 1}}` as `{"train.lr": 1}`, where parameters have such names."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in written.items():
         is_prefix = key not in parameters and any(name.startswith(f"{key}.") for name in parameters)
         if is_prefix and isinstance(value, dict):

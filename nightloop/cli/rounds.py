@@ -39,7 +39,7 @@ def rounds(
 
 def agent_facts(status: AgentStatus, loop: Loop) -> dict[str, object]:
     """Return the lines that `status`, `doctor` and `enable` have for the built-in agent."""
-    used = f"{status.rounds} of {loop.max_rounds}, with {status.submitted} valid replies in {status.replies}"
+    used = f"{status.rounds} of {loop.max_rounds}; {status.submitted} of {status.replies} replies valid"
     used += f"; {status.tokens:,} of {loop.max_tokens:,} tokens"
     if status.dollars is not None:
         used += f"; ${status.dollars:.2f} of ${loop.max_spend:g}"

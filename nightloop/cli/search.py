@@ -9,9 +9,11 @@ import typer
 
 from nightloop.cli.options import seconds_in
 from nightloop.cli.output import complain, print_facts, print_heading, say
+from nightloop.cli.rounds import agent_facts
 from nightloop.cli.tables import print_leaderboard
 from nightloop.config.loop_yaml import Config
 from nightloop.runs import switch as switches
+from nightloop.runs.views.agent import agent_status
 from nightloop.runs.workspace import open_workspace, require_root
 from nightloop.units import format_duration
 
@@ -59,6 +61,10 @@ def run(context: typer.Context, trials: Trials = None, duration: Duration = None
         result = run_in_foreground(workspace, display, trials, seconds)
     say(f"\nStopped: {result.ending.reason}.\n")
     print_leaderboard(result.search, top=ROWS_AFTER_A_RUN)
+    agent = agent_status(workspace)
+    if agent:
+        say()
+        print_facts(agent_facts(agent, workspace.config.loop))
     if result.ending.doubt:
         say(f"\nWarning: {result.ending.doubt.text}.", style="yellow")
     _complain_if_mlflow_is_behind(result.ending.mlflow_fault)

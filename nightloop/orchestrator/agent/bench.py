@@ -71,7 +71,7 @@ class Bench:
         idea = read_idea(reply, parameters, self._takes_settings)
         design = self._model_of(idea) if self._takes_settings else self._project_of(idea)
         if design is None and not idea.params:
-            raise InputError("The reply has no change in it.")
+            raise InputError("The reply has no JSON block with a change in it.")
         # A value that is only repeated is not held to, so it follows a new champion's.
         params = {name: value for name, value in idea.params.items() if not self._is_the_champions(name, value)}
         entry = NamedDesign(name, design or Design.of(self._champion))

@@ -17,7 +17,7 @@ from nightloop.agent.access import agent_key
 from nightloop.agent.activity import Activity, Phase
 from nightloop.agent.limits import bar_to_a_round
 from nightloop.errors import InputError
-from nightloop.orchestrator.engine.engine import Engine
+from nightloop.orchestrator.engine.engine import AgentOutlook, Engine
 from nightloop.runs import switch as switches
 from nightloop.runs.ledger.ledger import Ledger
 from nightloop.runs.workspace import Workspace
@@ -51,6 +51,7 @@ class AgentProcess:
         self._phase_began = time.monotonic()
         self._failing_since = math.inf
         self._failure = Phase.FAILING
+        self._trouble = ""
         self._key = ""
         self._is_wanted = wanted and workspace.config.loop.chat_agent is not None
         if self._is_wanted:
@@ -59,7 +60,7 @@ class AgentProcess:
     def inform(self, engine: Engine) -> None:
         """Let the engine know what it may expect of the agent."""
         if self._is_wanted:
-            engine.expects_a_submission = self._is_worth_waiting_for()
+            engine.built_in_agent = AgentOutlook(self._is_worth_waiting_for(), self._trouble)
             engine.agent_is_active = self._is_about_to_submit()
 
     def _is_about_to_submit(self) -> bool:
@@ -133,12 +134,15 @@ class AgentProcess:
     def _take(self, activity: Activity) -> None:
         self._phase = activity.phase
         self._phase_began = time.monotonic()
-        if activity.phase in (Phase.FAILING, Phase.UNREACHABLE):
+        text = "".join(filter(str.isprintable, " ".join(activity.text.split())))  # a model's words reach a terminal
+        if activity.phase is Phase.STOPPED:
+            self._trouble = text
+        elif activity.phase in (Phase.FAILING, Phase.UNREACHABLE):
+            self._trouble = "gets no answer from its endpoint"
             self._failure = activity.phase
             self._failing_since = min(self._failing_since, self._phase_began)
         elif activity.phase is Phase.WAITING:
             self._failing_since = math.inf
-        text = "".join(filter(str.isprintable, " ".join(activity.text.split())))  # a model's words reach a terminal
         if activity.is_news:
             self._tell(f"Agent: {text}")
         self._ledger.update_metadata(agent_activity={"phase": activity.phase, "text": text})

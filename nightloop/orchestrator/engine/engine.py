@@ -4,6 +4,7 @@ Whatever the engine must not forget is in the ledger before it acts on it, so it
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from nightloop.orchestrator.engine.attempts import Attempts, ScoreSource, may_be_retried
 from nightloop.orchestrator.engine.hardware import comparable_workers
@@ -24,6 +25,14 @@ from nightloop.search.verdicts.submissions import amendments, waiting
 from nightloop.tasks.base import Doubt, ReadyTask
 
 
+class AgentOutlook(NamedTuple):
+    """Whether the built-in agent may still submit, so that having nothing to run is no reason to stop."""
+
+    is_worth_waiting_for: bool
+    trouble: str
+    """If it is not, the end of a sentence about it."""
+
+
 class Engine:
     """Runs one search on the workers that it is handed at each turn.
 
@@ -36,8 +45,8 @@ class Engine:
         self.task = task
         self.doubt: Doubt | None = None
         """What suggests that the search is ranking noise."""
-        self.expects_a_submission = False
-        """Whether the built-in agent is at work, so that having nothing to run is no reason to stop."""
+        self.built_in_agent: AgentOutlook | None = None
+        """It is kept up to date by whoever runs one beside the engine."""
         self._plan = plan
         self._recorder = Recorder(ledger)
         self._pacing = Pacing(self._recorder, limits, task.budget, self.config.task.traits.budget_is_deadline)
@@ -81,11 +90,14 @@ class Engine:
     def stop_reason(self) -> str | None:
         """Why the search should stop now, if it should."""
         reason = self._stop_rules.reason(self.doubt)
-        if reason == self._plan.exhausted_reason and self.expects_a_submission:
-            # The agent itself waits for a champion and for every verdict, and those would never come.
-            agent_can_go_on = self.history.champion_verdict is not None and not waiting(self.history)
-            return None if agent_can_go_on else reason
-        return reason
+        agent = self.built_in_agent
+        if agent is None or reason != self._plan.exhausted_reason:
+            return reason
+        if not agent.is_worth_waiting_for:
+            return f"{reason}, and the agent {agent.trouble}"
+        # The agent itself waits for a champion and for every verdict, and those would never come.
+        agent_can_go_on = self.history.champion_verdict is not None and not waiting(self.history)
+        return None if agent_can_go_on else reason
 
     def close(self, reason: str, crashed: bool = False) -> None:
         """End the run. Running trials go back to the queue, to begin again, and a crash costs each an attempt."""

@@ -108,7 +108,7 @@ def test_errors_come_back_and_cost_no_trial_and_the_idea_wins(tmp_path, server, 
     assert [exchange["messages"] for exchange in record] == [request["messages"] for request in server.seen]
     assert [exchange["verdict"] for exchange in record] == [None] * 4 + ["better"]
     assert cli(tmp_path, "rounds", 1).count("The champion's setting") == 1
-    assert "1 of 100, with 1 valid replies in 5; 5,500 of 2,000,000 tokens" in cli(tmp_path, "status")
+    assert "1 of 100; 1 of 5 replies valid; 5,500 of 2,000,000 tokens" in cli(tmp_path, "status")
     assert KEY.encode() not in stored_bytes(tmp_path)
 
     server.plan = ['{"d_model": 64}']
