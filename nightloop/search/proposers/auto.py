@@ -10,6 +10,8 @@ from itertools import islice
 from nightloop.runs.ledger.history import History
 from nightloop.search.design import Design
 from nightloop.search.proposal import Proposal, Situation, proposal_of
+from nightloop.search.proposers.families import family_of, trailing_family
+from nightloop.search.proposers.graft_offers import graft_offers
 from nightloop.search.proposers.initial_design import design_size, initial_points
 from nightloop.search.proposers.observations import LATEST_KEPT
 from nightloop.search.proposers.offers import Offer, RatedOffer, rate
@@ -18,7 +20,7 @@ from nightloop.search.proposers.surrogate import Surrogate, one_thread, surrogat
 from nightloop.search.proposers.tpe import first_untried, suggestions, tune
 from nightloop.search.proposers.walk_offers import walk_offers
 
-OFFERING = (PROPOSER, "mcmc", "optuna")
+OFFERING = (PROPOSER, "mcmc", "graft", "optuna")
 """The proposers that make offers."""
 PATIENCE = 10
 """A proposer that has lost this many turns in a row gets the next, in case the surrogate underrates it."""
@@ -52,7 +54,7 @@ def _new_round(situation: Situation) -> Proposal | None:
             return proposal
     if history.leader() is None and not history.ranked(comparable=False):
         return tune(situation)  # there is no score to learn from yet
-    offers = _new_offers(situation, surrogate_of(situation))
+    offers = _trailing_familys_offers(situation) or _new_offers(situation, surrogate_of(situation))
     if not offers:
         return tune(situation)
 
@@ -67,12 +69,22 @@ def _new_round(situation: Situation) -> Proposal | None:
     return _to_proposal(situation, winner)
 
 
+def _trailing_familys_offers(situation: Situation) -> list[RatedOffer]:
+    """If it is the turn of a family that is behind, the offers that would improve on its own best."""
+    best = trailing_family(situation)
+    if not best:
+        return []
+    family = family_of(situation.moves.design(best[0]))
+    offers = _new_offers(situation, Surrogate(situation, focus=best))
+    return [rated for rated in offers if family_of(rated.offer.design) == family]
+
+
 def _new_offers(situation: Situation, surrogate: Surrogate) -> list[RatedOffer]:
-    """Both proposers' offers of designs that have not been tried."""
+    """All proposers' offers of designs that have not been tried."""
     for effort in EFFORTS:
         offers = recipe_offers(situation, surrogate) + _second_opinion(situation, surrogate)
         if situation.history.traits.edits_settings:
-            offers += walk_offers(situation, surrogate, effort)
+            offers += walk_offers(situation, surrogate, effort) + graft_offers(situation, surrogate)
         untried = [rated for rated in offers if rated.offer.design.id not in situation.history.candidates]
         if untried:
             return untried

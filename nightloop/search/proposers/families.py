@@ -36,6 +36,8 @@ def family_of(design: Design) -> Family:
 
 def trailing_family(situation: Situation) -> list[Candidate]:
     """The best candidates of the family whose turn it is, or none if the turn is open to all."""
+    if not situation.history.traits.edits_settings:
+        return []
     trailing = dict(islice(_best_by_family(situation).items(), 1, 1 + len(TURN_GAPS)))
     newest_first = reversed(situation.history.candidates.values())
     latest = list(islice((candidate for candidate in newest_first if candidate.proposer != Role.START), REMEMBERED))

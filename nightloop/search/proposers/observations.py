@@ -36,12 +36,12 @@ class Observation:
     """Whether it is feasible, has never failed, and has a score under the present conditions."""
 
 
-def observe(situation: Situation) -> tuple[list[Observation], list[Design]]:
-    """The results to learn from, and the designs whose first result is on its way."""
+def observe(situation: Situation, also: Sequence[Candidate] = ()) -> tuple[list[Observation], list[Design]]:
+    """The results to learn from, and the designs whose first result is on its way. `also` are never left out."""
     history = situation.history
     observations = [_imported(situation, trial) for trial in imported_sample(history)]
     pending = []
-    for candidate, trials in _trials_to_learn_from(history):
+    for candidate, trials in _trials_to_learn_from(history, also):
         if any(trial.sound or trial.at_fault or trial.pruned for trial in trials):
             observations.append(_own(situation, candidate, trials))
         elif not trials[-1].state.finished:
@@ -95,10 +95,10 @@ def _imported(situation: Situation, trial: ImportedTrial) -> Observation:
     )
 
 
-def _trials_to_learn_from(history: History) -> Iterator[tuple[Candidate, list[Trial]]]:
+def _trials_to_learn_from(history: History, also: Sequence[Candidate]) -> Iterator[tuple[Candidate, list[Trial]]]:
     """Each kept candidate with its trials: once for the present conditions, and once for earlier ones."""
     kept = history.best_and_latest(BEST_KEPT, LATEST_KEPT) + history.ranked(comparable=False, top=INCOMPARABLE_KEPT)
-    distinct = {candidate.id: candidate for candidate in [*kept, history.champion()] if candidate}
+    distinct = {candidate.id: candidate for candidate in [*kept, *also, history.champion()] if candidate}
     for candidate in distinct.values():
         for trials in (history.comparable_trials(candidate.id), history.incomparable_trials(candidate.id)):
             if trials:

@@ -62,9 +62,11 @@ class Surrogate:
     best_first: list[Observation]
     """The observations that have a score, by the surrogate's own estimate. The infeasible are last."""
 
-    def __init__(self, situation: Situation) -> None:
+    def __init__(self, situation: Situation, focus: Sequence[Candidate] = ()) -> None:
+        """Given a `focus`, only those candidates lead, and a design improves if it beats the best of them."""
         self._situation = situation
-        self.observations, self._pending = observe(situation)
+        self._focus = focus
+        self.observations, self._pending = observe(situation, also=focus)
         self.layout = Layout(situation, self.observations, self._pending)
         self._fits = dict(situation.state.get("surrogate") or {"trials": 0})
         trials = len(situation.history.trials) + len(situation.history.imported)
@@ -79,6 +81,8 @@ class Surrogate:
         self._is_exact = EXACT and champion is not None and situation.history.repeats(champion.id)
         estimates = self._process.y if self._is_exact else self._process.fitted
         order = np.lexsort([estimates, [not seen.feasible for seen in scored]])
+        if focus:
+            order = order[[scored[index].candidate in focus for index in order]]
         self.best_first = [scored[index] for index in order]
         self._estimates = estimates[order]
 
@@ -142,7 +146,8 @@ class Surrogate:
             points = self.layout.points(self._pending)
             mean, _ = process.predict(points)
             process = process.supposing(points, mean)
-            best = mean[self._log_chance(points) > math.log(0.5)].min(initial=best)
+            if not self._focus:
+                best = mean[self._log_chance(points) > math.log(0.5)].min(initial=best)
         return process, best
 
     def _to_be_beaten(self) -> float:
