@@ -28,7 +28,7 @@ MAY_IMPORT_A_KIND = {
     "tasks/python/": {"python", "command"},
     "config/kinds/python.py": {"command"},
     "orchestrator/commands/optimize.py": {"python", "command"},
-    "config/kinds/table.py": {"lm", "command"},
+    "config/kinds/table.py": {"lm", "command", "python"},
     "tasks/lm/": {"lm"},
     "tasks/command/": {"command"},
     "training/data/": {"lm"},  # prepares a language model's text
