@@ -22,5 +22,5 @@ def search(problem: Problem, *, seed: int, trials: int, workers: int = 1, propos
     def score(candidate, trial):
         return problem.trial(candidate.params, seed, trial.seed)
 
-    *_, history = replay(config, [("start", start)], moves, propose, score, trials, workers, config.task.objective)
+    *_, history = replay(config, [("start", start)], moves, propose, score, trials, workers, config.objective)
     return history

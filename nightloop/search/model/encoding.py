@@ -80,7 +80,9 @@ class Encoding:
         result = np.clip(coordinates, 0, np.where(self.choice_counts > 0, self.choice_counts - 1, 1))
         for name, dimension in self.space.items():
             column = self._columns[name]
-            if isinstance(dimension, Range) and dimension.stride:
+            if isinstance(dimension, Range) and dimension.high == dimension.low:
+                result[:, column] = 0
+            elif isinstance(dimension, Range) and dimension.stride:
                 steps = np.round((_value_at(dimension, result[:, column]) - dimension.low) / dimension.stride)
                 values = dimension.low + np.minimum(steps, dimension.step_count) * dimension.stride
                 result[:, column] = _position_of(dimension, values)

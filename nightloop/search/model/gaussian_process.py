@@ -5,7 +5,8 @@ of the known points with that noise on its diagonal, and L is its Cholesky facto
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from copy import copy
 
 import numpy as np
@@ -13,6 +14,7 @@ from scipy.linalg import cholesky
 from scipy.linalg.lapack import dtrtri
 from scipy.optimize import minimize
 from scipy.special import erfcx
+from threadpoolctl import ThreadpoolController
 
 from nightloop.search.model.encoding import Array
 from nightloop.search.model.kernel import NOISE, Kernel, Points
@@ -27,9 +29,17 @@ PRIOR_REACH = 4
 """A hyperparameter stays within so many deviations of its prior's mean."""
 JITTER = 1e-9
 """This share of the diagonal is added to it, so that rounding cannot keep K from being positive definite."""
+SUPPOSED_SEEDS = 10.0
+"""A supposed result counts as the mean of so many trials, so that it leaves little doubt at its point."""
 LEAST_VARIANCE = 1e-10
 Z_RANGE = (-1e4, 30.0)
 """Beyond these, the formula for the expected improvement loses its digits or overflows."""
+_THREAD_POOLS = ThreadpoolController()
+
+
+def one_thread() -> AbstractContextManager[object]:
+    """Keeps the algebra to one thread. Idle BLAS threads spin, on cores that timed trials need."""
+    return _THREAD_POOLS.limit(limits=1)
 
 
 class GaussianProcess:
@@ -38,10 +48,7 @@ class GaussianProcess:
     warp: Warp
     y: Array
 
-    def __init__(
-        self, kernel: Kernel, points: Points, losses: Array, seeds: Array, fit: Mapping[str, float], bends=True
-    ) -> None:
-        self._bends = BENDS if bends else BENDS[-1:]
+    def __init__(self, kernel: Kernel, points: Points, losses: Array, seeds: Array, fit: Mapping[str, float]) -> None:
         """`seeds` says of how many trials each loss is the mean. `fit` is what an earlier `refit` returned."""
         self._kernel = kernel
         self._points = points
@@ -64,9 +71,9 @@ class GaussianProcess:
         """The posterior mean at the known points: their y, less as much luck as their neighbours reveal."""
         return self.y - self._alpha * self.noise / self._seeds
 
-    def refit(self) -> dict[str, float]:
+    def refit(self, bends: Sequence[float] = BENDS) -> dict[str, float]:
         """Choose the likeliest warp, take a few steps towards the most probable hyperparameters, and return them."""
-        self._adopt_warp(min((Warp(self._losses, bend) for bend in self._bends), key=self._misfit_of_warp))
+        self._adopt_warp(min((Warp(self._losses, bend) for bend in bends), key=self._misfit_of_warp))
         options = {"maxfun": FIT_STEPS}
         found = minimize(self.negative_log_posterior, self._logs, jac=True, bounds=self._bounds.T, options=options)
         self._logs = found.x.round(FIT_DECIMALS)
@@ -87,11 +94,11 @@ class GaussianProcess:
         return self._alpha @ across, self._kernel.covariance(self._logs, points, points) - whitened.T @ whitened
 
     def supposing(self, points: Points, y: Array) -> "GaussianProcess":
-        """The posterior if a trial at each of these points had given this y. It is only for predictions."""
+        """The posterior if these points were known to have this y. It is only for predictions."""
         supposed = copy(self)
         supposed._points = self._points.join(points)
         supposed.y = np.append(self.y, y)
-        supposed._seeds = np.append(self._seeds, np.ones(len(y)))
+        supposed._seeds = np.append(self._seeds, np.full(len(y), SUPPOSED_SEEDS))
         supposed._factorise()
         return supposed
 
@@ -139,4 +146,6 @@ def log_expected_improvement(best: float, mean: Array, deviation: Array) -> Arra
     """
     z = np.clip((best - mean) / deviation, *Z_RANGE)
     ratio = math.sqrt(math.pi / 2) * erfcx(-z / math.sqrt(2))
-    return np.log(deviation / math.sqrt(2 * math.pi)) - z**2 / 2 + np.log1p(z * ratio)
+    likely = np.log(deviation / math.sqrt(2 * math.pi)) - z**2 / 2 + np.log1p(z * ratio)
+    certain = np.log(np.maximum(best - mean, deviation))
+    return np.where(z < Z_RANGE[1], likely, certain)

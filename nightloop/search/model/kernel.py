@@ -28,17 +28,17 @@ class Prior(NamedTuple):
 
 
 SHARED_PRIORS = {
-    "(slopes)": Prior(-1.5, 1.5),
-    "(bumps)": Prior(-3.0, 1.5),
-    "(bowl)": Prior(-1.5, 1.5),
-    "(signal)": Prior(-0.5, 1.0),
-    "(noise)": Prior(-4.0, 2.0),
+    "(slopes)": Prior(-1.2, 1.5),
+    "(bumps)": Prior(-2.3, 1.5),
+    "(bowl)": Prior(-0.8, 1.2),
+    "(signal)": Prior(-0.5, 0.9),
+    "(noise)": Prior(-4.5, 2.0),
 }
 SLOPES, BUMPS, BOWL, SIGNAL, NOISE = range(-len(SHARED_PRIORS), 0)
 """Where these stand among the hyperparameters, after the relevances."""
-TOTAL_RELEVANCE = 10.0
+TOTAL_RELEVANCE = 16.0
 """What the relevances of the space's numbers are expected to add up to, so that more of them make each smoother."""
-CATEGORY_RELEVANCE = 0.3
+CATEGORY_RELEVANCE = 0.12
 """The expected relevance of a listed value, beside that of a number. Two values are further apart than two numbers."""
 RELEVANCE_DEVIATION = 1.2
 OTHER_PRIOR = Prior(-0.7, 1.0)
@@ -46,7 +46,6 @@ OTHER_PRIOR = Prior(-0.7, 1.0)
 BUMP_CENTRES = np.linspace(-0.5, 0.5, 7)
 BUMP_WIDTH = 0.14
 BOWL_SCALE = 4.0
-TIE = 1.0
 
 
 class Points(NamedTuple):
@@ -114,7 +113,7 @@ class Kernel:
         by_relevance = 2 * (by_square.sum(0) @ x**2 - ((by_square @ x) * x).sum(0))
 
         gradient = np.zeros(len(logs))
-        np.add.at(gradient, self._owners, TIE * by_owned_weight)
+        np.add.at(gradient, self._owners, by_owned_weight)
         np.add.at(gradient, self._kinds, by_owned_weight)
         gradient[: self._features] += np.exp(logs[: self._features]) * by_relevance
         gradient[BOWL] = by_weight[-2]
@@ -122,7 +121,7 @@ class Kernel:
         return gradient
 
     def _weights(self, logs: Array) -> Array:
-        return np.exp(np.append(TIE * logs[self._owners] + logs[self._kinds], [logs[BOWL], 0.0]))
+        return np.exp(np.append(logs[self._owners] + logs[self._kinds], [logs[BOWL], 0.0]))
 
     def _scaled_distances(self, logs: Array, a: Points, b: Points) -> Array:
         """√5·r from each point of `a` to each of `b`."""

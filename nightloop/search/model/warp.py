@@ -4,7 +4,8 @@ import numpy as np
 
 from nightloop.search.model.encoding import Array
 
-BENDS = (0.1, 0.3, 1.0, 3.0, 30.0)
+STRAIGHT = 30.0
+BENDS = (0.1, 0.3, 1.0, 3.0, STRAIGHT)
 """The offsets that a fit chooses among, in typical gaps from the best loss. The largest hardly bends at all."""
 FIRST_BEND = 1.0
 

@@ -1,4 +1,7 @@
-"""`auto`: Optuna and the walk each offer designs, and the trial goes to the one that the surrogate rates highest.
+"""`auto`: several proposers offer designs, and the trial goes to the one that the surrogate rates highest.
+
+The surrogate offers parameters of its own, and so does Optuna's TPE when those have stalled. For a language model, the
+walk and the grafts offer settings, and the families behind the leader's get turns of their own.
 
 An offer's priority is its expected improvement / (1 + misses), where `misses` counts the latest candidates in a row of
 the same proposer that did no better than their parents. All of it is computed in logarithms.
@@ -9,14 +12,15 @@ from itertools import islice
 
 from nightloop.runs.ledger.history import History
 from nightloop.search.design import Design
+from nightloop.search.model.gaussian_process import one_thread
 from nightloop.search.proposal import Proposal, Situation, proposal_of
 from nightloop.search.proposers.families import family_of, trailing_family
 from nightloop.search.proposers.graft_offers import graft_offers
-from nightloop.search.proposers.initial_design import design_size, initial_points
+from nightloop.search.proposers.initial_design import DESIGN_SIZE, initial_points
 from nightloop.search.proposers.observations import LATEST_KEPT
 from nightloop.search.proposers.offers import Offer, RatedOffer, rate
 from nightloop.search.proposers.recipe_offers import PROPOSER, recipe_offers
-from nightloop.search.proposers.surrogate import Surrogate, one_thread, surrogate_of
+from nightloop.search.proposers.surrogate import Surrogate, surrogate_of
 from nightloop.search.proposers.tpe import first_untried, suggestions, tune
 from nightloop.search.proposers.walk_offers import walk_offers
 
@@ -48,7 +52,7 @@ def propose(situation: Situation) -> Proposal | None:
 def _new_round(situation: Situation) -> Proposal | None:
     history = situation.history
     points_known = len(history.candidates) + len(history.imported)
-    if not history.traits.edits_settings and points_known < design_size(situation):
+    if not history.traits.edits_settings and points_known < DESIGN_SIZE:
         proposal = first_untried(situation, initial_points(situation), PROPOSER)
         if proposal:
             return proposal

@@ -28,6 +28,8 @@ REACHES = (0.5, 0.5, 0.25, 0.12, 0.06)
 """For each generation, the largest step of a mutation, as a share of a range."""
 STEP_SPREAD = 20.0
 """The smallest step is so many times smaller."""
+RECIPE_PULL = 40.0
+"""A language model starts from a good recipe, so far ones are rated down by this, over the number of observations."""
 LOOK_DOWN = 256
 """So many of the best-rated points are looked through for one that is new."""
 
@@ -56,6 +58,8 @@ def _best_first(
     encoding = layout.encoding
     setting = situation.moves.design(parent).setting
     base = Design(setting, situation.within_space({}))
+    own_features = encoding.to_features(layout.coordinates([situation.moves.design(parent)]))
+    pull = RECIPE_PULL / len(surrogate.observations) if situation.history.traits.trains_models else 0.0
 
     parents = layout.coordinates([seen.design for seen in surrogate.best_first[:ORIGINS]])
     newcomers = encoding.from_shares(rng.random((RANDOM_POINTS, len(encoding.space))))
@@ -64,7 +68,9 @@ def _best_first(
     for reach in REACHES:
         generation = np.vstack([newcomers, _mutants(encoding, parents, reach, rng)])
         points = np.vstack([points, generation])
-        ratings = np.append(ratings, surrogate.acquisition(layout.variants(base, generation)))
+        squared_distances = ((encoding.to_features(generation) - own_features) ** 2).sum(axis=1)
+        acquisition = surrogate.acquisition(layout.variants(base, generation))
+        ratings = np.append(ratings, acquisition - pull * squared_distances)
         _, distinct = np.unique(-ratings.round(9), return_index=True)  # equal points have equal ratings
         parents = points[distinct[:PARENTS]]
         newcomers = newcomers[:0]
@@ -76,14 +82,14 @@ def _best_first(
 def _mutants(encoding: Encoding, parents: Array, reach: float, rng: np.random.Generator) -> Array:
     """Copies of the parents, in each of which some numbers take a step and some choices are drawn anew."""
     shape = (MUTANTS, parents.shape[1])
-    drawn = np.where(
-        encoding.choice_counts > 0, np.floor(rng.random(shape) * encoding.choice_counts), rng.random(shape)
-    )
+    is_list = encoding.choice_counts > 0
+    shares = rng.random(shape)
+    drawn = np.where(is_list, np.floor(shares * encoding.choice_counts), shares)
     copies = parents[rng.integers(len(parents), size=MUTANTS)]
     copies = np.where(np.isnan(copies), drawn, copies)  # a mutation may bring a parameter into existence
 
     step_sizes = reach / STEP_SPREAD ** rng.random((MUTANTS, 1))
-    changed = np.where(encoding.choice_counts > 0, drawn, copies + step_sizes * rng.normal(size=shape))
+    changed = np.where(is_list, drawn, copies + step_sizes * rng.normal(size=shape))
 
     # From one parameter to all, with few more often than many.
     counts = np.rint(shape[1] ** rng.random((MUTANTS, 1)))

@@ -5,20 +5,20 @@ One predicts the loss. Others predict whether a trial fails, and each metric tha
 
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import log_ndtr as log_normal_cdf
-from threadpoolctl import ThreadpoolController
 
 from nightloop.config.constraints import Constraint
 from nightloop.runs.ledger.records import Candidate
 from nightloop.search.design import Design
 from nightloop.search.model.encoding import Array
-from nightloop.search.model.gaussian_process import GaussianProcess, log_expected_improvement
+from nightloop.search.model.gaussian_process import GaussianProcess, log_expected_improvement, one_thread
 from nightloop.search.model.kernel import Points
+from nightloop.search.model.warp import BENDS, STRAIGHT
 from nightloop.search.proposal import Situation
 from nightloop.search.proposers.layout import Layout
 from nightloop.search.proposers.observations import Observation, observe
@@ -30,12 +30,13 @@ REFIT_TRIALS = 96
 LOSS = "logs"
 FAILURE = "failure"
 """The keys under which these processes' hyperparameters are stored."""
-FAILURE_PESSIMISM = 1.0
-"""A failed design is taken to be so many standard deviations worse than its neighbours suggest."""
-BOLD = 1.0
-END = 0.0
-EXACT = True
-_THREAD_POOLS = ThreadpoolController()
+RECENT_TRIALS = 8
+"""The chance not to fail is squared once for each failure among so many trials, and once more.
+
+A failure leaves the loss unknown, so a region that fails would otherwise never cease to tempt.
+"""
+BOLDNESS = 1.25
+"""A factor on the standard deviations. With fitted hyperparameters, a process is surer than it has reason to be."""
 
 
 class _Limit(NamedTuple):
@@ -44,6 +45,8 @@ class _Limit(NamedTuple):
     process: GaussianProcess
     low: float
     high: float
+    power: float = 1.0
+    """The chance is raised to this."""
 
     def log_chance(self, points: Points) -> Array:
         """The logarithm of the chance that a trial at each point keeps to them."""
@@ -51,7 +54,7 @@ class _Limit(NamedTuple):
         deviation = np.sqrt(variance + self.process.noise)
         low, high = self.process.warp(np.array([self.low, self.high]))
         # Taking the two bounds as independent is close enough, and does not underflow.
-        return log_normal_cdf((high - mean) / deviation) + log_normal_cdf((mean - low) / deviation)
+        return self.power * (log_normal_cdf((high - mean) / deviation) + log_normal_cdf((mean - low) / deviation))
 
 
 class Surrogate:
@@ -78,7 +81,7 @@ class Surrogate:
         self._process = self._learn(LOSS, [seen.losses for seen in self.observations])
         self._limits = self._learn_limits()
         champion = situation.history.champion()
-        self._is_exact = EXACT and champion is not None and situation.history.repeats(champion.id)
+        self._is_exact = champion is not None and situation.history.repeats(champion.id)
         estimates = self._process.y if self._is_exact else self._process.fitted
         order = np.lexsort([estimates, [not seen.feasible for seen in scored]])
         if focus:
@@ -124,9 +127,7 @@ class Surrogate:
         mean, variance = process.predict(points)
         if self._is_exact:  # what the fit calls noise is then a roughness, from which a new point may gain
             variance += process.noise
-        s = self._situation
-        bold = BOLD * (1 - END * len(s.history.trials) / s.horizon)
-        return log_expected_improvement(best, mean, bold * np.sqrt(variance)) + self._log_chance(points)
+        return log_expected_improvement(best, mean, BOLDNESS * np.sqrt(variance)) + self._log_chance(points)
 
     def _log_chance(self, points: Points) -> Array:
         return sum((limit.log_chance(points) for limit in self._limits), np.zeros(len(points.features)))
@@ -140,14 +141,16 @@ class Surrogate:
         if unscored := [row for row, seen in enumerate(self.observations) if not seen.losses]:
             points = self.layout.observed.take(unscored)
             mean, variance = process.predict(points)
-            process = process.supposing(points, np.maximum(mean, best) + FAILURE_PESSIMISM * np.sqrt(variance))
+            # Taking a failure as the worst of losses would also condemn its neighbours, which are often the best.
+            process = process.supposing(points, np.maximum(mean, best) + np.sqrt(variance))
 
         if self._pending:  # each is taken to score as expected, so that nothing near it is worth a trial
             points = self.layout.points(self._pending)
             mean, _ = process.predict(points)
             process = process.supposing(points, mean)
             if not self._focus:
-                best = mean[self._log_chance(points) > math.log(0.5)].min(initial=best)
+                likely_to_count = self._log_chance(points) > math.log(0.25)
+                best = mean[likely_to_count].min(initial=best)
         return process, best
 
     def _to_be_beaten(self) -> float:
@@ -168,10 +171,13 @@ class Surrogate:
             limits.append(_Limit(self._learn(f"metric {constraint.metric}", samples), *constraint.allowed))
         if any(seen.failed for seen in self.observations):
             failures = [[float(seen.failed)] for seen in self.observations]
-            limits.append(_Limit(self._learn(FAILURE, failures, bends=False), low=-math.inf, high=0.5))
+            process = self._learn(FAILURE, failures, bends=[STRAIGHT])
+            recent = islice(reversed(self._situation.history.trials.values()), RECENT_TRIALS)
+            recent_failures = [trial for trial in recent if trial.at_fault]
+            limits.append(_Limit(process, low=-math.inf, high=0.5, power=2 ** (1 + len(recent_failures))))
         return limits
 
-    def _learn(self, key: str, samples: Sequence[Sequence[float]], bends=True) -> GaussianProcess:
+    def _learn(self, key: str, samples: Sequence[Sequence[float]], bends: Sequence[float] = BENDS) -> GaussianProcess:
         """The process of a quantity, given each observation's values of it. It is fitted anew if that is due."""
         rows = [row for row, sample in enumerate(samples) if sample]
         process = GaussianProcess(
@@ -180,10 +186,9 @@ class Surrogate:
             np.array([math.fsum(samples[row]) / len(samples[row]) for row in rows]),
             seeds=np.array([len(samples[row]) for row in rows], float),
             fit=self._fits.get(key, {}),
-            bends=bends,
         )
         if self._is_fit_due or key not in self._fits:
-            self._fits[key] = process.refit()
+            self._fits[key] = process.refit(bends)
             self._situation.state_updates["surrogate"] = self._fits
         return process
 
@@ -194,11 +199,6 @@ def surrogate_of(situation: Situation) -> Surrogate:
         with one_thread():
             situation.memo["surrogate"] = Surrogate(situation)
     return situation.memo["surrogate"]
-
-
-def one_thread() -> AbstractContextManager[object]:
-    """Keeps the algebra to one thread. Idle BLAS threads spin, on cores that timed trials need."""
-    return _THREAD_POOLS.limit(limits=1)
 
 
 def _constraints_to_learn(situation: Situation) -> list[Constraint]:

@@ -2,58 +2,86 @@ import numpy as np
 import pytest
 import scipy.stats
 from scipy.optimize import approx_fprime
+from sklearn.gaussian_process.kernels import Matern
 
-from nightloop.search.proposers.gaussian_process import GaussianProcess
+from nightloop.config.space import Range
+from nightloop.search.model.encoding import Encoding
+from nightloop.search.model.gaussian_process import GaussianProcess, log_expected_improvement
+from nightloop.search.model.kernel import Kernel
+from nightloop.search.model.warp import BENDS, Warp
+
+KERNEL = Kernel(Encoding({"a": Range(0.0, 1.0), "b": Range(0.0, 1.0)}), ["other"])
 
 
 def sample(count, seed):
-    """The score depends on `a` and not on `b`."""
+    """The loss depends on `a` alone."""
     rng = np.random.default_rng(seed)
-    points = [dict(zip("ab", rng.random(2), strict=True)) for _ in range(count)]
-    return points, np.array([np.sin(5 * point["a"]) for point in points]) + rng.normal(0, 0.02, count)
+    x = rng.random((count, 3)) - 0.5
+    return KERNEL.points(x), np.sin(5 * x[:, 0]) + rng.normal(0, 0.02, count)
+
+
+def fitted(points, losses):
+    process = GaussianProcess(KERNEL, points, losses, seeds=np.ones(len(losses)), fit={})
+    return process, [process.refit() for _ in range(3)][-1]
 
 
 def test_the_gradient_agrees_with_finite_differences():
-    process = GaussianProcess(*sample(20, 0), seeds=np.arange(20) % 3 + 1.0)
-    logs = np.array([0.3, -1.0, -3.0, 0.2])
+    process = GaussianProcess(KERNEL, *sample(20, 0), seeds=np.arange(20) % 3 + 1.0, fit={})
+    logs = np.random.default_rng(0).normal(-1, 1, len(KERNEL.names))
     numeric = approx_fprime(logs, lambda at: process.negative_log_posterior(at)[0], 1e-6)
     assert process.negative_log_posterior(logs)[1] == pytest.approx(numeric, rel=1e-3, abs=1e-3)
 
 
+def test_without_its_additive_part_the_kernel_is_scikit_learns_matern_plus_a_constant():
+    points, _ = sample(6, 0)
+    relevances = {"a": 2.0, "b": 0.5, "other": 1.0}
+    values = dict.fromkeys(KERNEL.names, 1e-300) | relevances | {"(signal)": 1.5}
+    oracle = Matern(length_scale=np.array([*relevances.values()]) ** -0.5, nu=2.5)
+    covariance = KERNEL.covariance(np.log([*values.values()]), points, points)
+    assert covariance == pytest.approx(1.5 * oracle(points.features) + 1)
+
+
 def test_it_agrees_with_the_textbook_formulas():
     points, losses = sample(12, 0)
-    new = {"a": 0.9, "b": 2.0}
+    new, _ = sample(3, 1)
     seeds = np.arange(12) % 3 + 1.0
-    relevance = np.array([2.0, 0.5])
-    noise = 0.1
-    signal = 1.5
-    logs = dict(zip(["a", "b", "(noise)", "(signal)"], np.log([*relevance, noise, signal]), strict=True))
-    process = GaussianProcess(points, losses, seeds=seeds, logs=logs)
+    process = GaussianProcess(KERNEL, points, losses, seeds=seeds, fit={})
 
-    x = np.array([[point["a"], point["b"]] for point in [*points, new]])
-    r = np.sqrt((x[:, None] - x) ** 2 @ relevance)
-    covariance = signal * (1 + 5**0.5 * r + 5 * r**2 / 3) * np.exp(-(5**0.5) * r)
-    inverse = np.linalg.inv(covariance[:-1, :-1] + np.diag(noise / seeds))
-    *fitted, mean = covariance[:, :-1] @ inverse @ scipy.stats.zscore(losses)
-    deviation = (signal - covariance[-1, :-1] @ inverse @ covariance[:-1, -1]) ** 0.5
-    improvement = scipy.stats.norm(mean, deviation).expect(lambda loss: min(fitted) - loss, ub=min(fitted))
+    both = points.join(new)
+    prior = KERNEL.covariance(KERNEL.prior_means, both, both)
+    gain = prior[:, :12] @ np.linalg.inv(prior[:12, :12] + np.diag(process.noise / seeds))
+    means = gain @ process.y
+    covariance = (prior - gain @ prior[:12])[12:, 12:]
 
-    assert np.ravel(process.predict([new])) == pytest.approx([mean, deviation], rel=1e-5)
-    assert process.log_expected_improvement([new])[0] == pytest.approx(np.log(improvement), rel=1e-5)
+    assert process.fitted == pytest.approx(means[:12], abs=1e-5)
+    assert process.joint(new)[1] == pytest.approx(covariance, abs=1e-5)
+    assert np.array(process.predict(new)) == pytest.approx(np.array([means[12:], covariance.diagonal()]), abs=1e-5)
+
+
+def test_the_expected_improvement_is_the_integral_and_keeps_its_order_where_that_underflows():
+    means = np.array([-3.0, 0.2, 2.0])
+    integrals = [scipy.stats.norm(mean, 0.7).expect(lambda loss: -loss, ub=0) for mean in means]
+    assert log_expected_improvement(0, means, np.full(3, 0.7)) == pytest.approx(np.log(integrals), rel=1e-5)
+
+    rising = np.concatenate([-np.geomspace(1e4, 1, 50), np.geomspace(2, 5e3, 50)])
+    assert np.all(np.diff(log_expected_improvement(0, rising, np.ones(100))) < 0)
 
 
 def test_it_learns_which_feature_matters_and_predicts_new_points():
-    points, scores = sample(40, 0)
+    process, fit = fitted(*sample(40, 0))
     others, truths = sample(100, 1)
-    process = GaussianProcess(points, scores, seeds=np.ones(40))
-    logs = process.fit()
-    assert logs["a"] > logs["b"] + 2
-    assert np.abs(process.predict(others)[0] * scores.std() + scores.mean() - truths).mean() < 0.05
+    assert fit["a"] > fit["b"] + 2
+    assert np.abs(process.warp.inverse(process.predict(others)[0]) - truths).mean() < 0.05
 
 
-def test_a_design_in_flight_is_no_longer_promising():
-    points, scores = sample(10, 0)
-    new = {"a": 0.95, "c": 1.0}
-    idle = GaussianProcess(points, scores, seeds=np.ones(10))
-    busy = GaussianProcess(points, scores, seeds=np.ones(10), pending=[new])
-    assert busy.log_expected_improvement([new])[0] < idle.log_expected_improvement([new])[0] - 1
+def test_it_bends_the_scale_only_for_losses_that_need_it():
+    points, losses = sample(40, 0)
+    assert fitted(points, losses)[1]["(bend)"] == max(BENDS)
+    assert fitted(points, np.exp(3 * losses))[1]["(bend)"] < 1
+
+
+def test_the_warp_is_undone_by_its_inverse_on_either_side_of_the_best():
+    warp = Warp(np.array([1.0, 2.0, 50.0]), bend=0.3)
+    losses = np.array([-4.0, 1.0, 1.5, 900.0])
+    assert warp.inverse(warp(losses)) == pytest.approx(losses)
+    assert warp.loss_per_unit(losses) == pytest.approx(1e-6 / (warp(losses + 1e-6) - warp(losses)), rel=1e-4)
