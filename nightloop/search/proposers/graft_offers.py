@@ -1,11 +1,12 @@
 """The grafts that are offered to `auto`: parts of one model, on a leader that lacks them.
 
-The surrogate knows a part only by the trials that had it, and cannot tell it from all else in which those differed.
-So the reason to think well of a part is added to its rating.
+The surrogate cannot know that a part is good before a trial has had it, or that it is good in another family. So a
+part that has proved itself elsewhere raises a graft's rating, until the host's family has tried it.
 """
 
 import math
 import random
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,9 @@ from nightloop.models.setting import Setting
 from nightloop.runs.ledger.records import Candidate
 from nightloop.search.design import Design
 from nightloop.search.proposal import Situation
+from nightloop.search.proposers.families import Family, family_of
+from nightloop.search.proposers.features import setting_features
+from nightloop.search.proposers.observations import BEST_KEPT, LATEST_KEPT
 from nightloop.search.proposers.offers import Offer, RatedOffer, rate
 from nightloop.search.proposers.surrogate import Surrogate
 from nightloop.search.proposers.walk_offers import best_of_each_setting, favouring_the_front
@@ -29,8 +33,8 @@ BEST_READ = 64
 LATEST_READ = 32
 """Those are looked for among so many of the best candidates, and of the latest."""
 RANDOM_GRAFTS = 12
-PROMISE = math.log(4)
-"""A graft from a promising donor is taken to gain four times what the surrogate expects."""
+PROMISE = 2.0
+"""Each such untried feature adds so many times the improvement that the surrogate expects."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +60,7 @@ def graft_offers(situation: Situation, surrogate: Surrogate) -> list[RatedOffer]
     if not hosts or not donors:
         return []
 
+    tried = _features_tried(situation)
     offers = []
     bonuses = []
     for host, donor, names in _choices(situation, hosts, donors):
@@ -63,7 +68,9 @@ def graft_offers(situation: Situation, surrogate: Surrogate) -> list[RatedOffer]
         design = Design(setting, situation.within_space(host.params))
         if setting.id != host.setting_id and moves.keeps_constraints(design):
             offers.append(Offer(design=design, proposer=PROPOSER, parent=host, donor=donor.name))
-            bonuses.append(PROMISE if donor.promises(situation.history.loss(host.id)) else 0.0)
+            untried = _features(situation, setting) - tried[family_of(design)]
+            is_promising = donor.promises(situation.history.loss(host.id))
+            bonuses.append(math.log1p(PROMISE * len(untried)) if is_promising else 0.0)
     rated = rate(surrogate, offers)
     return [RatedOffer(offer, rating + bonus) for (offer, rating), bonus in zip(rated, bonuses, strict=True)]
 
@@ -97,6 +104,20 @@ def _parts_for(situation: Situation, host: Candidate, donor: _Donor) -> list[str
 def _some_of(names: list[str], rng: random.Random) -> list[str]:
     """One, two or three of the names, as far as there are so many."""
     return rng.sample(names, min(len(names), rng.randint(1, 3)))
+
+
+def _features_tried(situation: Situation) -> dict[Family, set[str]]:
+    """For each family, the features that its best and its latest candidates have. Those in flight are among them."""
+    tried: dict[Family, set[str]] = defaultdict(set)
+    for candidate in situation.history.best_and_latest(BEST_KEPT, LATEST_KEPT):
+        design = situation.moves.design(candidate)
+        if isinstance(design.setting, Setting):
+            tried[family_of(design)] |= _features(situation, design.setting)
+    return tried
+
+
+def _features(situation: Situation, setting: Setting) -> set[str]:
+    return set(setting_features(setting, situation.config.lm.context))
 
 
 def _untried_anchors(situation: Situation) -> Iterator[_Donor]:
