@@ -164,6 +164,19 @@ class _Scan:
         return len(self._line)
 
 
+def numbered_keys(line: str) -> tuple[list[str], str]:
+    """The path of each key in the line's dicts that has a number, joined by dots, and the text outside the dicts."""
+    if "{" not in line:
+        return [], line
+    scan = _Scan(line)
+    paths = [
+        ".".join([*scan.parents, key])
+        for key, start in scan.walk()
+        if len(scan.parents) <= DEEPEST and read_value(line, start).value is not None
+    ]
+    return paths, " ".join(scan.outside)
+
+
 def _may_begin_a_dict(line: str) -> bool:
     return line == "[" or ("{" in line and line.rstrip().endswith(("{", "[", ",")))
 

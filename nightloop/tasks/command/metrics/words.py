@@ -21,6 +21,8 @@ _MAKES_ANOTHER_NAME = (
     r"|previous|prev|initial|baseline|before training|target|ema|std|aux"
 )
 _TRAINING = r"(?<!after )(?:train|training|training's)"
+QUALIFIER = rf"(?i:{_MAKES_ANOTHER_NAME}|{_TRAINING}|{HELD_OUT}|mean|average|avg|peak|total)"
+"""A word that tells one metric from another of the same name."""
 # A word after `=` is a setting's value, as in `pooling=max val_loss=0.3`.
 _ANOTHER_NAME = re.compile(rf"(?i)(?<![\w=])(?:{_MAKES_ANOTHER_NAME})\s+(?:(?:{HELD_OUT}) +)?$")
 _TRAINING_NAME = re.compile(rf"(?i)(?<![\w=]){_TRAINING}\s+(?:(?:mean|average|avg) +)?$")
