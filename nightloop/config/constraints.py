@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -14,6 +15,7 @@ MOST_METRICS = 64
 """How many metrics one trial records."""
 LONGEST_METRIC_NAME = 100
 MOST_CONSTRAINTS = 16
+NAMES_SUGGESTED = 6
 ROUNDING = 1e-12
 """A mean may pass its bound by this share, as the mean of equal numbers can be rounded above them."""
 _MULTIPLES = {"k": "e3", "K": "e3", "M": "e6", "B": "e9", "G": "e9", "T": "e12"}
@@ -67,6 +69,16 @@ def first_breach(constraints: Iterable[Constraint], metrics: Mapping[str, float]
     """How these metrics break the first constraint that they break, in words, if there is one."""
     breaches = (constraint.breach(metrics.get(constraint.metric)) for constraint in constraints)
     return next(filter(None, breaches), None)
+
+
+def names_to_try(missing: str, reported: Iterable[str]) -> str:
+    """What was reported in place of a metric, the most alike first, as the end of a sentence."""
+
+    def likeness(name: str) -> float:
+        return SequenceMatcher(None, missing.lower(), name.lower()).ratio()
+
+    names = sorted(reported, key=likeness, reverse=True)[:NAMES_SUGGESTED]
+    return f"there is {', '.join(f'`{name}`' for name in names)}" if names else "there is no number but the score"
 
 
 def figure(value: float) -> str:

@@ -21,7 +21,20 @@ from pydantic import (
 from nightloop.config.budget import Budget
 from nightloop.config.chat_agent import ChatAgent
 from nightloop.config.defaults import FOR_CPU, Defaults
-from nightloop.config.fields import Count, Duration, Memory, Name, Names, OrAuto, Real, Section, Whole, Word, explain
+from nightloop.config.fields import (
+    BadKeyError,
+    Count,
+    Duration,
+    Memory,
+    Name,
+    Names,
+    OrAuto,
+    Real,
+    Section,
+    Whole,
+    Word,
+    explain,
+)
 from nightloop.config.kinds.base import TaskSection
 from nightloop.config.kinds.lm import LmSection
 from nightloop.config.kinds.table import read_task_section
@@ -226,6 +239,8 @@ class Config(Section):
     @model_validator(mode="after")
     def _check_task_against_space(self) -> Self:
         self.task.check_space(self.space)
+        if self.search.prune and not self.task.can_be_pruned:
+            raise BadKeyError(("search", "prune"), "only the trials of `task.kind: command` can be pruned. Remove it")
         return self
 
 

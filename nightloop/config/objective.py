@@ -17,6 +17,11 @@ class Objective:
     """The user has declared that no seed changes a score."""
     constraints: tuple[Constraint, ...] = ()
 
+    @property
+    def required_metrics(self) -> list[str]:
+        """Those that a trial has to report. A constraint may also name its score or its seconds, which are known."""
+        return [bound.metric for bound in self.constraints if bound.metric not in (self.metric, "seconds")]
+
     def loss(self, score: float) -> float:
         """Return the score with the sign that makes lower better."""
         return -score if self.maximize else score

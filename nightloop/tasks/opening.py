@@ -2,6 +2,8 @@
 
 import uuid
 
+from nightloop.config.constraints import names_to_try
+from nightloop.config.objective import Objective
 from nightloop.runs.ledger.ledger import Ledger
 from nightloop.runs.workspace import Workspace
 from nightloop.tasks.base import Opening, ReadyTask, Report
@@ -19,6 +21,7 @@ def open_task(workspace: Workspace, ledger: Ledger, report: Report, split: str =
     metadata = ledger.metadata()
     history, _ = ledger.excerpt(top=1)
     recorded = require_same_task(workspace, history, metadata)
+    _require_metrics_for_new_constraints(workspace, ledger, metadata.objective)
 
     task = task_of(workspace)
     opening = Opening(
@@ -37,3 +40,14 @@ def open_task(workspace: Workspace, ledger: Ledger, report: Report, split: str =
         **opened.metadata,
     )
     return opened.task
+
+
+def _require_metrics_for_new_constraints(workspace: Workspace, ledger: Ledger, before: Objective) -> None:
+    """Raise InputError for a new constraint by which none of the search's scored trials could be judged."""
+    new = [name for name in workspace.config.objective.required_metrics if name not in before.required_metrics]
+    recorded = ledger.metric_names() if new else None
+    for name in new:
+        if recorded is not None and name not in recorded:
+            cause = f"no trial of {workspace.config.name} has reported it: {names_to_try(name, recorded)}"
+            advice = "Correct it, or start a new search with a new `name`."
+            raise workspace.file.error(("task", "constraints", name), f"{cause}. {advice}")

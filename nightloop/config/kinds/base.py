@@ -28,6 +28,7 @@ class TaskSection(Section):
     """
 
     traits: ClassVar[TaskTraits]
+    can_be_pruned: ClassVar[bool] = False
     kind: Word[str]
     constraints: dict[MetricName, Bounds] = Field(default={}, max_length=MOST_CONSTRAINTS, exclude=True)
     """No score depends on them, so they are left out of the dump that a search records."""

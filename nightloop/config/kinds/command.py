@@ -102,6 +102,8 @@ class ProjectSection(TaskSection):
 class CommandSection(ProjectSection):
     """The command line, and where its score is read from."""
 
+    can_be_pruned: ClassVar[bool] = True
+
     run: Annotated[list[str], BeforeValidator(read_words), Field(min_length=1)]
     pattern: ScorePattern | None = Field(default=None, exclude_if=lambda pattern: pattern is None)
     """While unset it is left out of the dump that names a comparison, so earlier comparisons keep their names."""

@@ -64,9 +64,11 @@ def _sections(file: SweepFile) -> dict[str, Any]:
     command = read_command(file)
     metric = _metric(file)
     _note_seeds(file, parameters.seeds)
-    if sweep.get("early_terminate"):
-        file.notes.append("`early_terminate` is left out: every trial runs to its end.")
     method = file.word(sweep.get("method") or "bayes", ("method",), list(STRATEGIES))
+    search: dict[str, object] = {"strategy": STRATEGIES[method]}
+    if sweep.get("early_terminate"):
+        search["prune"] = True
+        file.notes.append("`early_terminate` became `search.prune`, which chooses its own checkpoints.")
     task = {
         "kind": "command",
         "run": _run(command.words),
@@ -82,7 +84,7 @@ def _sections(file: SweepFile) -> dict[str, Any]:
         "task": task,
         "budget": {"trials": sent_value(sweep["run_cap"])} if sweep.get("run_cap") else None,
         "space": parameters.space or None,
-        "search": {"strategy": STRATEGIES[method]},
+        "search": search,
     }
 
 

@@ -3,12 +3,10 @@
 import logging
 import math
 import time
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from nightloop.config.constraints import LONGEST_METRIC_NAME, MOST_METRICS
-from nightloop.config.objective import Objective
+from nightloop.orchestrator.engine.metrics import with_checked_metrics
 from nightloop.orchestrator.engine.pacing import Pacing
 from nightloop.orchestrator.workers.protocol import AttemptResult
 from nightloop.runs.ledger.recorder import Recorder
@@ -52,7 +50,8 @@ class Attempts:
         outcome = result.outcome
         if not outcome.machine_fault:
             self.lost_in_a_row = 0
-            return self._finish(trial, result, outcome.reason)
+            result = replace(result, outcome=with_checked_metrics(outcome, self._recorder.history.objective))
+            return self._finish(trial, result, result.outcome.reason)
 
         _log.info("Trial %d lost an attempt: %s", trial.id, outcome.reason)
         if may_be_retried(trial):
@@ -102,7 +101,7 @@ class Attempts:
             hardware=result.hardware,
             ended=time.time(),
             inputs=history.inputs,
-            metrics=_storable(outcome.metrics, history.objective),
+            metrics=dict(outcome.metrics),
             estimate=outcome.estimate,
             curve_source=outcome.curve_source,
         )
@@ -126,14 +125,6 @@ class Attempts:
 def _charged(trial: Trial) -> Trial:
     """The trial with one more lost attempt."""
     return replace(trial, machine_faults=trial.machine_faults + 1)
-
-
-def _storable(metrics: Mapping[str, float], objective: Objective) -> dict[str, float]:
-    """The finite metrics whose names are not too long. If there are too many, those with a constraint are kept."""
-    constrained = {constraint.metric for constraint in objective.constraints}
-    names = [name for name, value in metrics.items() if math.isfinite(value) and len(name) <= LONGEST_METRIC_NAME]
-    names.sort(key=lambda name: name not in constrained)
-    return {name: float(metrics[name]) for name in names[:MOST_METRICS]}
 
 
 def _last_point(result: AttemptResult) -> Point:

@@ -52,8 +52,9 @@ def comparison_plan(
 ) -> Plan:
     """Plan to run each entry on the same seeds. It has a ledger of its own, so the same command carries it on."""
     name = _comparison_name(workspace, (design for _, design in entries), split, report)
+    unconstrained = workspace.config.task.model_copy(update={"constraints": {}})
     return Plan(
-        workspace=_without_limits(workspace).changed(name=name, goal="Compare."),
+        workspace=_without_limits(workspace).changed(name=name, goal="Compare.", task=unconstrained),
         starts=list(entries),
         moves=read_moves(workspace, []),
         propose=partial(comparison.next_trial, seeds),

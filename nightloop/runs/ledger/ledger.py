@@ -96,6 +96,14 @@ class Ledger:
             newest_first = [row["text"] for row in self._select("notes ORDER BY id DESC LIMIT ?", latest)]
         return newest_first[::-1]
 
+    def metric_names(self) -> list[str] | None:
+        """The names of the metrics of all trials that have a score, or None if none has."""
+        with explaining_errors(self._path):
+            if self._db.execute("SELECT 1 FROM trials WHERE score IS NOT NULL").fetchone() is None:
+                return None
+            names = self._db.execute("SELECT DISTINCT key FROM trials, json_each(metrics) WHERE score IS NOT NULL")
+            return [name for [name] in names]
+
     def has_trials(self) -> bool:
         with explaining_errors(self._path):
             return self._db.execute("SELECT 1 FROM trials").fetchone() is not None

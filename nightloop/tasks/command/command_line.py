@@ -34,7 +34,7 @@ def command_line(
         return CommandLine(filled(words, params, provided, for_hydra=for_hydra), environment)
 
     config = run_config(job.task.wandb, params, job.seed)
-    environment = agent_environment(environment, config, scratch, view.home)
+    environment = agent_environment(environment, config, job.task.metric, scratch, view.home)
     json_file = scratch / "config.json"
     json_file.write_text(json.dumps(config))
     macros = macro_words(config, str(json_file), for_hydra)

@@ -12,6 +12,7 @@ from nightloop.config.recipe import Params
 from nightloop.runs.code.protect import Seal
 from nightloop.runs.code.store import Code, Files, Store
 from nightloop.runs.code.tree import DataTree, Tree
+from nightloop.search.pruning import Pruning
 from nightloop.tasks.base import NodeFiles, StoredFile
 from nightloop.tasks.command.isolation.project_view import ProjectInfo
 from nightloop.training.job import TrialBudget
@@ -47,6 +48,7 @@ class CommandJob:
     environment: Mapping[str, str] = field(repr=False)
     memory: int | None = None
     may_retry: bool = False
+    pruning: Pruning | None = None
     extra_seconds: float = SETUP_SECONDS
     """It is generous, as the worker keeps the deadline itself and reports the log. This is for a worker that hangs."""
 

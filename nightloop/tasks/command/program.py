@@ -7,34 +7,25 @@ import tempfile
 import time
 from collections.abc import Generator
 from contextlib import suppress
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nightloop.config.placeholders import as_json
 from nightloop.runs.capped_log import CappedLog, Stream, WholeLines, drain_both
-from nightloop.runs.code.tree import Tree
 from nightloop.runs.ledger.records import State
 from nightloop.runs.secrets import Mask
-from nightloop.system.change_time import change_time_ns
+from nightloop.search.pruning import length_of
 from nightloop.system.processes import Keeper, keeping, killing_signal
 from nightloop.tasks.command.command_line import command_line
 from nightloop.tasks.command.isolation.project_view import ProjectView
 from nightloop.tasks.command.job import CommandJob
 from nightloop.tasks.command.libraries import search_path
-from nightloop.tasks.command.metrics.messages import Messages
-from nightloop.tasks.command.metrics.reader import Score
 from nightloop.tasks.command.metrics.readings import MetricError
-from nightloop.tasks.command.metrics.result_file import read_result_file
-from nightloop.tasks.command.metrics.streams import Printed
-from nightloop.tasks.command.wandb.logged import logged_score
+from nightloop.tasks.command.reports import Reports
 from nightloop.training.disturbance import DisturbanceDetector
 from nightloop.training.job import HEARTBEAT_SECONDS, Outcome, Progress
 from nightloop.units import format_duration
 
-FILE_TIME_LAG_NS = 10**8
-"""A file's time lags the clock by up to a tick."""
 PAUSE_SECONDS = 1.0
 """A heartbeat that is later than this shows that we were stopped, and very likely the program too."""
 _PYTHON_DEFAULTS = {"PYTHONUNBUFFERED": "1"}
@@ -62,72 +53,90 @@ class Ending:
     """How a run of the program ended."""
 
     status: int | None
-    """None if it was killed at its deadline."""
+    """None if it was killed, at its deadline or because its curve was hopeless."""
     seconds: float
     disturbance: str | None
+    estimate: float | None
+    """If its curve was hopeless, the score that it was heading for."""
 
 
 def run_program(
     job: CommandJob, view: ProjectView, log: CappedLog, mask: Mask
 ) -> Generator[Progress, None, tuple[Outcome, str | None]]:
     """Returns the outcome and, if the program ended by itself without a score, its last line."""
-    printed = Printed(job.task.metric, job.task.pattern, maximize=job.task.direction == "maximize")
-    began = time.time_ns()
     with tempfile.TemporaryDirectory(prefix="nightloop-") as folder:  # a view hides our own folders
         provided = _provided(job, view, Path(folder, "params.json"))
         command = command_line(job, view, provided, environment_in(view, job, provided), scratch=Path(folder))
         launch = view.launch(command.words, command.environment)
+        reports = Reports(job, view, mask, command.environment)
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0}
         with keeping(launch.command, launch.environment, cwd=launch.folder, **pipes) as keeper:
-            output = Stream(keeper.stdout, to_log=WholeLines(log, mask).feed, to_reader=printed.output.feed)
-            errors = Stream(keeper.stderr, to_log=WholeLines(log, mask).feed, to_reader=printed.errors.feed)
+            output = Stream(keeper.stdout, to_log=WholeLines(log, mask).feed, to_reader=reports.feed_output)
+            errors = Stream(keeper.stderr, to_log=WholeLines(log, mask).feed, to_reader=reports.feed_errors)
             readers = drain_both(output, errors)
-            ending = yield from _await(job, keeper, log)
+            ending = yield from _await(job, keeper, log, reports)
             if ending.status is None:
                 keeper.end()  # so that the pipes close, and an unfinished last line is logged
             for reader in readers:
                 reader.join(job.grace)
-    log.save()
+        log.save()
+        return _outcome(job, ending, reports, log)
+
+
+def _outcome(job: CommandJob, ending: Ending, reports: Reports, log: CappedLog) -> tuple[Outcome, str | None]:
     if ending.disturbance and job.may_retry:
         return Outcome(State.FAILED, reason=ending.disturbance, machine_fault=True), None
+    curve_source, curve = reports.curve()
+    unscored = Outcome(State.FAILED, seconds=ending.seconds, curve=curve, curve_source=curve_source)
+    if ending.estimate is not None:
+        return _stopped_early(job, unscored, ending.estimate), None
+
     lines = log.last_lines()
-    messages = Messages(name=job.task.metric, pattern=job.task.pattern, mask=mask)
     try:
         _require_success(job, ending.status, lines)
-        if job.task.result:
-            score = _written_score(job.task.result, job.tree, view, began, messages)
-        elif job.task.wandb is not None and not job.task.pattern:
-            from_print = partial(printed.score, messages, sample=log.text())
-            score = logged_score(view.written(), command.environment["WANDB_RUN_ID"], messages, otherwise=from_print)
-        else:
-            score = printed.score(messages, sample=log.text())
+        score = reports.score(sample=log.text())
     except MetricError as error:
-        reason = "\n".join([str(error), *lines])
-        failure = Outcome(State.FAILED, reason=reason, seconds=ending.seconds, curve=printed.curve())
         complaint = None if ending.status is None else "".join(lines[-1:])
-        return failure, complaint
-    outcome = Outcome(
-        State.DONE,
+        return replace(unscored, reason="\n".join([str(error), *lines])), complaint
+
+    outcome = replace(
+        unscored,
+        state=State.DONE,
         score=score.value,
         score_source=score.source,
         reason=ending.disturbance,
-        seconds=ending.seconds,
-        curve=max(score.curve, printed.curve(), key=len),
+        metrics=reports.metrics(),
     )
+    if length_of(score.curve) > length_of(curve):  # from a place that cannot be watched while the program runs
+        outcome = replace(outcome, curve=score.curve, curve_source="")
     return outcome, None
 
 
-def _await(job: CommandJob, keeper: Keeper, log: CappedLog) -> Generator[Progress, None, Ending]:
-    """Yields heartbeats until the program ends, or overruns its deadline."""
+def _stopped_early(job: CommandJob, unscored: Outcome, estimate: float) -> Outcome:
+    if math.isinf(estimate):
+        return replace(unscored, reason=f"diverged: its first values of {job.task.metric} were not finite")
+    last = unscored.curve[-1]
+    reason = f"hopeless: {job.task.metric} was {last.loss:.4g} after {length_of(unscored.curve)} values"
+    return replace(unscored, state=State.PRUNED, reason=reason, estimate=estimate)
+
+
+def _await(job: CommandJob, keeper: Keeper, log: CappedLog, reports: Reports) -> Generator[Progress, None, Ending]:
+    """Yields heartbeats until the program ends, overruns its deadline, or shows that it is hopeless."""
     budget = job.budget.seconds
     awake = AwakeClock()
     deadline = budget + job.grace if budget else math.inf
     # A command may not want a whole core, so it is watched for pauses, and not by its CPU time.
     watch = DisturbanceDetector(budget, awake, cpu_share=1.0, slowdown=None) if budget else None
+    estimate = None
     while (status := _status(keeper)) is None and awake() <= deadline:
+        if job.pruning:
+            estimate = job.pruning.estimate_if_hopeless(*reports.curve_so_far(job.pruning.source))
+            if estimate is not None:
+                break
         log.save()
         yield Progress("running")
-    return Ending(status=status, seconds=awake(), disturbance=watch.disturbance() if watch else None)
+    disturbance = watch.disturbance() if watch else None
+    return Ending(status=status, seconds=awake(), disturbance=disturbance, estimate=estimate)
 
 
 def _status(keeper: Keeper) -> int | None:
@@ -154,25 +163,6 @@ def describe_exit(status: int, lines: list[str]) -> str:
     if signal_name := killing_signal(status):
         words += f" ({signal_name})"
     return f"{words}: {lines[-1]}" if lines else words
-
-
-def _written_score(result: str, tree: Tree, view: ProjectView, began: int, messages: Messages) -> Score:
-    """The score in `task.result`, which has to be this run's work. A `*` in it stands for a part that changes."""
-    path = view.locate(view.home / result)
-    if path and path.is_file() and change_time_ns(path, path.stat()) >= began - FILE_TIME_LAG_NS:
-        return read_result_file(path, messages, where=f"in {result}")
-
-    written = view.written()
-    wanted = (tree.name_of(Path(result)) or result).replace("[", "[[]")
-    matches = sorted(name for name in written if fnmatchcase(name, wanted))
-    if len(matches) == 1:
-        return read_result_file(written[matches[0]], messages, where=f"in {matches[0]}")
-    if matches:
-        raise MetricError(f"it wrote both {matches[0]} and {matches[1]}. Make task.result match only one")
-    namesakes = sorted(name for name in written if Path(name).name == Path(result).name)
-    if namesakes:
-        raise MetricError(f"it wrote no {result}, but {namesakes[0]}. In task.result, write * for a part that changes")
-    raise MetricError(f"it wrote no {result}")
 
 
 def _provided(job: CommandJob, view: ProjectView, params_file: Path) -> dict[str, str]:

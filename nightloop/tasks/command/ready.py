@@ -2,12 +2,16 @@
 
 import os
 import uuid
+from collections.abc import Sequence
+from functools import lru_cache
 from itertools import islice
 
 from nightloop.config.kinds.command import CommandSection
 from nightloop.runs.ledger.history import History
-from nightloop.runs.ledger.records import Candidate, SeedUse, State, Trial
+from nightloop.runs.ledger.ledger import open_ledger
+from nightloop.runs.ledger.records import Candidate, Point, SeedUse, State, Trial
 from nightloop.runs.workspace import Workspace
+from nightloop.search.pruning import PEERS, can_guide_pruning, pruning_for
 from nightloop.system.devices import visible_only
 from nightloop.system.files import move, remove_folder
 from nightloop.tasks.base import Doubt, ReadyTask
@@ -43,6 +47,7 @@ class ReadyCommand(ReadyTask):
         self._unbounded: set[int] = set()
         """The trials that still have all that they wrote, or have not finished."""
         self._trials_seen = bounded_from - 1
+        self._curves = lru_cache(2 * PEERS)(self._read_curve)
         remove_folder(workspace.views)  # a power cut may have left a layer half written
         self._project = Project(workspace, section)
         if workspace.config.workers.address == "local":
@@ -71,7 +76,20 @@ class ReadyCommand(ReadyTask):
             environment=self._environment_for(resources),
             memory=workspace.config.workers.memory,
             may_retry=may_retry,
+            pruning=pruning_for(history, trial, self._curve_of) if workspace.config.search.prune else None,
         )
+
+    def warning(self, finished: Sequence[Trial]) -> str | None:
+        """Warn if trials are to be pruned, and show no curve to go by."""
+        if not self._workspace.config.search.prune:
+            return None
+        for trial in finished:
+            if trial.sound and not can_guide_pruning(trial, self._curve_of(trial)):
+                return (
+                    f"search.prune has nothing to go by: trial {trial.id} showed no curve of {self._section.metric} "
+                    "while it ran. Print it after every epoch."
+                )
+        return None
 
     def inputs(self, fresh: bool = False) -> str:
         """Return a stamp of the data that trials can read, and of the installed libraries."""
@@ -93,6 +111,13 @@ class ReadyCommand(ReadyTask):
 
     def close(self) -> None:
         remove_folder(self._workspace.views)
+
+    def _curve_of(self, trial: Trial) -> list[Point]:
+        return self._curves(trial.id)
+
+    def _read_curve(self, trial: int) -> list[Point]:
+        with open_ledger(self._workspace.ledger) as ledger:
+            return ledger.finished_trial(trial)[2]
 
     def _environment_for(self, resources: WorkerResources) -> dict[str, str]:
         environment: dict[str, str] = {}

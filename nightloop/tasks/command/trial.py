@@ -96,7 +96,7 @@ class CommandTrial:
         last_crash = None
         for _ in range(MOST_RUNS):
             run = yield from self._run_once()
-            if run.outcome.machine_fault or run.outcome.state is State.REJECTED:
+            if run.outcome.machine_fault or run.outcome.state in (State.REJECTED, State.PRUNED):
                 return run
 
             if run.outcome.score is not None:

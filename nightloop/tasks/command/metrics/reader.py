@@ -1,5 +1,7 @@
 """The reader of one stream or file. It asks every format about every line, and keeps the last report."""
 
+import math
+import re
 import time
 from dataclasses import dataclass
 from typing import Protocol
@@ -19,6 +21,7 @@ from nightloop.tasks.command.metrics.stable_baselines import StableBaselines
 from nightloop.tasks.command.metrics.ultralytics import Ultralytics
 
 MOST_POINTS = 1000
+_NOT_FINITE = re.compile(r"(?i)[-+]?(?:nan|inf)")
 _CANNOT_REPLACE = {
     Certainty.LOOSE: [Certainty.STATED],
     Certainty.ASIDE: [Certainty.STATED, Certainty.RUNNING, Certainty.LOOSE],
@@ -46,19 +49,24 @@ class Curve:
 
     def __init__(self) -> None:
         self._began = time.monotonic()
-        self._count = 0
+        self.count = 0
+        """How many values there have been, whether or not they were finite."""
         self._stride = 1
         self._kept: list[Point] = []
         self._latest: Point | None = None
 
     def add(self, value: float) -> None:
-        self._latest = Point(self._count, time.monotonic() - self._began, value)
-        if self._count % self._stride == 0:
-            self._kept.append(self._latest)
+        if math.isfinite(value):
+            self._add_point(Point(self.count, time.monotonic() - self._began, value))
+        self.count += 1
+
+    def _add_point(self, point: Point) -> None:
+        if self.count % self._stride == 0:
+            self._kept.append(point)
         if len(self._kept) > MOST_POINTS:
             self._kept = self._kept[::2]
             self._stride *= 2
-        self._count += 1
+        self._latest = point
 
     def points(self) -> list[Point]:
         if self._latest is None or self._latest is self._kept[-1]:
@@ -111,11 +119,8 @@ class MetricReader:
         stronger = _CANNOT_REPLACE.get(report.certainty, [])
         self._standing = {certainty: kept for certainty, kept in self._standing.items() if certainty in stronger}
         self._standing[report.certainty] = report
+        self._extend_curve(report)
         self.last = report
-        for value in report.history:
-            self.curve.add(value)
-        if len(report.readings) == 1 and report.readings[0].value is not None:
-            self.curve.add(report.readings[0].value)
 
     def reading(self, messages: Messages, where: str) -> Reading:
         """The one reading that is the score. There has to be a report."""
@@ -138,6 +143,20 @@ class MetricReader:
         reading = self.reading(messages, where)
         assert reading.value is not None
         return Score(value=reading.value, curve=self.curve.points(), source=messages.source(reading, where))
+
+    def _extend_curve(self, report: Report) -> None:
+        for value in report.history:
+            self.curve.add(value)
+        if len(report.readings) > 1:
+            return
+        reading = report.readings[0]
+        is_redrawn = report.certainty is Certainty.RUNNING and self.last and self.last.readings[0].text == reading.text
+        if is_redrawn:  # a progress bar shows the last epoch's value as often as time allows
+            return
+        if reading.value is not None:
+            self.curve.add(reading.value)
+        elif _NOT_FINITE.match(reading.text):
+            self.curve.add(math.nan)
 
     def _match(self, pattern: Pattern, piece: bytes) -> None:
         if self.refusal:

@@ -2,40 +2,71 @@
 
 import json
 import re
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import yaml
 
+from nightloop.runs.ledger.records import Point
 from nightloop.tasks.command.metrics.cells import is_numeric
 from nightloop.tasks.command.metrics.messages import Messages
+from nightloop.tasks.command.metrics.others import OtherMetrics
 from nightloop.tasks.command.metrics.reader import MetricReader, Score
 from nightloop.tasks.command.metrics.readings import Report, read_value
 
 PIECE_BYTES = 2**16
+LARGEST_WATCHED_BYTES = 2**18
 
 
 def read_result_file(path: Path, messages: Messages, where: str) -> Score:
-    with path.open("rb") as file:
-        start = file.read(PIECE_BYTES)
-    encoding = json.detect_encoding(start)
-    sample = start.decode(encoding, "replace")
-
-    reader = MetricReader(messages.name, messages.pattern)
-    is_small_yaml = path.suffix.lower() in (".yaml", ".yml") and len(start) < PIECE_BYTES
-    if is_small_yaml and not messages.pattern:
-        reader.feed(_as_json(sample).encode())
-    else:
-        with path.open(encoding=encoding, errors="replace") as text:
-            for piece in iter(partial(text.read, PIECE_BYTES), ""):
-                reader.feed(piece.encode())
-    reader.feed(b"")
-
+    reader = _reader_of(path, messages)
+    sample, _ = _beginning_of(path)
     if not reader.has_found_anything and not messages.pattern:
         reader.note(_bare_number(sample.strip()))
     if not reader.has_found_anything:
         raise messages.not_found(where, sample)
     return reader.score(messages, where)
+
+
+def curve_in_file(path: Path, messages: Messages) -> list[Point]:
+    """The values of the metric so far. A file that is too large to read again and again gives none."""
+    if path.stat().st_size > LARGEST_WATCHED_BYTES:
+        return []
+    return _reader_of(path, messages).curve.points()
+
+
+def metrics_in_file(path: Path, others: OtherMetrics) -> dict[str, float]:
+    for piece in _pieces(path, follows_yaml=True):
+        others.feed_output(piece)
+    return others.read()
+
+
+def _reader_of(path: Path, messages: Messages) -> MetricReader:
+    reader = MetricReader(messages.name, messages.pattern)
+    for piece in _pieces(path, follows_yaml=not messages.pattern):
+        reader.feed(piece)
+    return reader
+
+
+def _beginning_of(path: Path) -> tuple[str, str]:
+    """The text that the file begins with, and its encoding."""
+    with path.open("rb") as file:
+        start = file.read(PIECE_BYTES)
+    encoding = json.detect_encoding(start)
+    return start.decode(encoding, "replace"), encoding
+
+
+def _pieces(path: Path, follows_yaml: bool) -> Iterator[bytes]:
+    """The file as a stream of UTF-8, which an empty piece ends."""
+    beginning, encoding = _beginning_of(path)
+    if follows_yaml and path.suffix.lower() in (".yaml", ".yml") and path.stat().st_size < PIECE_BYTES:
+        yield _as_json(beginning).encode()
+    else:
+        with path.open(encoding=encoding, errors="replace") as text:
+            for piece in iter(partial(text.read, PIECE_BYTES), ""):
+                yield piece.encode()
+    yield b""
 
 
 def _as_json(text: str) -> str:

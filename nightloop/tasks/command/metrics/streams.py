@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from itertools import count
 
-from nightloop.runs.ledger.records import Point
 from nightloop.tasks.command.metrics.lines import LINE_ENDS
 from nightloop.tasks.command.metrics.messages import Messages
 from nightloop.tasks.command.metrics.reader import MetricReader, Score
@@ -53,9 +52,6 @@ class Printed:
         clock = count(1)
         self.output = TimedReader(MetricReader(name, pattern), clock)
         self.errors = TimedReader(MetricReader(name, pattern), clock)
-
-    def curve(self) -> list[Point]:
-        return self.output.reader.curve.points() or self.errors.reader.curve.points()
 
     def score(self, messages: Messages, sample: str) -> Score:
         """Standard output's, unless a different value came later on standard error. `sample` is part of the log."""

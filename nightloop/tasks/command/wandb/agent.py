@@ -11,6 +11,8 @@ import yaml
 from nightloop.config.recipe import Params
 
 SWEEP_ID = "nightloop"
+CURVE_FILE = "NIGHTLOOP_WANDB_CURVE"
+"""The variable that tells `startup.py` where to note the values of the metric."""
 QUIET_AND_OFFLINE = {
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
@@ -25,7 +27,9 @@ OF_ANOTHER_RUN = ("WANDB_SERVICE", "WANDB_RESUME", "WANDB_DISABLED", "WANDB_LAUN
 """The user's shell may have these, and a trial must not inherit them."""
 
 
-def agent_environment(environment: Mapping[str, str], config: Params, scratch: Path, home: Path) -> dict[str, str]:
+def agent_environment(
+    environment: Mapping[str, str], config: Params, metric: str, scratch: Path, home: Path
+) -> dict[str, str]:
     """Returns the trial's environment with W&B's part in it. The files that it names are written into `scratch`."""
     config_file = scratch / "config.yaml"
     entries = {name: {"value": value} for name, value in config.items()}
@@ -40,6 +44,8 @@ def agent_environment(environment: Mapping[str, str], config: Params, scratch: P
     of_this_run = {
         "PYTHONPATH": os.pathsep.join(python_path),
         "WANDB_SWEEP_PARAM_PATH": str(config_file),
+        "NIGHTLOOP_WANDB_METRIC": metric,
+        CURVE_FILE: str(scratch / "curve.txt"),
         "WANDB_SWEEP_ID": SWEEP_ID,
         "WANDB_RUN_ID": uuid.uuid4().hex[:8],
         "WANDB_DIR": str(home),

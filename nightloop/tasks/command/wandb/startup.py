@@ -6,9 +6,11 @@ It runs in the user's Python, from 3.7 on, so it imports only the standard libra
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.machinery
 import importlib.util
+import operator
 import os
 import sys
 from pathlib import Path
@@ -16,6 +18,8 @@ from typing import Any
 
 SWEEP_ID = os.environ.get("WANDB_SWEEP_ID", "")
 TRIAL_FOLDER = os.environ.get("NIGHTLOOP_TRIAL_DIR", ".")
+METRIC = os.environ.get("NIGHTLOOP_WANDB_METRIC", "")
+CURVE_FILE = os.environ.get("NIGHTLOOP_WANDB_CURVE", "")
 PRIVACY_VARIABLES = ("WANDB_ERROR_REPORTING", "WANDB__DISABLE_META", "WANDB__DISABLE_STATS")
 PRIVACY = {name: os.environ[name] for name in PRIVACY_VARIABLES if name in os.environ}
 """Some scripts clear W&B's variables, to start a run of their own for each fold."""
@@ -50,6 +54,9 @@ class WandbLoader(importlib.machinery.SourceFileLoader):
             module.login = lambda *arguments, **options: True
             module.sweep = lambda *arguments, **options: SWEEP_ID
             module.agent = run_once
+            with contextlib.suppress(AttributeError):
+                run_class = module.sdk.wandb_run.Run
+                run_class.log = noting_the_metric(run_class.log)
 
 
 def offline(init: Any) -> Any:
@@ -73,6 +80,20 @@ def offline(init: Any) -> Any:
         return run
 
     return init_offline
+
+
+def noting_the_metric(log: Any) -> Any:
+    """Returns a `Run.log` that also appends the metric to a file, by which a hopeless trial can be stopped."""
+
+    @functools.wraps(log)
+    def log_and_note(run: Any, data: Any, *arguments: Any, **options: Any) -> Any:
+        with contextlib.suppress(Exception):  # most calls lack the metric, and none may fail on our account
+            value = data[METRIC] if METRIC in data else functools.reduce(operator.getitem, METRIC.split("."), data)
+            with Path(CURVE_FILE).open("a") as file:
+                file.write(f"{float(value.item() if hasattr(value, 'item') else value)}\n")
+        return log(run, data, *arguments, **options)
+
+    return log_and_note
 
 
 def run_once(sweep_id: str, function: Any = None, *arguments: Any, **options: Any) -> None:
