@@ -17,6 +17,7 @@ from nightloop.runs.views.format import (
     best_baseline,
     cautions,
     describe_verdict,
+    format_metrics,
     format_score,
     trial_note,
     trial_result,
@@ -78,8 +79,12 @@ class LiveDisplay:
         candidate = history.candidates[trial.candidate]
         result = trial_result(trial)
         style = None
-        if not trial.sound:
+        if trial.pruned:
+            style = "dim"
+        elif not trial.sound:
             style = "red"
+        elif history.is_infeasible(candidate.id):
+            style = "yellow"
         elif candidate is history.leader():
             style = "green"
             result += "*"
@@ -88,6 +93,8 @@ class LiveDisplay:
         source = status.first_score_source
         if source and source.trial == trial.id:
             self._say(INDENT + source.text)
+            if trial.metrics:
+                self._say(f"{INDENT}Also recorded: {format_metrics(trial.metrics)}")
 
     def _announce_verdicts(self, history: History) -> None:
         closed = [verdict for verdict in history.verdicts if verdict.ruling is not Ruling.OPEN]

@@ -11,7 +11,7 @@ from nightloop.cli.tables import print_trials
 from nightloop.config.recipe import PREFIX
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate
-from nightloop.runs.views.format import describe_score, describe_verdict, marked_score, short_id
+from nightloop.runs.views.format import describe_score, describe_verdict, format_metrics, marked_score, short_id
 from nightloop.runs.views.read import read_search
 from nightloop.runs.workspace import Workspace, open_workspace
 
@@ -58,6 +58,8 @@ def _print_summary(workspace: Workspace, history: History, view: "CandidateView"
         facts["Score"] = describe_score(history, view.row)
         if view.row.champion:
             facts["Candidate"] = f"{candidate.name} ({candidate.id}), the champion"
+    if view.row and view.row.metrics:
+        facts["Metrics"] = format_metrics(view.row.metrics)
     if candidate.parameters:
         facts["Size"] = f"{candidate.parameters:,} parameters"
     if candidate.params:

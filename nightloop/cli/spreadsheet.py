@@ -17,24 +17,27 @@ _BEFORE_A_FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@＝＋－＠])")
 
 
 def as_csv(rows: Sequence[Row]) -> str:
-    """Write a header, and a line for each row. Each parameter that any row has gets a column."""
+    """Write a header, and a line for each row. Each parameter and metric that any row has gets a column."""
     params = list(dict.fromkeys(name for row in rows for name in row.params))
+    metrics = list(dict.fromkeys(name for row in rows for name in row.metrics))
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     param_columns = [f"params.{name}" for name in params]
     header = ["candidate", "name", "score", "low", "high", *_BEFORE_PARAMS, *param_columns, *_AFTER_PARAMS]
+    header += [f"metrics.{name}" for name in metrics]
     writer.writerow(map(_safe_cell, header))
     for row in rows:
-        writer.writerow(map(_safe_cell, _cells(row, params)))
+        writer.writerow(map(_safe_cell, _cells(row, params, metrics)))
     return text.getvalue()
 
 
-def _cells(row: Row, params: Sequence[str]) -> list[object]:
+def _cells(row: Row, params: Sequence[str], metrics: Sequence[str]) -> list[object]:
     low, high = row.interval or ("", "")
     cells: list[object] = [row.candidate, row.name, row.score, low, high]
     cells += [getattr(row, field) for field in _BEFORE_PARAMS]
     cells += [row.params.get(name, "") for name in params]
     cells += [getattr(row, field) for field in _AFTER_PARAMS]
+    cells += [row.metrics.get(name, "") for name in metrics]
     return cells
 
 

@@ -11,7 +11,14 @@ from nightloop.runs import switch as switches
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import State
 from nightloop.runs.switch import Switch
-from nightloop.runs.views.format import describe_score, describe_verdict, format_scores
+from nightloop.runs.views.format import (
+    constrained_measures,
+    describe_constraints,
+    describe_score,
+    describe_verdict,
+    format_metrics,
+    format_scores,
+)
 from nightloop.runs.views.leaderboard import Row
 from nightloop.runs.views.read import read_search
 from nightloop.runs.views.status import ROWS_NEEDED, Status, WalkStatus, is_the_loops_search, status_of
@@ -51,6 +58,7 @@ def _search_facts(status: Status, config: Config, history: History) -> dict[str,
         "Search": f"{status.name}, {_search_line(status)}",
         "Loop": _loop_line(status),
         "Goal": status.goal,
+        "Constraints": describe_constraints(history),
         "Wiring": status.wiring,
         "Champion": status.champion and _candidate_line(history, status.champion),
         "Leader": status.leader and _candidate_line(history, status.leader),
@@ -58,6 +66,7 @@ def _search_facts(status: Status, config: Config, history: History) -> dict[str,
         "Target": _target_line(config, history, status.champion),
         "Baselines": status.baselines and format_scores(status.baselines),
         "Trials": ", ".join(f"{count} {state}" for state, count in status.trials.items() if count) or "none",
+        "Imported": f"{status.imported:,} trials, which only guide the proposers" if status.imported else None,
         "In flight": _running_trials(history),
         "Time": format_duration(int(status.elapsed)),
         "Left": _budget_left(config, history.finished, status.elapsed),
@@ -87,7 +96,9 @@ def _loop_line(status: Status) -> str:
 
 
 def _candidate_line(history: History, row: Row) -> str:
-    return f"{row.name} ({row.candidate}), {describe_score(history, row)}"
+    line = f"{row.name} ({row.candidate}), {describe_score(history, row)}"
+    measures = {name: value for name, value in constrained_measures(history, row).items() if value is not None}
+    return f"{line}, with {format_metrics(measures)}" if measures else line
 
 
 def _running_trials(history: History) -> str | None:

@@ -9,11 +9,15 @@ import typer
 
 from nightloop.cli.output import AsJson, print_json, print_table, say
 from nightloop.cli.spreadsheet import as_csv
+from nightloop.config.constraints import figure
 from nightloop.errors import InputError
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Trial
 from nightloop.runs.views.format import (
     cautions,
+    constrained_measures,
+    constraint_columns,
+    describe_constraints,
     describe_seeds,
     describe_standing,
     describe_verdict,
@@ -101,6 +105,7 @@ def print_leaderboard(search: SearchState, top: int) -> None:
 def _leaderboard_headers(history: History, first: Row) -> list[str]:
     seeds = ">seeds" if first.seeded or history.objective.exact else ">runs"
     headers = [">#", "candidate", "name", f">{history.objective.metric}", ">95%", seeds]
+    headers += [f">{name}" for name in constraint_columns(history)]
     if history.traits.counts_tokens:
         return [*headers, ">size", ">tokens/s", "standing"]
     return [*headers, "standing", "params"]
@@ -115,6 +120,10 @@ def _cells(history: History, rank: int, row: Row) -> list[object]:
         row.interval and f"±{row.interval[1] - row.score:.2g}",
         describe_seeds(row),
     ]
+    measures = constrained_measures(history, row)
+    for name in constraint_columns(history):
+        value = measures[name]
+        cells.append(None if value is None else figure(value))
     if history.traits.counts_tokens:
         return [*cells, compact(row.parameters), compact(row.tokens_per_second), describe_standing(row)]
     params = " ".join(f"{name}={value}" for name, value in row.params.items())
@@ -125,6 +134,8 @@ def _remarks_on_scores(search: SearchState) -> list[str]:
     remarks = []
     if search.history.objective.self_reported:
         remarks.append("Scores are self-reported.")
+    if search.history.objective.constraints:
+        remarks.append(f"Constraints: {describe_constraints(search.history)}.")
     if search.metadata.baselines:
         remarks.append(f"Count baselines: {format_scores(search.metadata.baselines)}.")
     return remarks

@@ -16,6 +16,8 @@ MOST_METRICS = 64
 LONGEST_METRIC_NAME = 100
 MOST_CONSTRAINTS = 16
 NAMES_SUGGESTED = 6
+SIZE_METRICS = ("parameters", "flops")
+"""The metrics of a language model that are known from its setting alone."""
 ROUNDING = 1e-12
 """A mean may pass its bound by this share, as the mean of equal numbers can be rounded above them."""
 _MULTIPLES = {"k": "e3", "K": "e3", "M": "e6", "B": "e9", "G": "e9", "T": "e12"}

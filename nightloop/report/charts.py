@@ -4,7 +4,7 @@ import io
 import math
 import textwrap
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -15,11 +15,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 from matplotlib.transforms import offset_copy
 
+from nightloop.config.constraints import Constraint
 from nightloop.config.objective import Objective
 from nightloop.report.findings import Reign
+from nightloop.report.trade_offs import TradeOff, frontier
 from nightloop.runs.ledger.history import History
 from nightloop.runs.views.format import BASELINE_NAMES
-from nightloop.runs.views.leaderboard import Row
 
 INK = "#1f2430"
 GREY = "#98a1b3"
@@ -34,6 +35,13 @@ SHORTEST_REIGN = 0.3
 FAR_OUT = 3
 """Tukey's fence: a score is an outlier beyond this many interquartile ranges past the third quartile."""
 _INTERVAL_BAND: dict[str, Any] = {"color": BLUE, "alpha": 0.14, "linewidth": 0}
+_FORBIDDEN_BAND: dict[str, Any] = {"color": ORANGE, "alpha": 0.07, "linewidth": 0}
+_INFEASIBLE_RINGS: dict[str, Any] = {
+    "facecolors": "none",
+    "edgecolors": ORANGE,
+    "linewidths": 0.7,
+    "label": "infeasible",
+}
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "nightloop",
@@ -78,13 +86,13 @@ def champion_over_time(history: History, reigns: Sequence[Reign], baselines: Map
 
 
 def _draw_trials(axes: Axes, history: History) -> np.ndarray:
-    """Draw a dot for each sound trial and a cross for each starved one. Return the scores of the sound ones."""
+    """Draw each sound trial as a dot, or a ring if infeasible, and each starved one as a cross. Return sound scores."""
     shown = [
         trial
         for trial in history.trials.values()
         if history.is_comparable(trial) and trial.candidate not in history.fouls
     ]
-    sound = [trial for trial in shown if trial.sound]
+    sound = [trial for trial in shown if trial.sound and not history.is_infeasible(trial.candidate)]
     scores = np.array([trial.score for trial in sound])
     axes.scatter(
         [trial.id for trial in sound],
@@ -96,12 +104,21 @@ def _draw_trials(axes: Axes, history: History) -> np.ndarray:
         label="trial",
         rasterized=len(sound) > MOST_VECTOR_DOTS,
     )
+    infeasible = [trial for trial in shown if trial.sound and history.is_infeasible(trial.candidate)]
+    if infeasible:
+        axes.scatter(
+            [trial.id for trial in infeasible],
+            np.array([trial.score for trial in infeasible]),
+            s=10,
+            rasterized=len(infeasible) > MOST_VECTOR_DOTS,
+            **_INFEASIBLE_RINGS,
+        )
     starved = [trial for trial in shown if trial.starved]
     if starved:
         numbers = [trial.id for trial in starved]
         starved_scores = np.array([trial.score for trial in starved])
         axes.scatter(numbers, starved_scores, s=22, color=ORANGE, marker="x", linewidths=1, label="starved")
-    return scores
+    return np.array([trial.score for trial in (*sound, *infeasible)])
 
 
 def _draw_reigns(axes: Axes, reigns: Sequence[Reign], trial_count: int) -> None:
@@ -162,35 +179,52 @@ def _draw_baselines(axes: Axes, baselines: Mapping[str, float], low: float, high
         axes.axhline(score, color=ORANGE, linestyle=dashes, linewidth=1.1, label=label)
 
 
-def score_against_cost(history: History, rows: Sequence[Row], name: str, cost_of: Callable[[Row], float]) -> str | None:
-    """Plot each candidate's mean score against its size or its speed. Return None if no candidate has one."""
-    rows = [row for row in rows if cost_of(row) > 0]
-    if not rows:
-        return None
-    costs = np.array([cost_of(row) for row in rows], dtype=float)
-    scores = np.array([row.score for row in rows])
-    is_champion = np.array([row.champion for row in rows])
+def score_against_metric(history: History, trade_off: TradeOff) -> str:
+    """Plot each candidate's mean score against another metric, with the values that a constraint forbids."""
+    values = np.array([value for value, _ in trade_off.points], dtype=float)
+    scores = np.array([row.score for _, row in trade_off.points])
+    is_champion = np.array([row.champion for _, row in trade_off.points])
+    is_feasible = np.array([row.breach is None for _, row in trade_off.points])
+    dots: dict[str, Any] = {"s": 14, "rasterized": len(values) > MOST_VECTOR_DOTS}
     with _new_axes(width=5, height=3.3) as axes:
-        axes.scatter(costs, scores, s=14, color=GREY, linewidths=0, rasterized=len(rows) > MOST_VECTOR_DOTS)
-        axes.scatter(costs[is_champion], scores[is_champion], s=130, color=BLUE, marker="*", label="champion")
-        always = [*scores[is_champion], *np.quantile(scores, [0.05, 0.95])]
+        axes.scatter(values[is_feasible], scores[is_feasible], color=GREY, linewidths=0, **dots)
+        if not is_feasible.all():
+            axes.scatter(values[~is_feasible], scores[~is_feasible], **_INFEASIBLE_RINGS, **dots)
+        if steps := frontier(history, trade_off):
+            axes.step(*np.transpose(steps), where="post", color=INK, linewidth=0.9, label="best up to here")
+        if is_champion.any():
+            star: dict[str, Any] = {"s": 130, "color": BLUE, "marker": "*", "zorder": 3}
+            axes.scatter(values[is_champion], scores[is_champion], label="champion", **star)
+        always = [*scores[is_champion], *np.quantile(scores, [0.05, 0.75])]
         _fit_score_axis(axes, history.objective, scores, always=always, if_near=[])
-        _fit_cost_axis(axes, costs)
-        axes.set(xlabel=name, ylabel=history.objective.metric)
-        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), fontsize=9)
+        _fit_metric_axis(axes, values, trade_off.constraint)
+        axes.set(xlabel=trade_off.label, ylabel=history.objective.metric)
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, fontsize=9, columnspacing=1, handletextpad=0.3)
         return _as_svg(axes)
 
 
-def _fit_cost_axis(axes: Axes, costs: np.ndarray) -> None:
-    """Use a logarithmic scale for costs that span more than a decade, and write large ones as `30k`."""
-    ratio = costs.max() / costs.min()
-    if ratio > 10:
-        ticks_in_a_decade = (1, 3) if ratio < 1000 else (1,)
+def _fit_metric_axis(axes: Axes, values: np.ndarray, constraint: Constraint | None) -> None:
+    """Use a logarithmic scale for values that span more than a decade, and shade what lies beyond the bounds."""
+    bounds = [bound for bound in (constraint.min, constraint.max) if bound is not None] if constraint else []
+    shown = np.array([*values, *bounds])
+    if 0 < 10 * shown.min() < shown.max():
+        ticks_in_a_decade = (1, 3) if shown.max() < 1000 * shown.min() else (1,)
         axes.set_xscale("log")
         axes.xaxis.set_major_locator(LogLocator(subs=ticks_in_a_decade))
+        axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter(NullFormatter())
-    if costs.max() > 1000:
+    if shown.max() > 1000:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    if constraint is None:
+        return
+    for bound in bounds:
+        axes.axvline(bound, color=ORANGE, linewidth=1.1)
+    left, right = axes.get_xlim()
+    if constraint.min is not None:
+        axes.axvspan(left, constraint.min, **_FORBIDDEN_BAND)
+    if constraint.max is not None:
+        axes.axvspan(constraint.max, right, **_FORBIDDEN_BAND)
+    axes.set_xlim(left, right)
 
 
 def _fit_score_axis(

@@ -200,7 +200,7 @@ def failures(history: History) -> list[Failure]:
     """Group the failed and the starved trials by their cause. The commonest comes first."""
     groups: dict[tuple[str, bool], list[Trial]] = defaultdict(list)
     for trial in history.trials.values():
-        if trial.state.finished and not trial.sound:
+        if trial.state.finished and not (trial.sound or trial.pruned):
             cause = _END_OF_CAUSE.split(trial.reason or "unknown")[0]
             groups[cause, trial.at_fault].append(trial)
     found = [

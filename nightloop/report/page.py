@@ -3,17 +3,17 @@
 import base64
 import hashlib
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from statistics import fmean
 
 from jinja2 import Environment, StrictUndefined
 
+from nightloop.config.constraints import figure
 from nightloop.models.parse import parse
 from nightloop.report import charts, findings
 from nightloop.report.linking import LinkedSetting, linked
+from nightloop.report.trade_offs import best_infeasible, trade_offs
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.ledger import open_ledger
 from nightloop.runs.ledger.records import Candidate
@@ -57,7 +57,6 @@ class _ChampionSections:
     all_won_on_seeds: bool
     """Whether every champion's trials differed by their seeds."""
     progress_chart: str
-    cost_charts: list[str]
     lineage: list[tuple[LineageStep, list[str]]]
     """Each step, with its diff from the one before."""
     proposers: list[findings.Contribution]
@@ -105,6 +104,8 @@ def render(workspace: Workspace, search: SearchState, moves: Moves, held_out: He
         held_out=held_out,
         rows=rows[:ROWS_SHOWN],
         axis=_leaderboard_axis(rows[:ROWS_SHOWN]),
+        trade_offs=[charts.score_against_metric(history, one) for one in trade_offs(history, rows) if one.points],
+        best_infeasible=best_infeasible(history, rows),
         failures=findings.failures(history)[:CAUSES_SHOWN],
         notes=notes,
     )
@@ -118,7 +119,12 @@ def _jinja() -> Environment:
     jinja = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     jinja.globals["describe_verdict"] = wording.describe_verdict
     jinja.globals["format_scores"] = wording.format_scores
+    jinja.globals["constrained_measures"] = wording.constrained_measures
+    jinja.globals["constraint_columns"] = wording.constraint_columns
+    jinja.globals["describe_constraints"] = wording.describe_constraints
     jinja.filters |= {
+        "figure": figure,
+        "metrics": wording.format_metrics,
         "compact": compact,
         "duration": format_duration,
         "headline": wording.headline,
@@ -143,7 +149,6 @@ def _champion_sections(workspace: Workspace, search: SearchState, rows: list[Row
         reigns=reigns,
         all_won_on_seeds=all(map(history.takes_seed, champions)),
         progress_chart=charts.champion_over_time(history, reigns, search.metadata.baselines),
-        cost_charts=_cost_charts(history, [row for row in rows if row.standing.is_ranked]),
         lineage=[(step, _short_diff(workspace, history, step.candidate)) for step in lineage_of(history, champion)],
         proposers=findings.by_proposer(history),
         lock_groups=findings.by_lock_group(history, moves),
@@ -151,20 +156,6 @@ def _champion_sections(workspace: Workspace, search: SearchState, rows: list[Row
         linked=_linked_setting(champion),
         model_source=_model_source(workspace, champion),
     )
-
-
-def _cost_charts(history: History, rows: list[Row]) -> list[str]:
-    costs: dict[str, Callable[[Row], float]]
-    if history.traits.counts_tokens:
-        costs = {"parameters": lambda row: row.parameters, "tokens a second": lambda row: row.tokens_per_second}
-    else:
-        costs = {"seconds a trial": lambda row: _mean_seconds(history, row)}
-    drawn = [charts.score_against_cost(history, rows, name, cost_of) for name, cost_of in costs.items()]
-    return [chart for chart in drawn if chart]
-
-
-def _mean_seconds(history: History, row: Row) -> float:
-    return fmean(trial.seconds for trial in history.comparable_trials(row.candidate) if trial.sound)
 
 
 def _leaderboard_axis(rows: list[Row]) -> _Axis:

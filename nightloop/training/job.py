@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from nightloop.config.constraints import Constraint
 from nightloop.config.recipe import Params
 from nightloop.runs.ledger.records import Point, State
 from nightloop.training.data.corpus import WindowShape
@@ -59,6 +60,8 @@ class TrainingJob:
     rescore_seconds: float = 0.0
     """The time for the longer audit that comes before a promotion, or 0 if there is none."""
     graph: Path | None = None
+    constraints: tuple[Constraint, ...] = ()
+    """A model whose size breaks one of them is rejected, and not trained."""
 
     @property
     def extra_seconds(self) -> float:

@@ -25,6 +25,7 @@ from nightloop.training.learner import Learner, LocalLearner, ModelError
 from nightloop.training.model_file.client import model_process
 from nightloop.training.optimizer import make_optimizers
 from nightloop.training.scoring import score_batches
+from nightloop.training.sizes import size_breach, sizes_of_setting
 from nightloop.training.trainer import Cursor, train
 
 LARGEST_WEIGHT = 1000
@@ -78,13 +79,19 @@ def _is_out_of_memory(error: Exception) -> bool:
 def _run_model_file(file: ModelFile, job: TrainingJob, hardware: Hardware) -> Steps:
     corpus = Corpus(job.corpus)
     with model_process(file, job.params, job.seed, corpus.vocab_size, hardware, job.graph) as learner:
+        sizes = {"parameters": learner.parameters}
+        if breach := size_breach(job.constraints, sizes):
+            return Outcome(State.REJECTED, reason=breach, parameters=learner.parameters)
         outcome = yield from _Trial(learner, job, corpus, hardware).run()
-    return replace(outcome, parameters=learner.parameters)
+    return replace(outcome, parameters=learner.parameters, metrics={**sizes, **outcome.metrics})
 
 
 def _run_setting(setting: Setting, job: TrainingJob, hardware: Hardware) -> Steps:
     corpus = Corpus(job.corpus)
     recipe = Recipe.from_params(job.params)
+    sizes = sizes_of_setting(setting, job.window_shape.window - 1)
+    if breach := size_breach(job.constraints, sizes):
+        return Outcome(State.REJECTED, reason=breach)
     needed = training_bytes(setting, recipe.batch, job.window_shape.window - 1)
     allowed = hardware.memory(job.memory)
     if needed > allowed:
@@ -97,7 +104,8 @@ def _run_setting(setting: Setting, job: TrainingJob, hardware: Hardware) -> Step
     learner = LocalLearner(model, optimizers, hardware, corpus.vocab_size)
     outcome = yield from _Trial(learner, job, corpus, hardware).run()
     if outcome.state is State.DONE:
-        outcome = replace(outcome, metrics=diagnose(model, corpus.scored_windows(job.split, job.window_shape)))
+        diagnostics = diagnose(model, corpus.scored_windows(job.split, job.window_shape))
+        outcome = replace(outcome, metrics={**sizes, **outcome.metrics, **diagnostics})
     return replace(outcome, parameters=learner.parameters)
 
 
@@ -111,6 +119,7 @@ class _Trial:
         self._hardware = hardware
         self._worst_loss = DIVERGED * math.log(corpus.vocab_size)
         self._trained_seconds = 0.0
+        self._trained_tokens = 0
         self._disturbance: str | None = None
         self._last_heartbeat = -math.inf
 
@@ -144,6 +153,7 @@ class _Trial:
         for point in train(self._learner, text, job.window_shape, recipe, job.budget, Cursor.at(job.seed)):
             if point:
                 self._trained_seconds = point.seconds
+                self._trained_tokens = point.tokens
                 yield Progress("training", point)
             else:
                 yield from self._heartbeat("training")
@@ -175,7 +185,8 @@ class _Trial:
         if job.rescore_seconds:
             for _ in audit.rescore(job.rescore_seconds):
                 yield from self._heartbeat("rescoring")
-        return Outcome(State.DONE, score=score, reason=self._disturbance)
+        speed = {"tokens_per_second": self._trained_tokens / self._trained_seconds} if self._trained_seconds else {}
+        return Outcome(State.DONE, score=score, reason=self._disturbance, metrics=speed)
 
     def _worst_score(self) -> float:
         window_shape = self._job.window_shape

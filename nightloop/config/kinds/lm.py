@@ -5,16 +5,19 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from nightloop.config.budget import Budget
+from nightloop.config.constraints import SIZE_METRICS, Bounds
 from nightloop.config.defaults import FOR_CPU, Defaults
-from nightloop.config.fields import Count, Name, Names, Real, Section, Whole, Word, as_list
+from nightloop.config.fields import BadKeyError, Count, Name, Names, Real, Section, Whole, Word, as_list
 from nightloop.config.kinds.base import Quote, TaskSection
 from nightloop.config.objective import Objective
 from nightloop.config.recipe import Params
 from nightloop.config.space import Space
 from nightloop.config.space_reader import read_recipe_space
 from nightloop.config.traits import TaskTraits
+from nightloop.errors import suggest
 
 DEFAULT_TRIAL_SECONDS = 30.0
+METRICS = (*SIZE_METRICS, "tokens_per_second", "seconds", Objective.metric)
 
 
 class Weighted(Section):
@@ -66,6 +69,15 @@ class LmSection(TaskSection):
     defaults: Word[Literal["auto", "q"]] = "auto"
     start: Names = Field(default=list(FOR_CPU.start))
     wiring: Name | None = None
+
+    @field_validator("constraints")
+    @classmethod
+    def _require_known_metrics(cls, constraints: dict[str, Bounds]) -> dict[str, Bounds]:
+        for name in constraints:
+            is_a_diagnostic = "." in name  # these depend on the model's mechanisms
+            if name not in METRICS and not is_a_diagnostic:
+                raise BadKeyError((name,), f"a language model has no such metric. {suggest(name, METRICS)}")
+        return constraints
 
     @property
     def context(self) -> int:

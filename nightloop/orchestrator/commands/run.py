@@ -43,10 +43,11 @@ def run_in_foreground(workspace: Workspace, display: Display, trials: int | None
     if switches.read(workspace.root).enabled:
         raise InputError("The loop is on, and runs this search. See `nightloop status`, or `nightloop disable` first.")
     check_chat_agent(workspace)
+    workspace = settled(workspace, display.phase)
     remark = task_of(workspace).remark_before_run()
     if remark:
         display.tell(remark)
-    ending = run_search(search_plan(settled(workspace, display.phase)), display, trials, seconds)
+    ending = run_search(search_plan(workspace), display, trials, seconds)
     if ending.doubt and ending.reason == ending.doubt.text:  # a ranking would show only noise
         raise NightloopError(f"Stopped: {ending.reason}.")
     return RunResult(ending=ending, search=read_search(workspace))

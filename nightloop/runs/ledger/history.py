@@ -271,10 +271,7 @@ class History:
 
     def measures(self, trial: Trial) -> dict[str, float]:
         """Every number of a trial that a constraint may name: its metrics, its score and its seconds."""
-        measures = {"seconds": trial.seconds}
-        if trial.score is not None:
-            measures[self.objective.metric] = trial.score
-        return measures | trial.metrics
+        return trial.measures(self.objective)
 
     def mean_measures(self, trials: Iterable[Trial]) -> dict[str, float]:
         """The mean of each measure, over those of these trials that have it and whose score counts."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from nightloop.config.objective import Objective
 from nightloop.config.recipe import Params, identifying
 from nightloop.runs.code.store import Code
 
@@ -112,6 +113,13 @@ class Trial:
     """If it was pruned, the score that it was heading for. That guides the proposers, and is never ranked."""
     curve_source: str = ""
     """Where a command's curve was read. Only curves from the same place count their steps alike."""
+
+    def measures(self, objective: Objective) -> dict[str, float]:
+        """Every number that a constraint may name: its metrics, its score and its seconds."""
+        measures = {"seconds": self.seconds}
+        if self.score is not None:
+            measures[objective.metric] = self.score
+        return measures | self.metrics
 
     @property
     def pruned(self) -> bool:

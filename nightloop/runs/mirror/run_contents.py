@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+from nightloop.config.constraints import first_breach
 from nightloop.config.kinds.table import recorded_kind, traits_of
 from nightloop.runs.ledger.metadata import Metadata
 from nightloop.runs.ledger.records import Candidate, Point, Trial
@@ -34,7 +35,8 @@ class RunContents:
     def columns(self) -> list[str]:
         """The columns that a table of these runs shows, in MLflow's spelling. The first is the one to sort by."""
         costs = ("tokens_per_second", "parameters") if self._traits.counts_tokens else ("seconds",)
-        metrics = [f"metrics.`{name}`" for name in (SCORE, STARVED_SCORE, *costs)]
+        constrained = map(_legal_key, self._metadata.objective.required_metrics)
+        metrics = [f"metrics.`{name}`" for name in dict.fromkeys([SCORE, STARVED_SCORE, *constrained, *costs])]
         return [*metrics, "params.`seed`", "tags.`proposer`", "tags.`edit`", "tags.`reason`"]
 
     def tags(self, candidate: Candidate, trial: Trial) -> dict[str, str]:
@@ -52,6 +54,10 @@ class RunContents:
             "wiring": self._metadata.wiring,
             "mlflow.source.name": "nightloop",
         }
+        if trial.sound:
+            tags["breach"] = first_breach(
+                self._metadata.objective.constraints, trial.measures(self._metadata.objective)
+            )
         if trial.starved:
             tags["starved"] = "true"
         if self._metadata.objective.self_reported:
@@ -103,7 +109,13 @@ class RunContents:
             results["tokens_per_second"] = trial.tokens_per_second
             results["parameters"] = candidate.parameters
         results |= {f"baseline.{name}": score for name, score in self._metadata.baselines.items()}
-        results = {_legal_key(name): value for name, value in trial.metrics.items()} | results
+        taken = {SCORE, STARVED_SCORE, "seconds", self._curve_name()}
+        for name, value in trial.metrics.items():
+            key = _legal_key(name)
+            while key in taken:  # MLflow would take two names with one key for a curve
+                key += "_"
+            taken.add(key)
+            results[key] = value
         return {key: value for key, value in results.items() if value is not None}
 
     def _masked_command(self, words: list[str]) -> list[str]:

@@ -21,6 +21,7 @@ PARTS = ("metrics", "params", "output.log", "setting.json")
 MISSING_TAG = "missing"
 """The tag that lists the parts that a run still lacks."""
 FAILED_RETRIES_A_PASS = 3
+_RUN_STATUS = {State.DONE: "FINISHED", State.PRUNED: "KILLED"}
 
 
 class _RunKey(NamedTuple):
@@ -136,8 +137,7 @@ class Mirror:
         missing = self._store_parts(run, number, PARTS)
         if missing:
             self._note_gap(run, _Gap(number, missing))
-        status = "FINISHED" if trial.state is State.DONE else "FAILED"
-        self._client.set_terminated(run, status, ended)
+        self._client.set_terminated(run, _RUN_STATUS.get(trial.state, "FAILED"), ended)
 
     def _store_parts(self, run: str, number: int, parts: Iterable[str]) -> list[str]:
         """Store these parts of a trial, and return those that MLflow did not take."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from nightloop.config.constraints import figure
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Role, Ruling, Trial, Verdict
 from nightloop.runs.views.leaderboard import Row, Standing
@@ -40,6 +41,28 @@ def format_scores(scores: Mapping[str, float]) -> str:
     return ", ".join(f"{BASELINE_NAMES.get(name, name)} {score:.4f}" for name, score in scores.items())
 
 
+def format_metrics(metrics: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {figure(value)}" for name, value in metrics.items())
+
+
+def describe_constraints(history: History) -> str:
+    return "; ".join(map(str, history.objective.constraints))
+
+
+def constrained_measures(history: History, row: Row) -> dict[str, float | None]:
+    """The row's value of each metric that has a constraint, or None where it has none."""
+    means = history.mean_measures(history.comparable_trials(row.candidate)) | row.metrics
+    return {constraint.metric: means.get(constraint.metric) for constraint in history.objective.constraints}
+
+
+def constraint_columns(history: History) -> list[str]:
+    """The metrics that have a constraint, but for those that a leaderboard shows anyway."""
+    shown = [history.objective.metric]
+    if history.traits.counts_tokens:
+        shown += ["parameters", "tokens_per_second"]
+    return [constraint.metric for constraint in history.objective.constraints if constraint.metric not in shown]
+
+
 def best_baseline(baselines: Mapping[str, float]) -> str:
     """Name the strongest baseline, with its score."""
     name = min(baselines, key=baselines.__getitem__)
@@ -70,6 +93,8 @@ def describe_score(history: History, row: Row) -> str:
     if history.objective.self_reported:
         remarks.append("self-reported")
     remarks += [remark for remark in _standing_remarks(row) if remark != Standing.CHAMPION]
+    if row.breach:
+        remarks.append(row.breach)
     if remarks:
         return f"{words} ({'; '.join(remarks)})"
     return words
@@ -122,6 +147,8 @@ def trial_note(history: History, trial: Trial) -> str:
     note = headline(trial.reason) or _what_it_tries(history, trial)
     if trial.state.finished and trial.inputs != history.inputs:
         return f"({Standing.OUTDATED}) {note}".strip()
+    if trial.sound and (breach := history.breach_in([trial])):
+        return f"({breach}) {note}".strip()
     return note
 
 
@@ -137,7 +164,11 @@ def cautions(history: History) -> dict[str, str]:
     """Collect what a reader of the ranking has to know, by its subject."""
     champion = history.champion()
     found = {"Seed": champion and seed_warning(history, champion.id), "Inputs": _inputs_warning(history)}
-    if champion is None and any(trial.starved for trial in history.trials.values()):
+    if champion is None and history.leader():
+        found["Infeasible"] = (
+            f"No candidate keeps task.constraints ({describe_constraints(history)}), so there is no champion."
+        )
+    elif champion is None and any(trial.starved for trial in history.trials.values()):
         found["Starved"] = "The machine took time from every trial that has a score, so there is no champion."
     return {subject: text for subject, text in found.items() if text}
 

@@ -1,11 +1,11 @@
 """The leaderboard: each candidate's score, how sure that is, and where the candidate stands."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum, auto
 from statistics import fmean
 
 from nightloop.config.recipe import Params
-from nightloop.runs.ledger.history import History
+from nightloop.runs.ledger.history import History, means_by_name
 from nightloop.runs.ledger.records import FRESH_SEEDS, Candidate, Ruling, Trial
 from nightloop.stats import interval
 
@@ -20,6 +20,7 @@ class Standing(StrEnum):
     ON_TRIAL = "in a verdict"
     FORMER = "former champion"
     HELD_OFF = "not proven better"
+    INFEASIBLE = "infeasible"
     OTHER_HARDWARE = "other hardware"
     OUTDATED = "older data or libraries"
     STARVED = "starved, so not ranked"
@@ -28,7 +29,7 @@ class Standing(StrEnum):
     @property
     def is_ranked(self) -> bool:
         """Whether the score may be compared with the others."""
-        return self not in (Standing.OTHER_HARDWARE, Standing.OUTDATED, Standing.STARVED)
+        return self not in (Standing.INFEASIBLE, Standing.OTHER_HARDWARE, Standing.OUTDATED, Standing.STARVED)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +59,10 @@ class Row:
     """Trials that the machine took time from. They are not in `score`, unless there are no others."""
     seeded: bool = True
     """Whether its trials differ by their seeds. If not, `seeds` counts runs."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The mean of each number that its trials reported beside their scores."""
+    breach: str | None = None
+    """How it breaks `task.constraints`, if it does."""
 
 
 class _Basis(Enum):
@@ -95,6 +100,9 @@ def row_of(history: History, candidate: Candidate) -> Row | None:
         return None
     counted = [trial for trial in trials if trial.sound or basis is _Basis.STARVED]
     scores = [trial.score for trial in counted if trial.score is not None]
+    measured = counted
+    if basis is _Basis.FRESH:  # all of its trials decide whether it is feasible
+        measured = [trial for trial in history.comparable_trials(candidate.id) if trial.sound]
     return Row(
         candidate=candidate.id,
         name=candidate.name,
@@ -112,6 +120,8 @@ def row_of(history: History, candidate: Candidate) -> Row | None:
         self_reported=history.objective.self_reported,
         starved_seeds=len(_starved_trials(history, candidate)),
         seeded=history.takes_seed(candidate.id),
+        metrics=means_by_name(trial.metrics for trial in measured),
+        breach=history.breach(candidate.id),
     )
 
 
@@ -145,6 +155,8 @@ def _standing(history: History, candidate: Candidate, basis: _Basis, counted: li
     if basis is _Basis.INCOMPARABLE:
         has_present_inputs = counted[0].inputs == history.inputs
         return Standing.OTHER_HARDWARE if has_present_inputs else Standing.OUTDATED
+    if history.is_infeasible(candidate.id):
+        return Standing.INFEASIBLE
     if candidate is history.champion():
         is_measured = basis is _Basis.FRESH and len(counted) >= FRESH_SEEDS
         return _champions_standing(history, candidate, is_measured)

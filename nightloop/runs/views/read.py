@@ -18,6 +18,8 @@ class SearchState:
     running: bool
     leaderboard_length: int
     """How many rows its whole leaderboard has, even if `history` holds only the first of them."""
+    imported: int = 0
+    """How many trials were imported from elsewhere."""
 
     @property
     def trials_by_state(self) -> dict[str, int]:
@@ -44,7 +46,10 @@ def read_search(workspace: Workspace, top: int | None = None) -> SearchState:
             history = ledger.history()
             leaderboard_length = len(history.in_order())
         metadata = ledger.metadata()
+        imported = ledger.imported_count()
     if not running:
         # A killed engine leaves trials marked as running. They are shown where the next engine will put them.
         history.requeue_running()
-    return SearchState(history=history, metadata=metadata, running=running, leaderboard_length=leaderboard_length)
+    return SearchState(
+        history=history, metadata=metadata, running=running, leaderboard_length=leaderboard_length, imported=imported
+    )

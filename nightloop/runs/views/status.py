@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from nightloop.config.constraints import Constraint
 from nightloop.runs.ledger.history import History
 from nightloop.runs.switch import Switch
 from nightloop.runs.views.agent import AgentStatus, agent_status
@@ -59,6 +60,8 @@ class Status:
     promotions: int
     trials: dict[str, int]
     """How many there are in each state."""
+    imported: int
+    constraints: tuple[Constraint, ...]
     elapsed: float
     stopped: str | None
     baselines: dict[str, float] | None
@@ -95,6 +98,8 @@ def status_of(workspace: Workspace, search: SearchState, switch: Switch) -> Stat
         rounds=agent.rounds if agent else rounds,
         promotions=history.promotions,
         trials=search.trials_by_state,
+        imported=search.imported,
+        constraints=history.objective.constraints,
         elapsed=search.metadata.elapsed,
         stopped=search.why_stopped,
         baselines=search.metadata.baselines or None,

@@ -7,7 +7,7 @@ from functools import lru_cache
 from math import prod
 from typing import Any
 
-from nightloop.config.constraints import Constraint
+from nightloop.config.constraints import SIZE_METRICS, Constraint
 from nightloop.config.defaults import Sizes
 from nightloop.config.loop_yaml import Locks
 from nightloop.config.recipe import Params, Value
@@ -30,8 +30,6 @@ from nightloop.search.walk.locks import read_groups
 from nightloop.search.walk.sites import Site
 from nightloop.search.walk.size_edits import DepthEdit, LoopsEdit
 
-SIZE_METRICS = ("parameters", "flops")
-"""The metrics that are known from a setting alone."""
 ENTRIES_PER_SETTING = 8
 """How many edits and lists of names are cached for each setting whose sites are."""
 

@@ -56,6 +56,7 @@ class ReadyLm(ReadyTask):
             may_retry=may_retry,
             rescore_seconds=rescore_seconds,
             graph=self.graph,
+            constraints=history.objective.constraints,
         )
 
     def remarks(self) -> list[str]:

@@ -11,6 +11,8 @@ from nightloop.errors import InputError
 from nightloop.models.anchors import ANCHORS, setting_files
 from nightloop.models.fields import Values
 from nightloop.models.files import load
+from nightloop.models.parse import parse
+from nightloop.models.setting import Setting
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate
 from nightloop.runs.views.format import BASELINE_NAMES
@@ -22,10 +24,12 @@ from nightloop.tasks.fingerprint import incomparable
 from nightloop.tasks.lm.designs import demands_of, read_design
 from nightloop.tasks.lm.ready import prepare_task
 from nightloop.tasks.lm.runner import LmRunner
+from nightloop.tasks.lm.sizes import breach_of, within_constraints
 from nightloop.training.data.baselines import count_baselines
 from nightloop.training.data.corpus import Corpus
 from nightloop.training.data.sources import is_named
 from nightloop.training.data.task_data import check_files
+from nightloop.training.sizes import size_breach
 
 
 class LmTask(Task[LmSection]):
@@ -39,6 +43,27 @@ class LmTask(Task[LmSection]):
         return self.workspace.fitted_to(prepare_task(self.workspace, report).corpus.count("train"))
 
     def start_designs(self) -> list[NamedDesign]:
+        named = self._named_starts()
+        fitted = [within_constraints(start, self.section.constraint_list, self._demands) for start in named]
+        starts = [start for start in fitted if start]
+        if not starts:
+            setting = named[0].design.setting
+            assert isinstance(setting, Setting)
+            breach = breach_of(setting, self.section.constraint_list, self._demands)
+            cause = f"no start candidate keeps them, even if it is made narrower. For {named[0].name}, {breach}"
+            raise self.workspace.file.error(("task", "constraints"), f"{cause}. Name one that does in task.start.")
+        return starts
+
+    def remark_before_run(self) -> str | None:
+        if not self.section.constraints:
+            return None
+        kept = {start.design.id for start in self.start_designs()}
+        names = [start.name for start in self._named_starts() if start.design.id not in kept]
+        if not names:
+            return None
+        return f"To keep task.constraints, these start candidates are made narrower or left out: {', '.join(names)}."
+
+    def _named_starts(self) -> list[NamedDesign]:
         demands = demands_of(self.workspace)
         starts = []
         for index, entry in enumerate(self.section.start):
@@ -122,14 +147,15 @@ class LmTask(Task[LmSection]):
         return designs[0]
 
     def vet_submission(self, candidate: Candidate, history: History, entry: str | None) -> str | None:
-        if candidate.code is None or has_been_tried(history, candidate):
+        constraints = self.section.constraint_list
+        if candidate.code is None:
+            return breach_of(parse(candidate.setting), constraints, self._demands)
+        if has_been_tried(history, candidate) and not constraints:
             return None
-        from nightloop.tasks.lm.try_out import why_it_fails  # loads torch
+        from nightloop.tasks.lm.try_out import try_out  # loads torch
 
-        error = why_it_fails(self.workspace, candidate.code, candidate.params, self._demands["vocab_size"])
-        if error is not None:
-            raise InputError(f"{entry}: {error}.")
-        return None
+        parameters = try_out(self.workspace, candidate.code, candidate.params, self._demands["vocab_size"], entry)
+        return size_breach(constraints, {"parameters": parameters})
 
     @cached_property
     def _demands(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import torch
 
 from nightloop.config.recipe import Params, Recipe
+from nightloop.errors import InputError
 from nightloop.runs.code.store import Code
 from nightloop.runs.workspace import Workspace
 from nightloop.tasks.lm.ready import window_shape_of
@@ -16,8 +17,8 @@ WINDOWS = 2
 SEED = 0
 
 
-def why_it_fails(workspace: Workspace, code: Code, params: Params, vocab_size: int) -> str | None:
-    """Build the model, and have it learn and predict made-up tokens. Returns its error, if any."""
+def try_out(workspace: Workspace, code: Code, params: Params, vocab_size: int, name: str | None) -> int:
+    """Build the model, and have it learn and predict made-up tokens. Returns its size, or raises InputError."""
     section = workspace.config.lm
     budget = workspace.config.budget
     file = ModelFile(workspace.store.model_source(code), build_seconds=budget.build)
@@ -33,5 +34,5 @@ def why_it_fails(workspace: Workspace, code: Code, params: Params, vocab_size: i
                 model.step(windows[:, : shape.inputs + 1], shape.learned, rate=0.0)
             model.logits(windows[:, :-1], section.output)
     except ModelError as error:
-        return str(error).removesuffix(".")
-    return None
+        raise InputError(f"{name}: {str(error).removesuffix('.')}.") from None
+    return model.parameters

@@ -1,0 +1,69 @@
+"""How the score trades against the other metrics."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nightloop.config.constraints import Constraint
+from nightloop.runs.ledger.history import History
+from nightloop.runs.views.leaderboard import Row
+
+MOST_UNCONSTRAINED = 4
+"""Beside the metrics that have a constraint, so many others get a chart."""
+_LABELS = {"seconds": "seconds a trial", "tokens_per_second": "tokens a second", "flops": "FLOPs a token"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TradeOff:
+    """The candidates that have one metric, each with its mean."""
+
+    label: str
+    constraint: Constraint | None
+    points: list[tuple[float, Row]]
+
+
+def trade_offs(history: History, rows: Sequence[Row]) -> list[TradeOff]:
+    """One for each constraint, and then one for each of the first few other metrics that vary."""
+    measured = [(_measures(history, row), row) for row in rows if row.standing.is_ranked or row.breach]
+    constraints = {constraint.metric: constraint for constraint in history.objective.constraints}
+
+    def trade_off(metric: str) -> TradeOff:
+        points = [(measures[metric], row) for measures, row in measured if metric in measures]
+        return TradeOff(label=_LABELS.get(metric, metric), constraint=constraints.get(metric), points=points)
+
+    others = ["seconds", *(rows[0].metrics if rows else ())]
+    if history.traits.counts_tokens:
+        others = ["parameters", "tokens_per_second"]
+    constrained = [trade_off(metric) for metric in constraints if metric != history.objective.metric]
+    free = [trade_off(metric) for metric in dict.fromkeys(others) if metric not in constraints]
+    varying = [one for one in free if len({value for value, _ in one.points}) > 1]
+    return [one for one in constrained if one.points] + (varying or free[:1])[:MOST_UNCONSTRAINED]
+
+
+def frontier(history: History, trade_off: TradeOff) -> list[tuple[float, float]]:
+    """The best score that each value of a one-sided bound would allow, as the steps of a Pareto front."""
+    bound = trade_off.constraint
+    if bound is None or (bound.min is not None and bound.max is not None):
+        return []
+    loss = history.objective.loss
+    tightest_first = sorted(trade_off.points, key=lambda point: (bound.excess(point[0]), loss(point[1].score)))
+    steps: list[tuple[float, float]] = []
+    for value, row in tightest_first:
+        if not steps or loss(row.score) < loss(steps[-1][1]):
+            steps.append((value, row.score))
+    return steps
+
+
+def best_infeasible(history: History, rows: Sequence[Row]) -> Row | None:
+    """The infeasible candidate with the best score, if it is ahead of the champion. It shows the constraints' price."""
+    loss = history.objective.loss
+    best = min((row for row in rows if row.breach), key=lambda row: loss(row.score), default=None)
+    if best and rows[0].champion and loss(rows[0].score) <= loss(best.score):
+        return None
+    return best
+
+
+def _measures(history: History, row: Row) -> dict[str, float]:
+    measures = history.mean_measures(history.comparable_trials(row.candidate))
+    if history.traits.counts_tokens:  # trials of earlier releases did not record these
+        return {"parameters": row.parameters, "tokens_per_second": row.tokens_per_second} | measures
+    return measures
