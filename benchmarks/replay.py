@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import replace
 
 from nightloop.runs.ledger.history import History
-from nightloop.runs.ledger.records import State
+from nightloop.runs.ledger.records import State, Trial
 from nightloop.search.proposal import Situation
 from nightloop.search.strategy import starts_done
 from nightloop.search.verdicts.rulings import next_ruling
@@ -14,8 +14,8 @@ from nightloop.search.verdicts.rulings import next_ruling
 def replay(config, starts, moves, propose, score, trials, workers=1, objective=None):
     """Run a search, and yield its history after each result.
 
-    `score(candidate, trial)` gives a trial's score, or None or infinity for a failure. Trials finish in the order in
-    which they began.
+    `score(candidate, trial)` gives a trial's score, None or infinity for a failure, or else the finished trial.
+    Trials finish in the order in which they began.
     """
     history = History(objective=objective)
     state = {}
@@ -40,6 +40,8 @@ def replay(config, starts, moves, propose, score, trials, workers=1, objective=N
 
 
 def _finished(trial, score):
+    if isinstance(score, Trial):
+        return score
     if score is None or math.isinf(score):
         return replace(trial, state=State.FAILED, at_fault=True)
     return replace(trial, state=State.DONE, score=score)

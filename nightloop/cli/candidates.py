@@ -76,7 +76,8 @@ def _submit(workspace: Workspace, entry: str | None, params: dict[str, Any], not
 
     receipt = submissions.submit(workspace, entry, note, params)
     if receipt.settled and not receipt.repeat and not wait:
-        raise InputError(f"Rejected: {receipt.as_json()['reason']}. Put it back, and submit again.")
+        advice = "Put it back" if workspace.config.task.traits.snapshots_project else "Change that"
+        raise InputError(f"Rejected: {receipt.as_json()['reason']}. {advice}, and submit again.")
     if receipt.settled or not wait:
         return receipt
 

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
+from nightloop.config.constraints import Constraint
 from nightloop.config.objective import Objective
 from nightloop.errors import InputError, NightloopError
 from nightloop.hooks.rounds import count_submissions
@@ -124,12 +125,14 @@ def downgrade(path, version):
 @pytest.mark.parametrize("version", range(1, FORMAT))
 def test_an_earlier_format_opens_whole_and_carries_on(tmp_path, version):
     def starved_once(job):
-        return replace(landscape(job), reason="starved of CPU" if job.params["train.batch"] == 4 else None)
+        reason = "starved of CPU" if job.params["train.batch"] == 4 else None
+        return replace(landscape(job), reason=reason, metrics={"gate.mean": 0.5})
 
     make_workspace(tmp_path, space={"train.batch": [2, 4, 8]}, search={"strategy": "grid"})
     before = search(tmp_path, 4, starved_once).history
     downgrade(Workspace(tmp_path).ledger, version)
-    assert history_of(tmp_path).trials == before.trials
+    metrics = {"parameters": before.champion().parameters} | ({"gate.mean": 0.5} if version > 1 else {})
+    assert history_of(tmp_path).trials == {id: replace(trial, metrics=metrics) for id, trial in before.trials.items()}
     assert any(trial.starved for trial in before.trials.values())
     after = search(tmp_path, 6).history
     assert (after.finished, after.input_change, after.champion_verdict is not None) == (6, None, True)
@@ -162,7 +165,14 @@ def test_only_the_ledgers_own_troubles_are_blamed_on_it(folder):
 
 
 RESULTS = st.sampled_from(
-    ["done"] * 8 + ["diverged", "lost", "starved", "starved", "foul", "running", "queued", "elsewhere"]
+    ["done"] * 8 + ["diverged", "lost", "starved", "starved", "foul", "running", "queued", "elsewhere", "pruned"]
+)
+
+CONSTRAINTS = st.builds(
+    Constraint,
+    metric=st.sampled_from(['a."b"', "seconds", "loss"]),
+    min=st.sampled_from([None, 1]),
+    max=st.sampled_from([1, 2, 3]),
 )
 
 
@@ -171,17 +181,21 @@ RESULTS = st.sampled_from(
     st.lists(st.tuples(st.integers(0, 30), RESULTS, st.integers(0, 40)), max_size=80),
     st.booleans(),
     st.booleans(),
+    st.lists(CONSTRAINTS, max_size=2),
     st.data(),
 )
-def test_an_excerpt_shows_what_the_whole_history_does(tmp_path_factory, results, maximize, timed, data):
+def test_an_excerpt_shows_what_the_whole_history_does(tmp_path_factory, results, maximize, timed, constraints, data):
     with open_ledger(tmp_path_factory.mktemp("excerpt") / "ledger.db", create=True) as ledger:
         ledger._db.execute("PRAGMA synchronous = OFF")
-        ledger.update_metadata(objective=Objective(maximize=maximize), hardware_key="here" if timed else None)
+        objective = Objective(metric="loss", maximize=maximize, constraints=tuple(constraints))
+        ledger.update_metadata(objective=objective, hardware_key="here" if timed else None)
         for number, (name, result, score) in enumerate(results, 1):
-            trial = Trial(number, str(name), number, "random")
+            metrics = {'a."b"': number % 5} if number % 7 else {}
+            trial = Trial(number, str(name), number, "random", seconds=number % 3, metrics=metrics)
             ledger.add_trial(Candidate(str(name), str(name), "", {}, {}, 0, "random", None, ""), trial, None, {})
             ending = {
                 "diverged": {"state": State.FAILED, "at_fault": True},
+                "pruned": {"state": State.PRUNED, "estimate": 0.0},
                 "lost": {"state": State.FAILED},
                 "starved": {"state": State.DONE, "score": score / 8, "starved": True},
                 "foul": {"state": State.REJECTED, "at_fault": True, "reason": FOUL},

@@ -92,6 +92,7 @@ class Pacing:
 
     def _typical_trial_seconds(self) -> float:
         newest_first = reversed(self._recorder.history.trials.values())
-        lengths = (trial.ended - trial.started for trial in newest_first if trial.ended and trial.started)
+        whole = (trial for trial in newest_first if not trial.pruned)  # a verdict's trials are never pruned
+        lengths = (trial.ended - trial.started for trial in whole if trial.ended and trial.started)
         latest = list(islice(lengths, PACE_TRIALS))
         return median(latest) if latest else self._fixed_seconds

@@ -54,13 +54,12 @@ class RunContents:
             "wiring": self._metadata.wiring,
             "mlflow.source.name": "nightloop",
         }
+        objective = self._metadata.objective
         if trial.sound:
-            tags["breach"] = first_breach(
-                self._metadata.objective.constraints, trial.measures(self._metadata.objective)
-            )
+            tags["breach"] = first_breach(objective.constraints, trial.measures(objective))
         if trial.starved:
             tags["starved"] = "true"
-        if self._metadata.objective.self_reported:
+        if objective.self_reported:
             tags["score.source"] = "self-reported"
         tags |= {f"hardware.{key}": value for key, value in trial.hardware.items()}
         return {key: str(value) for key, value in tags.items() if value not in (None, "")}

@@ -165,9 +165,8 @@ def cautions(history: History) -> dict[str, str]:
     champion = history.champion()
     found = {"Seed": champion and seed_warning(history, champion.id), "Inputs": _inputs_warning(history)}
     if champion is None and history.leader():
-        found["Infeasible"] = (
-            f"No candidate keeps task.constraints ({describe_constraints(history)}), so there is no champion."
-        )
+        bounds = describe_constraints(history)
+        found["Infeasible"] = f"No candidate so far keeps task.constraints ({bounds}), so there is no champion."
     elif champion is None and any(trial.starved for trial in history.trials.values()):
         found["Starved"] = "The machine took time from every trial that has a score, so there is no champion."
     return {subject: text for subject, text in found.items() if text}

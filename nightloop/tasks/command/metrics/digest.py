@@ -1,5 +1,6 @@
 """What is worth keeping of a program's output, to read its other metrics from once it has ended."""
 
+import re
 from collections import OrderedDict, deque
 from typing import NamedTuple
 
@@ -9,8 +10,9 @@ from nightloop.tasks.command.metrics.lines import LineSplitter
 LINES_OF_A_SHAPE = 8
 MOST_LINES = 2000
 MOST_CHARACTERS = 2**19
-_NO_PART_OF_A_SHAPE = "0123456789 ▏▎▍▌▋▊▉█━╸╺#=>.".encode()
-"""Digits, and what pads them or draws a progress bar."""
+_DIGITS_AND_PADDING = b"0123456789 .#=>"
+_BAR = re.compile("[\u2500-\u259f]+")
+"""The characters that progress bars are drawn with."""
 
 
 class KeptLine(NamedTuple):
@@ -51,7 +53,7 @@ class Digest:
     def _keep(self, text: str, is_error: bool, is_rest: bool) -> None:
         if is_rest:  # the end of a huge line, whose beginning has pushed out everything
             return
-        shape = (is_error, text.encode().translate(None, _NO_PART_OF_A_SHAPE))
+        shape = (is_error, _shape_of(text))
         alike = self._by_shape.setdefault(shape, deque())
         self._by_shape.move_to_end(shape)
         self._lines_seen += 1
@@ -73,3 +75,8 @@ class Digest:
     def _forget(self, line: KeptLine) -> None:
         self._lines_kept -= 1
         self._characters_kept -= len(line.text)
+
+
+def _shape_of(line: str) -> bytes:
+    without_bars = line if line.isascii() else _BAR.sub("", line)
+    return without_bars.encode().translate(None, _DIGITS_AND_PADDING)

@@ -18,21 +18,31 @@ _MENTION = re.compile(
     rf"(?<![\w/\\@.-])(?P<word>{_WORD}(?: \([\w/%]{{1,12}}\))?)"
     rf"(?P<gap>[ \t]*+[:=][ \t]*+|[ \t]++)(?={WRAPPER}(?P<number>{NUMBER}))"
 )
-_OWN_WORDS = re.compile(r"(?:^|[,;|│\t\]]| - |  )\W*+(?:(?:INFO|DEBUG|WARNING) +)?((?:[^\W\d_]++ ){1,3})$")
+_OWN_WORDS = re.compile(r"(?:^|[,;|│\t\]]| - |  )\W*+(?:(?:INFO|DEBUG|WARNING) +)?((?:[^\W\d][\w']*+ ){1,3})$")
 """The words between a separator and a name's last word."""
 _QUALIFIERS = re.compile(rf"(?<![\w=])((?:{QUALIFIER} ){{1,3}})$")
+_FILLER = re.compile(r"(?i)from|to|of|is|are|was|at|in|on|by|for|with|than|after|and|or|took|about|now")
+_COUNTS_BATCHES = re.compile(r" ?\[ *+[0-9]++/")
+"""After an epoch's number, as in `Train: 3 [ 10/40]`."""
 _COMPOUND = re.compile(r"[_/@]")
 _CALL = re.compile(r"\w\((?:[^()=]{0,80}, )?\w++=[^)]*+")
 """The arguments in `Linear(in_features=784)` or `Namespace(lr=0.1)`, which are settings."""
+SCALES = ("k", "K", "M", "B", "G", "million", "billion")
+_UNIT = r"[nuµm]?s|sec|min|h|[kKMGT]i?B"
 _WITH_UNIT = re.compile(
     rf"(?<=[^\W\d])(?P<value>(?:[ \t]*+[:=][ \t]*+| ++){NUMBER})"
-    r"(?P<unit>[nuµm]?s|sec|min|h|[kKMGT]i?B| ?(?:[kKMBG]|million|billion))(?![\w/.-])"
+    rf"(?P<unit>{_UNIT}| ?(?:{'|'.join(SCALES)}))(?![\w/-]|\.\w)"
 )
+_UNIT_IN_A_NAME = re.compile(rf"_(?:{_UNIT}|{'|'.join(SCALES)})$")
 
 
 def with_units_in_names(line: str) -> str:
     """The line with `time 45ms` as `time_ms 45`, so that numbers in different units never get the same name."""
     return _WITH_UNIT.sub(lambda match: f"_{match['unit'].lstrip()}{match['value']}", line)
+
+
+def without_unit(name: str) -> str:
+    return _UNIT_IN_A_NAME.sub("", name)
 
 
 def names_in_line(line: str, score_name: str) -> list[str]:
@@ -61,11 +71,13 @@ def _ties_a_number(mention: re.Match[str], is_a_report: bool) -> bool:
     is_whole = mention["number"].isdigit()
     if gap == ":":
         return is_a_report or not is_whole  # `cuda:0` and `train.py:12` are places
+    if _COUNTS_BATCHES.match(mention.string, mention.end("number")):
+        return False
     if gap.strip() or _COMPOUND.search(mention["word"]):
         return True
     # Only spaces tie them, as they do in `Loaded 500 rows`.
     ends_the_line = mention.end("number") == len(mention.string.rstrip())
-    return not is_whole and (is_a_report or ends_the_line)
+    return not is_whole and not _FILLER.fullmatch(mention["word"]) and (is_a_report or ends_the_line)
 
 
 def _whole_name(mention: re.Match[str]) -> str:

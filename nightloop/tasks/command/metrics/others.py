@@ -9,13 +9,20 @@ from nightloop.config.constraints import LONGEST_METRIC_NAME, MOST_METRICS
 from nightloop.runs.secrets import MASK, Mask
 from nightloop.tasks.command.metrics.digest import Digest, KeptLine
 from nightloop.tasks.command.metrics.messages import Messages
-from nightloop.tasks.command.metrics.names import names_in_line, names_in_tables, with_units_in_names
+from nightloop.tasks.command.metrics.names import (
+    SCALES,
+    names_in_line,
+    names_in_tables,
+    with_units_in_names,
+    without_unit,
+)
 from nightloop.tasks.command.metrics.readings import MetricError
 from nightloop.tasks.command.metrics.streams import Printed
 
 MOST_NAMES_TRIED = 2 * MOST_METRICS
-_COUNTER = re.compile(r"(?i)(?:\w+[ _/])?(?:epoch|step|iter|iteration|round|batch|fold|class|seed)")
-_SCALES = ("k", "K", "M", "B", "G", "million", "billion")
+MOST_CHARACTERS_READ = 2**22
+"""Over all names, since each reads its lines anew."""
+_COUNTER = re.compile(r"(?i)(?:global[ _])?(?:epoch|step|iter|iteration|round|batch|fold|class|seed)|v_num")
 
 
 class OtherMetrics:
@@ -36,7 +43,7 @@ class OtherMetrics:
         """Each name's last value, the latest first. The streams have to have ended."""
         metrics = self._found_in_digest()
         for name, reader in self._required.items():
-            has_a_scale = any(f"{name}_{scale}" in metrics for scale in _SCALES)  # `1.2 M` must not count as 1.2
+            has_a_scale = any(f"{name}_{scale}" in metrics for scale in SCALES)  # `1.2 M` must not count as 1.2
             if name not in metrics and not has_a_scale:
                 metrics |= self._last_value(name, reader)
         return metrics
@@ -47,19 +54,24 @@ class OtherMetrics:
             (reader.errors if is_error else reader.output).feed(piece)
 
     def _found_in_digest(self) -> dict[str, float]:
-        lines = [line._replace(text=with_units_in_names(self._mask(line.text))) for line in self._digest.lines()]
+        as_printed = self._digest.lines()
+        lines = [line._replace(text=with_units_in_names(self._mask(line.text))) for line in as_printed]
         names_by_line = [names_in_line(line.text, self._score_name) for line in lines]
-        in_lines = [name for names in reversed(names_by_line) for name in names]
+        in_lines = _in_their_latest_units(names_by_line, as_printed)
         in_tables = dict.fromkeys(names_in_tables([line.text for line in lines]))
         names = list(filter(self._is_a_metric, dict.fromkeys([*in_tables, *in_lines])))
 
         metrics: dict[str, float] = {}
+        characters_read = 0
         for name in names[:MOST_NAMES_TRIED]:
             its_lines = [
                 line
                 for line, others in zip(lines, names_by_line, strict=True)
                 if _may_give(name, line.text, others, is_in_a_table=name in in_tables)
             ]
+            characters_read += sum(len(line.text) for line in its_lines)
+            if characters_read > MOST_CHARACTERS_READ:
+                break
             metrics |= self._last_value(name, _reader_of(name, its_lines))
         return metrics
 
@@ -71,6 +83,16 @@ class OtherMetrics:
         with suppress(MetricError):
             return {name: reader.score(Messages(name, pattern=None, mask=self._mask), sample="").value}
         return {}
+
+
+def _in_their_latest_units(names_by_line: Sequence[Sequence[str]], as_printed: Sequence[KeptLine]) -> list[str]:
+    """The names, the latest first. After `time 900ms` and then `time 1.2s`, there is only `time_s`."""
+    by_printed_name: dict[str, str] = {}
+    for names, line in zip(reversed(names_by_line), reversed(as_printed), strict=True):
+        for name in names:
+            is_as_printed = name.rpartition(".")[2] in line.text
+            by_printed_name.setdefault(name if is_as_printed else without_unit(name), name)
+    return list(by_printed_name.values())
 
 
 def _may_give(name: str, line: str, names_in_it: Sequence[str], is_in_a_table: bool) -> bool:
