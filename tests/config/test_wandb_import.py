@@ -76,6 +76,7 @@ def test_a_sweep_is_converted(tmp_path, cli, saved):
     }
     whole = [name for name, dimension in config.space.items() if getattr(dimension, "whole", False)]
     assert whole == ["layers", "batch"]
+    assert config.search.prune
     assert all(word in notes for word in ("early_terminate", "shift was drawn from a normal", "`seed` is not searched"))
 
 

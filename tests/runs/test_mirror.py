@@ -7,6 +7,8 @@ from itertools import count
 
 import pytest
 
+from nightloop.config.constraints import Constraint
+from nightloop.config.objective import Objective
 from nightloop.errors import InputError, NightloopError
 from nightloop.runs.ledger.ledger import open_ledger
 from nightloop.runs.ledger.records import State
@@ -65,6 +67,19 @@ def test_everything_about_a_trial_is_there(original):
     assert second.data.metrics["tokens_per_second"] == 100
     assert failed.data.tags["reason"] == "diverged"
     assert [path.name for path in original.parent.iterdir()] == [original.name]
+
+
+def test_other_metrics_breaches_and_pruned_trials_are_there(folder):
+    metrics = {"flops": 2e9, "score": 7, "Acc@1": 1, "Acc_1": 2}
+    outcomes = iter([Outcome(State.DONE, score=1, metrics=metrics), Outcome(State.PRUNED, estimate=3)])
+    search(folder, 5, lambda job: next(outcomes))
+    with open_ledger(Workspace(folder).ledger) as ledger:
+        ledger.update_metadata(objective=Objective(constraints=(Constraint(metric="flops", max=1e9),)))
+    mirror(folder)
+    *_, scored, pruned = mlflow_runs(folder)[1]
+    assert scored.data.metrics.items() >= {"score": 1, "score_": 7, "flops": 2e9, "Acc_1": 1, "Acc_1_": 2}.items()
+    assert scored.data.tags["breach"] == "flops is 2,000,000,000, over the maximum of 1,000,000,000"
+    assert (pruned.info.status, "score" in pruned.data.metrics) == ("KILLED", False)
 
 
 @pytest.mark.parametrize("call", ["create_run", "log_batch", "log_text", "set_terminated"])
