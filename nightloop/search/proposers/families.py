@@ -21,7 +21,7 @@ LEAST_GAP = 2
 """So many candidates come between any two turns, which leaves two thirds of all trials open to every family."""
 REMEMBERED = 96
 """Only so many of the latest candidates count. That is also the longest that a family waits."""
-RANKS_READ = 4096
+RANKS_READ = 1024
 """A family is dead once so many candidates are better than its best."""
 BUILT_ON = 4
 """How many of a family's best candidates its turn builds on."""

@@ -38,7 +38,13 @@ def setting_edit(before: Setting, after: Setting) -> list[str]:
     words = list(_field_edits("root", ROOT, before.root, after.root))
     words += _field_edits("lm_head", LM_HEAD, {**before.root, **before.head}, {**after.root, **after.head})
     words += _forward_edits(_sides(before), _sides(after))
-    return words
+    return _with_one_norm(words)
+
+
+def _with_one_norm(words: list[str]) -> list[str]:
+    """The words, in which the same edit of the norm in both slots is one edit of `norm`."""
+    in_both = [edit[2:] for edit in words if edit.startswith("A.norm ") and f"M.{edit[2:]}" in words]
+    return [edit for edit in words if edit[2:] not in in_both] + in_both
 
 
 def _edit(name: str, before: Any, after: Any) -> str:

@@ -63,3 +63,14 @@ def test_a_kill_inside_a_lock_group_resumes_exactly(tmp_path):
         inside += chain["mode"] is not None and 0 < chain["steps_left"] < 6
     assert inside >= 5
     assert story(history_of(folder)) == story(unbroken.history)
+
+
+def test_the_walk_never_stands_where_a_metric_breaks_its_constraint(tmp_path):
+    def biases_are_better_but_slow(job):
+        has_bias = "bias" in repr(job.model)
+        return Outcome(State.DONE, 1.0 if has_bias else 2.0, metrics={"latency": 9 if has_bias else 1})
+
+    folder = walking(tmp_path, {"mlp.*": "free", "lm_head.*": "free"}, task={"constraints": {"latency": {"max": 5}}})
+    history = search(folder, 20, biases_are_better_but_slow).history
+    assert any(history.is_infeasible(candidate.id) for candidate in walked(history))
+    assert not any(history.is_infeasible(candidate.parent) for candidate in walked(history))

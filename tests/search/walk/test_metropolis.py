@@ -9,11 +9,13 @@ from functools import cache
 import numpy as np
 import pytest
 
+from nightloop.config.constraints import Constraint
 from nightloop.config.loop_yaml import Locks
 from nightloop.config.space import DEFAULT_RECIPE, starting_params
 from nightloop.config.space_reader import read_command_space
 from nightloop.models.canonical import canonical, nodes
 from nightloop.models.parse import parse
+from nightloop.models.size import size
 from nightloop.runs.code.store import Code
 from nightloop.search.design import Design
 from nightloop.search.walk.metropolis import Kernel, Position
@@ -136,7 +138,7 @@ class Uncorrected(Kernel):
         return 1.0
 
 
-def enumerated(space, kernel_type):
+def enumerated(space, kernel_type, constraints=()):
     """The designs that the chain can reach, and the matrix from the start of one mode to the start of the next."""
     document, domains, groups = SPACES[space]
     locks = Locks(domains={"*": "fixed"} | domains, groups=groups, entry_weight=0.4, inner_steps=3)
@@ -146,7 +148,7 @@ def enumerated(space, kernel_type):
         if parameters
         else Design(parse(document), DEFAULT_RECIPE)
     )
-    moves = Moves(locks, [start], context=31, space=parameters)
+    moves = Moves(locks, [start], context=31, space=parameters, constraints=constraints)
     moves.chance = cache(moves.chance)
     kernel = kernel_type(moves, T, NODE_COST)
     designs = {start.id: start}
@@ -185,3 +187,12 @@ def test_the_target_is_stationary_and_only_with_the_hastings_ratio(space):
     assert len(designs) >= 12
     assert drift(designs, matrix) < 1e-12
     assert drift(*enumerated(space, Uncorrected)) > 1e-5
+
+
+def test_under_a_constraint_on_size_the_target_is_stationary_among_the_designs_that_keep_it():
+    limit = size(parse(SPACES["untying"][0]), 31).parameters + 600
+    designs, matrix = enumerated("untying", Kernel, [Constraint(metric="parameters", max=limit)])
+    sizes = [size(design.setting, 31).parameters for design in designs]
+    assert len(designs) >= 12
+    assert limit - 100 < max(sizes) <= limit
+    assert drift(designs, matrix) < 1e-12

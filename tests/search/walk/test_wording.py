@@ -48,6 +48,10 @@ def test_what_merely_follows_an_edit_is_not_named():
     assert setting_edit(parse(stack(ATTENTION, MLP, d_model=96)), narrow) == ["d_model 96 -> 64"]
 
 
+def test_a_norm_that_changes_in_both_slots_is_named_once():
+    assert setting_edit(parse(stack()), parse(stack(norm="post_rms_norm"))) == ["norm pre_rms_norm -> post_rms_norm"]
+
+
 def test_an_edit_of_some_layers_names_them():
     windowed = ATTENTION | {"window": 32, "layers": [1, 3]}
     before = parse(stack(ATTENTION, MLP, depth=2))
