@@ -135,7 +135,7 @@ class CrossEntropy(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_nats: Tensor) -> Any:
         [slopes] = ctx.saved_tensors
-        return slopes * d_nats[:, None], None
+        return slopes.mul_(d_nats[:, None]), None  # in place, as nothing in a small model is larger
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

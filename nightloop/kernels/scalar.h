@@ -42,14 +42,17 @@ INLINE float exponential(float x) {
 
 INLINE float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
 
+INLINE vector larger(vector a, vector b) { return either(a > b, a, b); }
+
 /* Lane by lane, since clang makes scalar code of a reduction to a maximum. */
 INLINE float largest(const float *values, int64_t count) {
     vector tops = -INFINITY + (vector){0};
     int64_t j = 0;
-    for (; j + LANES <= count; j += LANES) {
-        vector next = *(const vector *)(values + j);
-        tops = either(tops > next, tops, next);
+    for (; j + 4 * LANES <= count; j += 4 * LANES) { /* in pairs, so that few comparisons wait for `tops` */
+        const vector *next = (const vector *)(values + j);
+        tops = larger(tops, larger(larger(next[0], next[1]), larger(next[2], next[3])));
     }
+    for (; j + LANES <= count; j += LANES) tops = larger(tops, *(const vector *)(values + j));
     float top = -INFINITY;
     for (int lane = 0; lane < LANES; lane++) top = top > tops[lane] ? top : tops[lane];
     for (; j < count; j++) top = top > values[j] ? top : values[j];

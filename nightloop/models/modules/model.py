@@ -96,6 +96,8 @@ class LanguageModel(nn.Module):
 
         To train, pass a list as `auxiliary` and add what lands in it to the loss; call `after_step` after each step.
         """
+        if last >= ids.shape[1]:
+            last = 0  # a slice's gradient costs a copy, even if it leaves nothing out
         logits, _ = self._run(ids, state=None, auxiliary=auxiliary, last=last)
         return logits
 
