@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nightloop.kernels import native
+from nightloop.models.modules import recall
 from nightloop.models.modules.attention import attend, attend_with
 from nightloop.models.modules.coherence import among_the_best
 from nightloop.models.modules.elman import elman_scan
@@ -25,7 +26,7 @@ some = settings(max_examples=25)
 FEW = st.integers(1, 3)
 LENGTHS = st.integers(1, 70)
 WIDTHS = st.sampled_from([1, 3, 8, 16, 20, 32, 48, 70])
-ACTS = st.sampled_from(["silu", "gelu", "gelu_new", "tanh"]).map(activation)
+ACTS = st.sampled_from(["silu", "gelu", "gelu_new", "tanh", "relu2"]).map(activation)
 
 
 @pytest.fixture(scope="module", params=list(native.usable_builds()), autouse=True)
@@ -209,6 +210,37 @@ def test_the_leak(lines, length, width, speed, damping):
 def test_the_elman_cell(batch, length, width, act):
     drives, weight, h = random((batch, length, width), (width, width), (batch, width))
     check(elman_scan, drives, 0.3 * weight / width**0.5, act, h)
+
+
+def same_lookup(operator, *arguments):
+    """Each gets its own copy of the first argument, which `remember` writes to."""
+    first, *others = arguments
+    result = operator(first.clone(), *others)
+    torch.testing.assert_close(result, operator.__wrapped__(first.clone(), *others))
+    return result
+
+
+@some
+@given(FEW, LENGTHS, st.sampled_from([2, 5, 2**20]), st.sampled_from([1, 3, 20]), st.sampled_from([1, 7, 512]))
+def test_recalls_lookups(batch, length, vocab_size, count, rows):
+    ids = torch.randint(vocab_size, (batch, length), generator=torch.manual_seed(0))
+    hashes = same_lookup(recall.suffix_hashes, ids, torch.randint(2**31 - 1, (8,)))
+    followers = same_lookup(recall.latest_followers, hashes[..., ::3], ids, count).flatten(2)
+    same_lookup(recall.follower_evidence, followers, torch.randint(4, followers.shape[2:]), 4)
+    places = (hashes[..., 7] % 2**recall.PLACE_BITS).where(torch.rand(ids.shape) < 0.8, -1)
+    empty = torch.zeros(rows, count, dtype=torch.long)
+    entries = same_lookup(recall.remember, empty, hashes[..., :3], places, ids.flip(1))
+    for skip_own in (False, True):
+        same_lookup(recall.remembered_followers, entries, hashes[..., :3], places, skip_own)
+
+
+@some
+@given(FEW, LENGTHS, WIDTHS, st.sampled_from([1, 5, 40]), FEW)
+def test_favouring_followers(batch, length, width, count, n_groups):
+    logits, trust = random((batch, length, width), (batch, length, 2 * n_groups + 1))
+    followers = torch.randint(-width, width, (batch, length, count)).clamp(min=recall.NO_FOLLOWER)
+    first_seen = torch.randint(-3, length + 1, (batch, width))
+    check(recall.favour_followers, 3 * logits, trust / 2, followers, torch.randint(n_groups, (count,)), first_seen)
 
 
 @some

@@ -54,6 +54,7 @@ A_ITEMS = st.one_of(
         bias=FLAG,
         xsa=FLAG,
         output_gate=FLAG,
+        value_embedding=FLAG,
     ),
     item("mla", {"n_heads": [1, 2], "kv_rank": [6], "rope_dim": [4]}, value_dim=[3], q_rank=[5], rotate=FLAG),
     item("kda", {"n_heads": [1, 2]}, head_dim=[4], conv=[1, 2]),
@@ -88,11 +89,13 @@ OPERATIONS = st.one_of(
     st.fixed_dictionaries({"coherence": some(n_heads=[1], sparsity=[0, 0.5], window=[6])}),
     st.fixed_dictionaries({"connectome": some({"rank": [16]}, sweeps=[2], **BRAIN)}),
 )
+MEMORIES = some({"recall": [2], "memory_rows": [1, 50]}, memory_slots=[3], memory_orders=[[1, 2]])
 RESIDUALS = [
     "parallel",
     "dual_stream",
     {"type": "mhc", "streams": 2, "sinkhorn_iters": 3},
     "attnres",
+    "embed_mix",
     {"type": "attnres", "block_size": 3},
 ]
 
@@ -148,6 +151,7 @@ def documents(draw):
     domains = {name: ROOT[name].domain for name in ("act", "positions", "embed_norm", "smear")}
     root = {"vocab_size": 37, "d_model": 16, **SMALL_BRAIN} | draw(some(norm=NORM.domain, dropout=[0.1], **domains))
     root |= draw(st.just({}) | some({"bigram_buckets": [11]}, bigram_dim=[4, 16]))
+    root |= draw(st.just({}) | some({"recall": [1, 3]}, recall_orders=[[1, 8]]) | MEMORIES)
     loops = draw(st.lists(layer_loops(), min_size=1, max_size=2))
     for _ in range(draw(st.sampled_from([0, 0, 0, 1, 2]))):
         loops.insert(draw(st.integers(0, len(loops))), draw(TIME_LOOPS | OPERATIONS))

@@ -31,6 +31,10 @@ def check_contract(setting, length, cuts):
     model = redrawn(setting)
     vocab_size = setting.root["vocab_size"]
     ids = torch.randint(vocab_size, (2, length))
+    if setting.root["recall"]:  # give it something to find: a text that repeats itself, and was trained on
+        ids = ids[:, : length // 6].repeat(1, 7)[:, :length]
+        model.train()(ids, auxiliary=[])
+        model.eval()
     auxiliary = []
     logits = model(ids, auxiliary=auxiliary)
     assert logits.shape == (2, length, vocab_size)

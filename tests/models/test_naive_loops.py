@@ -158,6 +158,19 @@ def test_attention_residuals(block_size):
     assert_close(model(IDS), model.head(x))
 
 
+def test_the_mix_of_the_first_embedding_and_value_embeddings():
+    model = model_of(ATTENTION | {"window": 1, "value_embedding": True}, MLP, loop={"residual": "embed_mix"})
+    loop = model.loops[0]
+    x = first = model.embedding.tokens(IDS)
+    for layer, (a, m) in enumerate(zip(loop.sublayers[::2], loop.sublayers[1::2], strict=True)):
+        x = loop.keep[layer] * x + loop.recover[layer] * first
+        embedding = a.branch.value_embedding
+        gates = 2 * embedding.gate(a.norm(x)[..., :12]).sigmoid().repeat_interleave(a.branch.head_dim, dim=-1)
+        x = x + a.branch.out(a.branch.v(a.norm(x)) + gates * embedding.table(IDS))  # a token sees only its own value
+        x = x + output(m, x)
+    assert_close(model(IDS), model.head(x))
+
+
 def test_dual_stream():
     model = model_of(loop={"residual": "dual_stream"})
     loop = model.loops[0]

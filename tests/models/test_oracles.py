@@ -288,3 +288,22 @@ def test_gpt_neoxs_parallel_residual_and_partial_rope():
             by_head = [getattr(part, name).unflatten(0, (4, 32)) for part in (a.branch.q, a.branch.k, a.branch.v)]
             assign((getattr(theirs.attention.query_key_value, name), torch.stack(by_head, dim=1)))
     assert_same_logits(ours, twin, FP32_ANGLES)
+
+
+def test_nanochats_squared_relu_and_soft_cap():
+    body = {"type": "attention", "n_heads": 4, "qk_norm": True}, MLP
+    document = stack(*body, depth=4, head={"tie_embedding": False, "soft_cap": 15})
+    ours = redrawn(parse(document | {"d_model": 128, "act": "relu2", "embed_norm": "rms_norm"}), std=0.2)
+    for name, weight in ours.named_parameters():
+        if name.endswith("norm.weight"):  # its norms have no weights
+            assign((weight, torch.ones_like(weight)))
+    twin = hf.NanoChatForCausalLM(hf.NanoChatConfig(**Q_SIZE, intermediate_size=32, rms_norm_eps=1e-5)).double()
+    copy((twin.model.embed_tokens, ours.embedding.tokens), (twin.lm_head, ours.head.logits))
+    for theirs, (a, m) in zip(twin.model.layers, layers(ours), strict=True):
+        attention = theirs.self_attn
+        copy((attention.v_proj, a.branch.v), (attention.o_proj, a.branch.out))
+        copy((theirs.mlp.fc1, m.branch.up), (theirs.mlp.fc2, m.branch.down))
+        for projection, own in [(attention.q_proj, a.branch.q), (attention.k_proj, a.branch.k)]:
+            # Its RoPE turns the other way, which is ours with the halves of each head swapped.
+            assign((projection.weight, own.weight.unflatten(0, (4, 2, 16)).flip(1)))
+    assert_same_logits(ours, twin, 10 * FP32_ANGLES)
