@@ -145,10 +145,13 @@ def schema() -> None:
 
 
 def _print_summary(name: str, summary: dict[str, Any]) -> None:
+    parameters = f"{summary['parameters']:,}"
+    if summary["memory_bytes"]:
+        parameters += f", and {compact(summary['memory_bytes'])}B of recall's memory"
     print_facts(
         {
             "Setting": f"{name}, id {summary['id']}",
-            "Parameters": f"{summary['parameters']:,}",
+            "Parameters": parameters,
             "FLOPs": f"{summary['flops']:,} per token, forward, in a Q window",
             "N": f"{summary['nodes']} as written, {summary['canonical_nodes']} at its shortest",
         }

@@ -20,6 +20,7 @@ def summary(written: dict[str, Any], setting: Setting) -> dict[str, Any]:
         "canonical_nodes": nodes(canonical(setting)),
         "parameters": total.parameters,
         "flops": total.flops,
+        "memory_bytes": total.memory_bytes,
     }
 
 

@@ -90,7 +90,9 @@ def follower_evidence(followers: Tensor, groups: Tensor, n_groups: int) -> Tenso
     followers, in any group, that are the same token as one of them.
     """
     found = followers != NO_FOLLOWER
-    seconders = (followers[..., None] == followers[..., None, :]).sum(-1) - 1
+    followers = followers.contiguous()
+    in_order = followers.sort().values
+    seconders = torch.searchsorted(in_order, followers, right=True) - torch.searchsorted(in_order, followers) - 1
     zeros = followers.new_zeros(*followers.shape[:2], n_groups)
     counts = zeros.index_add(2, groups, found.long())
     agreement = zeros.index_add(2, groups, seconders * found) / counts.clamp(min=1)

@@ -31,19 +31,19 @@ RECALL: Fields = {
         high=32,
         domain=(0, 4, 8),
     ),
-    "recall_orders": _orders("the lengths of those suffixes", _WITH_RECALL, [1, 2, 3, 5], [1, 2, 4], [1, 2, 3, 5, 8]),
+    "recall_orders": _orders("the lengths of those suffixes", _WITH_RECALL, [1, 2, 3, 5, 8], [1, 2, 4], [1, 2, 3, 5]),
     "memory_rows": Integer(
         "the rows of the memory of the training text; 0 is none",
         default=0,
         low=0,
         high=2**26,
-        domain=(0, 2**18, 2**20),
+        domain=(0, 2**17, 2**19),
         only_if=_WITH_RECALL,
     ),
     "memory_slots": Integer(
-        "how many followers a row holds", default=8, high=32, domain=(8, 16, 32), only_if=_WITH_MEMORY
+        "how many followers a row holds", default=32, high=64, domain=(8, 16, 32), only_if=_WITH_MEMORY
     ),
-    "memory_orders": _orders("the lengths of its suffixes", _WITH_MEMORY, [2, 3, 5], [2, 3, 4], [2, 3, 4, 6]),
+    "memory_orders": _orders("the lengths of its suffixes", _WITH_MEMORY, [2, 3, 4, 6], [2, 3, 4], [2, 3, 5]),
 }
 
 
