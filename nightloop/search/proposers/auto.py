@@ -75,7 +75,7 @@ def _new_round(situation: Situation) -> Proposal | None:
 
 def _trailing_familys_offers(situation: Situation) -> list[RatedOffer]:
     """If it is the turn of a family that is behind, the offers that would improve on its own best."""
-    best = trailing_family(situation)
+    best = trailing_family(situation) if situation.history.traits.edits_settings else []
     if not best:
         return []
     family = family_of(situation.moves.design(best[0]))

@@ -98,7 +98,7 @@ def test_auto_keeps_out_of_a_region_that_fails_and_finds_the_best_at_its_edge():
     tuner = Tuner()
     points = tuner.run(50, lambda x, y, z: None if x > 0.4 else bowl(x, y, z))
     assert bowl(**tuner.best) < bowl(0.33, 0.2871, 0.8642)
-    assert fmean(params["x"] > 0.4 for params in points) < 0.45  # by chance 0.6, and by the scores alone nearly all
+    assert fmean(params["x"] > 0.5 for params in points) < 0.25  # by chance 0.5, and by the scores alone nearly all
 
 
 def test_trials_in_flight_are_not_proposed_again_with_another_last_digit():
