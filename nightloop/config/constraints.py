@@ -83,6 +83,12 @@ def names_to_try(missing: str, reported: Iterable[str]) -> str:
     return f"there is {', '.join(f'`{name}`' for name in names)}" if names else "there is no number but the score"
 
 
+def total_excess(constraints: Iterable[Constraint], metrics: Mapping[str, float]) -> float:
+    """How far these metrics are beyond the constraints, in all. A metric that is missing adds nothing."""
+    reported = (constraint for constraint in constraints if constraint.metric in metrics)
+    return sum(max(constraint.excess(metrics[constraint.metric]), 0) for constraint in reported)
+
+
 def figure(value: float) -> str:
     """A metric's value, for a sentence or a table."""
     return f"{value:,.0f}" if 1e5 <= abs(value) < 1e15 else f"{value:,.6g}"

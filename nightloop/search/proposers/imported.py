@@ -4,6 +4,7 @@ import heapq
 import math
 from weakref import WeakKeyDictionary
 
+from nightloop.config.constraints import total_excess
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import ImportedTrial
 
@@ -33,10 +34,7 @@ def imported_measures(history: History, trial: ImportedTrial) -> dict[str, float
 
 
 def imported_excess(history: History, trial: ImportedTrial) -> float:
-    """How far it is beyond the constraints, in all. One whose metric it does not report is taken as kept."""
-    measures = imported_measures(history, trial)
-    reported = [constraint for constraint in history.objective.constraints if constraint.metric in measures]
-    return sum(max(constraint.excess(measures[constraint.metric]), 0) for constraint in reported)
+    return total_excess(history.objective.constraints, imported_measures(history, trial))
 
 
 def _rank(history: History, trial: ImportedTrial) -> tuple[float, float]:

@@ -30,8 +30,9 @@ class Observation:
     measures: dict[str, float]
     """The means of the numbers that a constraint may name. They are left out if there is no constraint."""
     failed: bool
-    """Whether any of its trials failed, or left out a metric that a constraint needs."""
+    """Whether any of its trials failed."""
     feasible: bool
+    """It is taken to be so until a trial has shown otherwise."""
     could_win: bool
     """Whether it is feasible, has never failed, and has a score under the present conditions."""
 
@@ -62,9 +63,8 @@ def _own(situation: Situation, candidate: Candidate, trials: list[Trial]) -> Obs
     is_foul = candidate.id in history.fouls
     is_scored = any(trial.sound for trial in trials)
     measures = history.mean_measures(trials) if constraints else {}
-    lacks_a_metric = is_scored and any(constraint.metric not in measures for constraint in constraints)
-    failed = is_foul or lacks_a_metric or any(trial.at_fault for trial in trials)
-    feasible = first_breach(constraints, measures) is None
+    failed = is_foul or any(trial.at_fault for trial in trials)
+    feasible = not is_scored or first_breach(constraints, measures) is None
     conditions = _conditions(history, trials[0])
     return Observation(
         design=situation.moves.design(candidate),

@@ -13,10 +13,11 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
+from nightloop.config.constraints import total_excess
 from nightloop.config.recipe import Params, Value
 from nightloop.config.space import Choices, Range, Space, value_key
 from nightloop.runs.ledger.history import History
-from nightloop.runs.ledger.records import Candidate, ImportedTrial, State, Trial, candidate_id
+from nightloop.runs.ledger.records import Candidate, ImportedTrial, State, candidate_id
 from nightloop.search.design import Design
 from nightloop.search.proposal import Proposal, Situation, proposal_of, recipe_edit
 from nightloop.search.proposers.imported import imported_excess, imported_sample
@@ -152,7 +153,8 @@ def recipe_results(history: History) -> list[RecipeResult]:
             levels.setdefault(candidate.setting_id, fmean(losses) - known_effect)
         elif losses:
             level = levels.setdefault(candidate.setting_id, fmean(losses))
-            results[recipe] = RecipeResult(candidate.params, fmean(losses) - level, _excess(history, trials))
+            excess = total_excess(history.objective.constraints, history.mean_measures(trials))
+            results[recipe] = RecipeResult(candidate.params, fmean(losses) - level, excess)
         elif known_effect is None and any(trial.at_fault for trial in trials):
             results[recipe] = _failure(candidate.params)
         elif not all(trial.state.finished for trial in trials):
@@ -173,15 +175,6 @@ def _imported_result(history: History, trial: ImportedTrial, level: float) -> Re
 def _failure(params: Params) -> RecipeResult:
     """The worst of results. TPE would ignore a failed trial, and keep proposing near it."""
     return RecipeResult(params, effect=math.inf, excess=math.inf)
-
-
-def _excess(history: History, trials: list[Trial]) -> float:
-    """How far the trials' means are beyond the constraints, in all. It is infinite if one of the metrics is missing."""
-    measures = history.mean_measures(trials)
-    return sum(
-        max(constraint.excess(measures[constraint.metric]), 0) if constraint.metric in measures else math.inf
-        for constraint in history.objective.constraints
-    )
 
 
 def _distributions(space: Space) -> dict[str, BaseDistribution]:
