@@ -58,10 +58,10 @@ def _print_loop(workspace: Workspace, has_conversation: bool) -> None:
     else:
         say(f"The loop has ended already: {switch.why}.", style="bold")
     facts = {"Goal": config.goal, "Limits": _limits(config), "Ends": _expected_end(workspace)}
-    if loop.agent:
-        agent = loop.agent if isinstance(loop.agent, str) else loop.agent[0]
+    if loop.coding_agent:
+        agent = loop.coding_agent if isinstance(loop.coding_agent, str) else loop.coding_agent[0]
         facts["Agent"] = f"{agent}, for up to {format_duration(loop.deadline)} a round"
-    if loop.agent or has_conversation:
+    if loop.coding_agent or has_conversation:
         rounds = f"{loop.max_rounds} rounds ({switch.rounds} used)"
         facts["Rounds"] = f"{rounds}, ${loop.max_spend:g} where the client reports spend"
     facts["Reboot"] = switch.boot_note
@@ -105,7 +105,7 @@ def _print_steps_in_clients(workspace: Workspace, attached: "Client | None", ses
     from nightloop.hooks.install import client_named, installed
 
     clients = [attached] if attached else []
-    headless = workspace.config.loop.agent
+    headless = workspace.config.loop.coding_agent
     if isinstance(headless, str):
         clients.append(client_named(headless))
     for client in dict.fromkeys(clients):

@@ -101,9 +101,9 @@ def resume(context: typer.Context, trials: Trials = None, duration: Duration = N
         run(context, trials, duration)
         return
 
-    from nightloop.orchestrator.loop.control import start_service
+    from nightloop.orchestrator.loop.control import resume as resume_loop
 
-    start_service(root)
+    resume_loop(root)
     say("The loop is on, and its service is running. Follow it with `nightloop status`.")
 
 

@@ -4,8 +4,9 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from nightloop.errors import InputError, suggest
@@ -17,15 +18,17 @@ from nightloop.hooks.settings_edits import (
     Server,
     with_hook,
     with_json_server,
+    with_rules,
     with_toml_server,
     without_hook,
+    without_rules,
 )
 from nightloop.runs.switch import PROGRAM
 from nightloop.system.files import move
 from nightloop.system.programs import join_for_powershell_and_bash
 
 MAX_BYTES = 2**20
-EMPTY_SETTINGS = ("", "{}", '{"version":1}')
+EMPTY_SETTINGS = ("", "{}", '{"version":1}', '{"permissions":{"allow":[],"deny":[]}}')
 """A file that is left with only this, white space aside, is deleted."""
 Edit = Callable[[str], str]
 
@@ -44,16 +47,26 @@ def hook_command(client: Client, root: Path) -> str:
     return f"{shlex.join(words)} || true"  # Gemini would take a missing interpreter's error for a prompt
 
 
-def install(client: Client, root: Path) -> list[Path]:
+def install(client: Client, root: Path, headless: bool = False) -> list[Path]:
     """Adds our hook and MCP server to a client's project settings. Returns the files that changed."""
     entry = client.hook_entry(hook_command(client, root))
     server = {"command": sys.executable, "args": [*PROGRAM, "-C", str(root), "mcp"]} | client.mcp_options()
-    return _apply(root, client, lambda text: with_hook(text, client, entry), server)
+    edits = [
+        (client.hook_file, partial(with_hook, client=client, entry=entry)),
+        (client.mcp_file, _server_edit(client, server)),
+        (client.rules_file, partial(with_rules, client=client, may_edit=headless)),
+    ]
+    return _apply(root, edits)
 
 
 def uninstall(client: Client, root: Path) -> list[Path]:
     """Takes them out again. Returns the files that changed."""
-    return _apply(root, client, lambda text: without_hook(text, client), None)
+    edits = [
+        (client.hook_file, partial(without_hook, client=client)),
+        (client.mcp_file, _server_edit(client, None)),
+        (client.rules_file, partial(without_rules, client=client)),
+    ]
+    return _apply(root, edits)
 
 
 def installed(root: Path) -> list[str]:
@@ -62,16 +75,19 @@ def installed(root: Path) -> list[str]:
     return sorted(name for name, path in files.items() if path.is_file() and HOOK.encode() in path.read_bytes())
 
 
-def _apply(root: Path, client: Client, edit_hook: Edit, server: Server) -> list[Path]:
-    """Edits the client's files, which may be one and the same. All are read and edited before any is written."""
+def _server_edit(client: Client, server: Server) -> Edit:
     with_server = with_toml_server if client.mcp_file.endswith(".toml") else with_json_server
-    edits: list[tuple[Path, Edit]] = [
-        (root / client.hook_file, edit_hook),
-        (root / client.mcp_file, lambda text: with_server(text, server)),
-    ]
+    return partial(with_server, server=server)
+
+
+def _apply(root: Path, edits: Sequence[tuple[str, Edit]]) -> list[Path]:
+    """Edits those of the files that the client has. Two may be the same, and all are edited before any is written."""
     before: dict[Path, str] = {}
     after: dict[Path, str] = {}
-    for path, edit in edits:
+    for name, edit in edits:
+        if not name:
+            continue
+        path = root / name
         try:
             before[path] = _read(path)
             after[path] = edit(after.get(path, before[path]))

@@ -14,16 +14,27 @@ SELECT count(*), total(coalesce(latest, 0) <= {verdicts_before}) FROM submission
 LEFT JOIN (SELECT challenger, max(id) AS latest FROM verdicts WHERE ruling != 'open' GROUP BY challenger)
 ON challenger = json_extract(candidate, '$.id')
 """
+_CROWNING = "SELECT 1 FROM verdicts WHERE ruling = 'first' LIMIT 1"
 
 
 def count_submissions(ledger: str) -> tuple[int, int]:
     """How many submissions there are, and how many have no verdict. It reads no trial, so it is always quick."""
-    os.stat(ledger)  # or connecting would make one
-    with closing(sqlite3.connect(ledger, timeout=5)) as db:
+    with closing(_connect(ledger)) as db:
         [version] = db.execute("PRAGMA user_version").fetchone()  # the hook may be the first to run after an upgrade
         query = _PENDING.format(verdicts_before="verdicts_before" if version >= 3 else 0)
         count, pending = db.execute(query).fetchone()
     return count, int(pending)
+
+
+def has_champion(ledger: str) -> bool:
+    """Whether there is a champion. Until then, an agent has nothing to improve on, and no round begins."""
+    with closing(_connect(ledger)) as db:
+        return db.execute(_CROWNING).fetchone() is not None
+
+
+def _connect(ledger: str) -> sqlite3.Connection:
+    os.stat(ledger)  # or connecting would make one
+    return sqlite3.connect(ledger, timeout=5)
 
 
 def used_up(switch: Switch) -> str:

@@ -10,6 +10,7 @@ from nightloop.hooks.clients.base import Client
 
 HOOK = "nightloop.hooks.stop"
 SERVER = "nightloop"
+ALLOWED = ["permissions", "allow"]
 BYTE_ORDER_MARK = "\ufeff"
 Server = dict[str, Any] | None
 """The entry that our MCP server should have, or None if it should have none."""
@@ -60,6 +61,38 @@ def with_toml_server(text: str, server: Server) -> str:
             del document["mcp_servers"]
     mark = BYTE_ORDER_MARK if text.startswith(BYTE_ORDER_MARK) else ""
     return mark + tomlkit.dumps(document)
+
+
+def with_rules(text: str, client: Client, may_edit: bool) -> str:
+    """The client's permissions with our rules at the end of `allow`. The rule for edits follows that for our tools."""
+    rules = [client.tool_rule]
+    if may_edit:
+        rules.append(client.edit_rule)
+    if len(_our_rules(text, client)) >= len(rules):
+        return text
+    text = without_rules(text, client)
+    for rule in rules:
+        text = _put(text, ALLOWED, [rule])
+    if "deny" not in jsonc.loads(text)["permissions"]:  # Cursor refuses a file that lacks either list
+        text = _put(text, ["permissions", "deny"], [])
+    return text
+
+
+def without_rules(text: str, client: Client) -> str:
+    for index in reversed(_our_rules(text, client)):
+        text = jsonc.removed(text, [*ALLOWED, index])
+    return text
+
+
+def _our_rules(text: str, client: Client) -> list[int]:
+    """The places of our rules in `allow`. A rule for edits that stands anywhere else is the user's."""
+    allowed = _value_at(jsonc.loads(text), ALLOWED, list)
+    if client.tool_rule not in allowed:
+        return []
+    first = allowed.index(client.tool_rule)
+    if allowed[first + 1 : first + 2] == [client.edit_rule]:
+        return [first, first + 1]
+    return [first]
 
 
 def _keeping_added_keys(present: Any, server: Server) -> Server:

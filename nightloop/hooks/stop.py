@@ -20,6 +20,7 @@ REMINDERS = 3
 """An agent that will not wait for its verdict is told to this many times."""
 REFRESH_SECONDS = 20
 WAIT = "Your submission is still running. Call `nightloop wait`, which blocks until its verdict, and go on from that."
+WAIT_FOR_CHAMPION = "There is no champion yet. Change no file. Call `nightloop wait`, which blocks until there is one."
 
 
 class _Decision:
@@ -93,16 +94,23 @@ def _decide(switch: Switch, client: Client, payload: Payload, session: str) -> _
     if pending and headless:
         return _Decision("a submission is running; the service will resume it with the verdict")
     if pending:
-        switch.reminders += 1
-        if switch.reminders > REMINDERS:
-            return _Decision("it would not wait for its verdict")
-        return _Decision("it is to wait", prompt=WAIT)
+        return _remind(switch, WAIT)
+    if not rounds.has_champion(switch.ledger):
+        return _remind(switch, WAIT_FOR_CHAMPION)
     switch.reminders = 0
 
     refusal = rounds.begin_round(switch, submissions)
     if refusal:
         return _Decision(refusal)
     return _Decision(f"round {switch.rounds}", prompt=rounds.prompt(switch, headless))
+
+
+def _remind(switch: Switch, reminder: str) -> _Decision:
+    """Tells the agent to wait, which costs no round, unless it has ignored that too often."""
+    switch.reminders += 1
+    if switch.reminders > REMINDERS:
+        return _Decision("it would not wait")
+    return _Decision("it is to wait", prompt=reminder)
 
 
 def _is_our_run(switch: Switch, session: str) -> bool:

@@ -47,6 +47,8 @@ class Switch:
     service_pid = 0
     engine_pid = 0
     next_tick = 0.0
+    woken = False
+    """Whether `resume` has asked for a tick now."""
 
     # Rounds, and their limits.
     brief = ""

@@ -17,6 +17,12 @@ class Client(ABC):
     hook_file: str
     event = "Stop"
     mcp_file: str
+    rules_file = ""
+    """The file that lists what it may do without asking, if no option of `headless` can say that."""
+    tool_rule = ""
+    """The entry there that allows our tools."""
+    edit_rule = ""
+    """The entry that allows it to edit the workspace."""
     approval: str
     """What the user must allow before the client runs our hook and tools."""
 

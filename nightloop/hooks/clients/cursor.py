@@ -8,6 +8,9 @@ class Cursor(Client):
     program = "cursor-agent"
     hook_file = ".cursor/hooks.json"
     mcp_file = ".cursor/mcp.json"
+    rules_file = ".cursor/cli.json"
+    tool_rule = "Mcp(nightloop:*)"
+    edit_rule = "Write(**/*)"
     event = "stop"
     approval = "trust this workspace, approve the nightloop MCP server, and restart Cursor if the hook does not load"
 
@@ -15,7 +18,7 @@ class Cursor(Client):
         return "conversation_id" in payload
 
     def headless(self, prompt_file: str, session: str, dollars: float, extra: list[str]) -> list[str]:
-        return ["-p", "--output-format", "json", "--trust", *resuming(session), *extra]
+        return ["-p", "--output-format", "json", "--trust", "--approve-mcps", *resuming(session), *extra]
 
     def session(self, payload: Payload) -> str:
         return text_at(payload, "conversation_id")

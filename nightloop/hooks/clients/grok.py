@@ -15,6 +15,7 @@ class Grok(Client):
 
     def headless(self, prompt_file: str, session: str, dollars: float, extra: list[str]) -> list[str]:
         options = ["--output-format", "json", "--no-auto-update", "--permission-mode", "dontAsk"]
+        options += ["--disallowed-tools", "run_terminal_cmd"]  # a command that is not allowed would cancel the turn
         for rule in ("Edit(./**)", "Write(./**)", "MCPTool(nightloop__*)"):
             options += ["--allow", rule]
         return ["--prompt-file", prompt_file, *options, *resuming(session), *extra]

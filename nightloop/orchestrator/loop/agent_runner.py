@@ -17,7 +17,6 @@ from nightloop.orchestrator.engine.brief import write_brief
 from nightloop.orchestrator.loop.spend import count_spend
 from nightloop.runs import switch as switches
 from nightloop.runs.capped_log import CappedLog, WholeLines, drain
-from nightloop.runs.ledger.ledger import open_ledger
 from nightloop.runs.switch import Switch
 from nightloop.runs.views.diff import mask_of
 from nightloop.runs.workspace import open_workspace
@@ -28,25 +27,17 @@ FIRST_DELAY = 30
 LONGEST_DELAY = 4 * 3600
 """The seconds between a failed run and the next double from the first to the longest."""
 FAILURES_TO_START_AFRESH = 3
-FALSE_START_SECONDS = 60
-"""A run that fails as soon as this has done no work."""
-LAST_WORDS = 2000
-"""The characters at the end of a run's output in which a client says why it gave up."""
 # Within a JSON string the quotes are escaped, so nothing that the model says can match these.
 _SESSION = re.compile(r'"(?:session_id|thread_id|sessionId)":\s*"(\w[\w.-]*)"')
-_ERROR = re.compile(r'"is_error":\s*true|"type":\s*"turn\.failed"')
-_TURNED_AWAY = re.compile(
-    r"\b(?:429|503|529)\b|(?:rate|usage)[ _-]?limit|too many requests|quota|overloaded|resource[ _]exhausted",
-    re.IGNORECASE,
-)
+_ERROR = re.compile(r'"is_error":\s*true|"type":\s*"turn\.failed"|"stopReason":\s*"[Cc]ancelled"')
 
 
 def agent_command(loop: Loop, switch: Switch, prompt: str, prompt_file: str) -> list[str]:
     """The command of one run: the user's own, or that of the client which loop.yaml names."""
-    if isinstance(loop.agent, list):
-        words = [word.replace("{prompt_file}", prompt_file) for word in loop.agent]
+    if isinstance(loop.coding_agent, list):
+        words = [word.replace("{prompt_file}", prompt_file) for word in loop.coding_agent]
         return [word.replace("{prompt}", prompt) for word in words] + loop.args
-    client = CLIENTS[loop.agent or ""]
+    client = CLIENTS[loop.coding_agent or ""]
     session = switch.conversation
     if not re.fullmatch(r"\w[\w.-]*", session):  # a hook was told it, so it could be anything, even an option
         session = ""
@@ -89,12 +80,13 @@ class Agent:
             late = time.time() - switch.round_began > self._loop.deadline
             if late or self._run.process.poll() is not None:
                 self._finish(self._run, switch.ledger)
-        elif self._loop.agent and not switch.retired and not rounds.owner_shows_life(switch):
+        elif self._loop.coding_agent and not switch.retired and not rounds.owner_shows_life(switch):
             submissions, pending = rounds.count_submissions(switch.ledger)
             has_new_verdict = submissions != switch.submissions
             # At a limit, the attempt to begin a round is what records that there will be no more.
             wanted = self._due or has_new_verdict or rounds.used_up(switch)
-            if wanted and not pending and time.time() >= switch.not_before:
+            is_ready = not pending and time.time() >= switch.not_before
+            if wanted and is_ready and rounds.has_champion(switch.ledger):
                 self._start(submissions)
 
     def close(self) -> None:
@@ -102,9 +94,6 @@ class Agent:
 
     def _start(self, submissions: int) -> None:
         workspace = open_workspace(self._root)
-        with open_ledger(workspace.ledger) as ledger:
-            if not ledger.has_trials():  # its edits must not get into the search's first snapshot
-                return
         write_brief(workspace)
         mask = mask_of(workspace)
         with switches.editing(self._root) as switch:
@@ -127,7 +116,7 @@ class Agent:
         prompt_file.write_bytes(prompt.encode(errors="replace"))
         command = agent_command(self._loop, switch, prompt, str(prompt_file))
         environment = os.environ | {switches.AGENT_MARK: switch.token, "PWD": str(self._root)}
-        is_client = isinstance(self._loop.agent, str)
+        is_client = isinstance(self._loop.coding_agent, str)
         input_file = prompt_file if is_client else Path(os.devnull)
         with input_file.open("rb") as stdin:
             pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "bufsize": 0}
@@ -147,7 +136,7 @@ class Agent:
             session = _SESSION.search(output)
             if session:
                 switch.conversation = session[1]
-            count_spend(switch, output, from_claude=self._loop.agent == "claude")
+            count_spend(switch, output, from_claude=self._loop.coding_agent == "claude")
             if failure:
                 delay = self._back_off(switch)
             else:
@@ -159,8 +148,8 @@ class Agent:
             return
         last_line = "".join(run.log.last_lines()[-1:])
         switches.log(self._root, f"agent: failed, {failure}: {last_line}; the next try is in {format_duration(delay)}")
-        if status is not None:
-            self._refund_an_unused_round(output, submissions)
+        if status is not None:  # one that ran to its deadline has had its round
+            self._refund_the_round(submissions)
 
     def _failure(self, status: int | None, output: str) -> str | None:
         """How a run failed, if it did. One without a status was killed."""
@@ -183,15 +172,9 @@ class Agent:
             switch.conversation = ""
         return delay
 
-    def _refund_an_unused_round(self, output: str, submissions: int) -> None:
-        """Give back a failed run's last round, if the agent never got to work in it.
-
-        Long work that ends in some other error stays counted: for most clients, rounds are the only limit on cost.
-        """
+    def _refund_the_round(self, submissions: int) -> None:
+        """Give back a failed run's last round, unless it brought a submission. The growing delay limits the cost."""
         with switches.editing(self._root) as switch:
-            false_start = time.time() - switch.round_began < FALSE_START_SECONDS
-            turned_away = _TURNED_AWAY.search(output[-LAST_WORDS:])
-            used = submissions != switch.submissions or switch.retired
-            if (false_start or turned_away) and not used:
+            if submissions == switch.submissions and not switch.retired:
                 switches.log(self._root, f"agent: round {switch.rounds} is not counted")
                 switch.rounds = max(0, switch.rounds - 1)

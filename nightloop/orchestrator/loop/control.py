@@ -57,9 +57,9 @@ def enable(
     workspace = Workspace(root)
     loop_yaml = (root / CONFIG_NAME).read_bytes()
     loop = workspace.config.loop
-    client = client_named(loop.agent) if isinstance(loop.agent, str) else None
-    if loop.agent:
-        _check_agent(workspace, [client.program] if client else loop.agent)
+    client = client_named(loop.coding_agent) if isinstance(loop.coding_agent, str) else None
+    if loop.coding_agent:
+        _check_agent(workspace, [client.program] if client else loop.coding_agent)
     workspace.create_storage()
     with open_ledger(workspace.ledger, create=True) as ledger:
         require_same_task(workspace, ledger.history(), ledger.metadata())
@@ -69,8 +69,10 @@ def enable(
         _set_the_switch_aside(root, tell)
     if _runs_in_the_foreground(workspace):
         raise NightloopError("The search is running in the foreground. Stop it there with Ctrl-C, then enable.")
-    for wanted in filter(None, (client, attach)):
-        install(wanted, root)
+    if client:
+        install(client, root, headless=True)
+    if attach:
+        install(attach, root)
 
     with switches.editing(root):
         pass  # makes the folder that the lock is in
@@ -163,7 +165,7 @@ def _turn_on(switch: Switch, workspace: Workspace, attach: Client | None, sessio
     switch.max_rounds = loop.max_rounds
     switch.max_spend = loop.max_spend
     switch.patience = loop.every
-    switch.headless = bool(loop.agent)
+    switch.headless = bool(loop.coding_agent)
 
     # Whatever held the agent back is forgotten.
     switch.retired = ""
@@ -172,6 +174,15 @@ def _turn_on(switch: Switch, workspace: Workspace, attach: Client | None, sessio
     switch.reminders = 0
     switch.failures = 0
     switch.not_before = 0.0
+
+
+def resume(root: Path) -> None:
+    """Starts the service if it is down, and has it tick now, which wakes an agent that rests or waits to try again."""
+    with switches.editing(root) as switch:
+        switch.woken = True
+        switch.not_before = 0.0
+        switch.reminders = 0
+    start_service(root)
 
 
 def start_service(root: Path) -> None:

@@ -80,7 +80,7 @@ class _Service:
             while switch.enabled:
                 scheduler.wakeup()  # it would sleep through a suspend, or a jump of the clock
                 with self._logging_trouble():
-                    if self._ticked.is_set():
+                    if self._ticked.is_set() or switch.woken:
                         self._ticked.clear()
                         self._restart_at = 0
                         agent.tick()
@@ -109,6 +109,7 @@ class _Service:
             next_tick = time.time() + self._workspace.config.loop.every
         with switches.editing(self._root) as switch:
             switch.next_tick = next_tick
+            switch.woken = False
         self._rotate_log()
         switches.log(self._root, "service: tick")
 
