@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from nightloop.errors import InputError
 from nightloop.hooks import jsonc
 from nightloop.hooks.clients.registry import CLIENTS
-from nightloop.hooks.install import hook_command
+from nightloop.hooks.install import hook_command, install, uninstall
 from tests.orchestrator.loop.project import project
 
 THEIRS = {"type": "command", "command": "echo // é /* */"}
@@ -133,3 +133,19 @@ def test_an_edit_of_the_text_is_that_edit_of_the_value(document, value, line_end
     assert jsonc.loads(jsonc.added(text, [], "new", value)) == document | {"new": value}
     for key in document:
         assert jsonc.loads(jsonc.removed(text, [key])) == {one: document[one] for one in document if one != key}
+
+
+def test_cursor_may_use_our_tools_and_only_a_headless_one_may_edit(root):
+    path = root / ".cursor/cli.json"
+    theirs = '{"permissions": {"allow": ["Write(**/*)"], "deny": ["Shell(rm)"]}}'
+    write(path, theirs)
+    for headless, ours in [(False, ["Mcp(nightloop:*)"]), (True, ["Mcp(nightloop:*)", "Write(**/*)"])]:
+        install(CLIENTS["cursor"], root, headless)
+        assert install(CLIENTS["cursor"], root) == []
+        assert json.loads(path.read_bytes())["permissions"] == {"allow": ["Write(**/*)", *ours], "deny": ["Shell(rm)"]}
+    uninstall(CLIENTS["cursor"], root)
+    assert json.loads(path.read_bytes()) == json.loads(theirs)
+
+    path.unlink()
+    install(CLIENTS["cursor"], root)
+    assert json.loads(path.read_bytes()) == {"permissions": {"allow": ["Mcp(nightloop:*)"], "deny": []}}

@@ -12,6 +12,7 @@ from nightloop.errors import InputError
 from nightloop.hooks.brief import MOST_BYTES
 from nightloop.hooks.clients.registry import CLIENTS
 from nightloop.hooks.install import hook_command
+from nightloop.orchestrator.commands import submit
 from nightloop.runs import switch as switches
 from nightloop.runs.workspace import open_workspace
 from tests.fake_search import really, search
@@ -43,7 +44,8 @@ def test_every_client_can_be_the_agent():
 
 @pytest.mark.parametrize("client", CLIENTS)
 def test_attach_takes_the_next_conversation_to_stop_and_no_other(root, cli, client):
-    printed = cli(project(root), "enable", "--attach", client.upper(), "--no-boot")
+    search(project(root), formula=really)
+    printed = cli(root, "enable", "--attach", client.upper(), "--no-boot")
     assert (CLIENTS[client].approval in printed, "nightloop brief" in printed) == (True, True)
     assert hook(root, "codex" if client == "claude" else "claude", "elsewhere") == {}
     answer = hook(root, client, "first")
@@ -93,10 +95,20 @@ def test_a_mistake_is_met_before_the_user_walks_away(root, cli, changes, message
 
 
 def test_simultaneous_hooks_agree_on_one_owner(root, cli):
-    cli(project(root), "enable", "--attach", "claude", "--no-boot")
+    search(project(root), formula=really)
+    cli(root, "enable", "--attach", "claude", "--no-boot")
     with ThreadPoolExecutor(12) as pool:
         answers = list(pool.map(lambda number: hook(root, session=f"s{number}"), range(12)))
     assert (sum(map(bool, answers)), status(root, cli)["rounds"]) == (1, 1)
+
+
+def test_no_round_begins_before_there_is_a_champion(root, cli):
+    cli(project(root), "enable", "--session", "mine", "--no-boot")
+    assert "no champion yet" in hook(root)["reason"]
+    assert not submit.wait(open_workspace(root), seconds=0)
+    search(root, formula=really)
+    assert submit.wait(open_workspace(root), seconds=0)
+    assert hook(root)["reason"].startswith("Round 1 of")
 
 
 def test_barren_rounds_end_a_turn_and_waiting_is_none_of_them(looping, cli):

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from nightloop.errors import InputError, NightloopError
 from nightloop.orchestrator.commands.agent import check_chat_agent
 from nightloop.orchestrator.commands.guard import refuse_an_agent
+from nightloop.orchestrator.engine.notify import Event, notify
 from nightloop.orchestrator.engine.plan import search_plan
-from nightloop.orchestrator.engine.session import Ending, run_search
+from nightloop.orchestrator.engine.session import INTERRUPTED, Ending, run_search
 from nightloop.orchestrator.engine.status import Display
 from nightloop.runs import switch as switches
 from nightloop.runs.ledger.records import State
@@ -48,6 +49,8 @@ def run_in_foreground(workspace: Workspace, display: Display, trials: int | None
     if remark:
         display.tell(remark)
     ending = run_search(search_plan(workspace), display, trials, seconds)
+    if ending.reason != INTERRUPTED:
+        notify(workspace, Event.END, f"Stopped: {ending.reason}.")
     if ending.doubt and ending.reason == ending.doubt.text:  # a ranking would show only noise
         raise NightloopError(f"Stopped: {ending.reason}.")
     return RunResult(ending=ending, search=read_search(workspace))

@@ -10,7 +10,7 @@ from nightloop.config.overrides import checked_overrides, overridden
 from nightloop.config.recipe import Params
 from nightloop.config.space import same_value
 from nightloop.errors import InputError
-from nightloop.hooks.rounds import count_submissions
+from nightloop.hooks.rounds import count_submissions, has_champion
 from nightloop.orchestrator.engine.brief import write_brief
 from nightloop.runs import switch as switches
 from nightloop.runs.ledger.history import History
@@ -204,11 +204,13 @@ def wait(workspace: Workspace, seconds: float) -> bool:
 
 
 def _has_pending(workspace: Workspace) -> bool:
+    """Return whether a submission has no verdict yet, or a loop's agent has no champion to improve on."""
     if not workspace.ledger.exists():
         return False
     with open_ledger(workspace.ledger):  # which upgrades an old ledger, and explains a damaged one
         _, pending = count_submissions(str(workspace.ledger))
-    return pending > 0
+    awaits_champion = switches.read(workspace.root).enabled and not has_champion(str(workspace.ledger))
+    return pending > 0 or awaits_champion
 
 
 def _note_that_the_owner_is_active(workspace: Workspace) -> None:

@@ -10,6 +10,7 @@ from nightloop.config.loop_yaml import Config
 from nightloop.errors import NightloopError
 from nightloop.orchestrator.engine.agent_process import AgentProcess
 from nightloop.orchestrator.engine.engine import Engine
+from nightloop.orchestrator.engine.notify import Notifier
 from nightloop.orchestrator.engine.pacing import Limits
 from nightloop.orchestrator.engine.plan import Plan
 from nightloop.orchestrator.engine.status import Display, status_of
@@ -60,6 +61,7 @@ def run_search(
     with (
         workspace.engine_lock(),
         closing(mirror),
+        closing(Notifier(workspace)) as notifier,
         open_ledger(workspace.ledger, create=True) as ledger,
         closing(AgentProcess(workspace, ledger, display.tell, wanted=plan.searches_parameters)) as agent,
         withholding_key(workspace),
@@ -70,9 +72,14 @@ def run_search(
         engine = Engine(plan, task, ledger, limits)
         finished_before = engine.history.finished
         agent.inform(engine)
+
+        def before_turn(engine: Engine) -> str | None:
+            notifier.watch(engine.history)
+            return stop_reason(engine)
+
         try:
             # A search that is already over starts no workers.
-            reason = stop_reason(engine) or _run_on_workers(workspace, engine, upkeep, agent, display, stop_reason)
+            reason = before_turn(engine) or _run_on_workers(workspace, engine, upkeep, agent, display, before_turn)
         except KeyboardInterrupt:
             reason = INTERRUPTED
         except NightloopError as error:

@@ -88,7 +88,8 @@ class _Supervisor:
             self._briefed_at = time.monotonic()
 
         reason = engine.stop_reason()
-        if reason == self._plan.exhausted_reason and self._has_an_agent():
+        agent_can_go_on = self._has_an_agent() and engine.history.champion_verdict is not None
+        if reason == self._plan.exhausted_reason and agent_can_go_on:
             reason = self._switch.retired or None  # the workers stay warm for the agent
         if reason and not engine.broken:
             switches.switch_off(self._root, reason)

@@ -33,6 +33,8 @@ REMEMBERED = (
     *("CODEX_HOME", "CLAUDE_CONFIG_DIR", "GEMINI_CLI_HOME", "GROK_HOME"),
 )
 """The variables that the service gets back after a reboot. None is a secret."""
+DISABLED = "it was disabled"
+RESTARTED = "it is being restarted"
 START_SECONDS = 30
 DOUBT_SECONDS = 2
 POLL_SECONDS = 0.05
@@ -80,7 +82,7 @@ def enable(
     with control_lock(root):
         is_unchanged = switches.read(root).enabled and enabled_copy(root).read_bytes() == loop_yaml
         if not is_unchanged:
-            _stop(root, "it is being restarted")
+            _stop(root, RESTARTED)
             _keep_enabled_copy(root, loop_yaml)
         brief = write_brief(workspace)
         with switches.editing(root) as switch:
@@ -203,9 +205,9 @@ def disable(root: Path) -> bool:
     """Turns the loop off, and returns whether it was on. The switch comes first, so all else would stop by itself."""
     was_on = switches.read(root).enabled
     if Path(switches.path_in(root, "")).is_dir():
-        switches.switch_off(root, "it was disabled")
+        switches.switch_off(root, DISABLED)
         with control_lock(root):
-            _stop(root, "it was disabled")
+            _stop(root, DISABLED)
             remove_boot_service(root)
     return was_on
 

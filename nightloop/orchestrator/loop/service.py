@@ -15,8 +15,10 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from filelock import Timeout
 
 from nightloop.errors import NightloopError
+from nightloop.orchestrator.engine.notify import DEADLINE_SECONDS, Event, Notifier
 from nightloop.orchestrator.loop.agent_runner import Agent
-from nightloop.orchestrator.loop.control import control_lock, remove_boot_service
+from nightloop.orchestrator.loop.control import DISABLED, RESTARTED, control_lock, remove_boot_service
+from nightloop.orchestrator.loop.stuck import StuckWatch
 from nightloop.runs import switch as switches
 from nightloop.runs.workspace import Workspace, open_workspace, service_lock
 from nightloop.system.logs import open_shared_log
@@ -64,7 +66,9 @@ class _Service:
         self._engine: subprocess.Popen[bytes] | None = None
         self._engine_began = 0.0
         self._restart_at = 0.0
-        self._restart_delay = 0.0
+        self._engine_failures = 0
+        self._notifier = Notifier(workspace)
+        self._stuck_watch = StuckWatch()
         self._trouble: str | None = None
 
     def run(self) -> None:
@@ -87,10 +91,27 @@ class _Service:
                         self._tick(scheduler.get_job(job.id).next_run_time.timestamp())
                     self._keep_the_engine_running()
                     agent.poll(switch)
+                    self._tell_if_stuck()
                 time.sleep(POLL_SECONDS)
                 switch = switches.read(self._root)
         scheduler.shutdown()
         switches.log(self._root, f"service: stopped: {switch.why}")
+        self._tell_of_the_end(switch.why)
+
+    def _tell_if_stuck(self) -> None:
+        cause = self._stuck_watch.new_cause(switches.read(self._root), self._engine_failures)
+        if cause:
+            switches.log(self._root, f"service: stuck. {cause}")
+            self._notifier.send(Event.STUCK, cause)
+
+    def _tell_of_the_end(self, why: str) -> None:
+        """Tell of an end that the user did not ask for, once the engine has told of its last promotion."""
+        if self._workspace.config.loop.notify and why not in (DISABLED, RESTARTED):
+            if self._engine:
+                with suppress(subprocess.TimeoutExpired):
+                    self._engine.wait(DEADLINE_SECONDS)
+            self._notifier.send(Event.END, f"Stopped: {why}.")
+        self._notifier.close()
 
     @contextmanager
     def _logging_trouble(self) -> Iterator[None]:
@@ -132,11 +153,10 @@ class _Service:
 
     def _schedule_restart(self) -> None:
         was_steady = time.monotonic() - self._engine_began > STEADY_SECONDS
-        if was_steady or not self._restart_delay:
-            self._restart_delay = FIRST_RESTART_SECONDS
-        else:
-            self._restart_delay *= 2
-        self._restart_at = time.monotonic() + self._restart_delay
+        if was_steady:
+            self._engine_failures = 0
+        self._restart_at = time.monotonic() + FIRST_RESTART_SECONDS * 2 ** min(self._engine_failures, 20)
+        self._engine_failures += 1
 
     def _start_engine(self) -> None:
         with switches.editing(self._root) as switch:

@@ -3,12 +3,14 @@
 import json
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from nightloop.hooks.clients.registry import CLIENTS
 from nightloop.orchestrator.loop.agent_runner import Agent
+from nightloop.orchestrator.loop.stuck import StuckWatch
 from nightloop.runs import switch as switches
 from nightloop.runs.workspace import open_workspace
 from tests.fake_search import really, search
@@ -154,18 +156,31 @@ def fail_and_count_rounds(root, agent, settle, tries):
 
 
 @pytest.mark.parametrize(
-    ("behaviour", "slow", "expected"),
+    "behaviour",
     [
-        ("sys.exit('cannot connect')", False, (3, 0)),
-        ("sys.exit('429 Too Many Requests')", True, (3, 0)),
-        ('print(json.dumps({"is_error": True, "result": "Usage limit reached"}))', True, (3, 0)),
-        ("sys.exit('gave up after 200 turns')", True, (2, 2)),
+        "sys.exit('429 Too Many Requests')",
+        'print(json.dumps({"is_error": True, "result": "Usage limit reached"}))',
+        'print(json.dumps({"text": "", "stopReason": "cancelled"}))',
     ],
 )
-def test_a_round_is_spent_only_if_the_agent_got_to_work(root, start, settle, monkeypatch, behaviour, slow, expected):
-    if slow:
-        monkeypatch.setattr("nightloop.orchestrator.loop.agent_runner.FALSE_START_SECONDS", 0)
-    assert fail_and_count_rounds(root, start(behaviour, max_rounds=2), settle, tries=3) == expected
+def test_a_failure_spends_no_round_and_the_third_is_told_once(root, start, settle, behaviour):
+    agent = start(behaviour, max_rounds=2)
+    watch = StuckWatch()
+    assert fail_and_count_rounds(root, agent, settle, tries=2) == (2, 0)
+    assert watch.new_cause(switches.read(root), engine_failures=0) is None
+    assert fail_and_count_rounds(root, agent, settle, tries=1) == (3, 0)
+    assert "failed 3 times" in watch.new_cause(switches.read(root), engine_failures=0)
+    assert watch.new_cause(switches.read(root), engine_failures=0) is None
+
+
+def test_no_run_starts_before_there_is_a_champion(root, cli, settle, home):
+    (home / "runs").touch()
+    cli(project(root, loop={"agent": ["sh", "-c", "echo [] >> ~/runs", "{prompt}"]}), "enable", "--no-boot")
+    with closing(Agent(root, open_workspace(root).config.loop)) as agent:
+        agent.tick()
+        assert settle(agent) == []
+        search(root, formula=really)
+        assert settle(agent) == [[]]
 
 
 def test_a_round_that_brought_a_submission_is_spent_though_a_rate_limit_ends_it(root, start, settle):

@@ -1,16 +1,22 @@
 """The real service and engine."""
 
+import json
 import shlex
 import subprocess
 import sys
 from contextlib import suppress
+from dataclasses import replace
 
 import psutil
 import pytest
 
+from nightloop.orchestrator.commands.forecast import expected_seconds_left
+from nightloop.orchestrator.engine import notify
 from nightloop.orchestrator.loop import control, service
 from nightloop.runs import switch as switches
+from nightloop.runs.views.read import read_search
 from nightloop.runs.workspace import open_workspace
+from tests.fake_search import really, search
 from tests.orchestrator.loop.project import ENDLESS, processes_of, project
 from tests.support import background, history_of, make_workspace, nightloop, report, until
 
@@ -23,6 +29,14 @@ with open(pathlib.Path.home() / "prompts", "a") as file:
 pathlib.Path("lib.py").write_text("BONUS = 1")
 subprocess.run(["nightloop", "submit"], check=True)
 """
+
+
+NOTIFY = ["sh", "-c", "cat >> ~/notices"]
+
+
+def notices(home):
+    path = home / "notices"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
 def progress(root, more=2):
@@ -71,7 +85,7 @@ def test_it_goes_on_through_a_crash_and_a_reboot_until_it_is_disabled(root, home
 
 def test_an_agent_of_your_own_reaches_the_target_and_the_loop_ends_by_itself(root, home):
     (home / "agent.py").write_text(AGENT)
-    loop = {"agent": [sys.executable, str(home / "agent.py"), "{prompt}"]}
+    loop = {"agent": [sys.executable, str(home / "agent.py"), "{prompt}"], "notify": NOTIFY}
     nightloop(project(root, target=1.5, loop=loop), "enable")
     until(lambda: not switches.read(root).enabled and not processes_of(home))
     status = report(root, "status")
@@ -79,6 +93,45 @@ def test_an_agent_of_your_own_reaches_the_target_and_the_loop_ends_by_itself(roo
     assert (status["loop"]["boot"], list((home / ".config/systemd/user").iterdir())) == (None, [])
     assert "Round 1 of 100" in (home / "prompts").read_text()
     assert "replaces train" in nightloop(root, "logs").stdout
+    promotion, end = notices(home)
+    assert (promotion["event"], "replaces train" in promotion["message"]) == ("promotion", True)
+    assert (end["event"], end["message"]) == ("end", "Stopped: the target of 1.5 is reached.")
+    assert end["champion"]["score"] == pytest.approx(1, abs=0.05)
+
+
+def test_resume_wakes_an_idle_agent_and_a_stuck_loop_says_so(root, home, cli):
+    loop = {"agent": ["true", "{prompt}"], "notify": NOTIFY}
+    search(project(root, loop=loop), formula=really)
+    nightloop(root, "enable", "--no-boot")
+    for rounds in (1, 2):
+        until(lambda rounds=rounds: (switches.read(root).rounds, switches.read(root).token) == (rounds, ""))
+        assert notices(home) == []
+        cli(root, "resume")
+    until(lambda: notices(home))
+    cli(root, "disable")
+    [notice] = notices(home)
+    assert (notice["event"], "nothing in 3 rounds" in notice["message"]) == ("stuck", True)
+
+
+@pytest.mark.parametrize(
+    ("command", "logged"),
+    [(["no-such-program"], "no-such-program failed"), (["false"], "exit status 1"), (["sleep", "60"], "was ended")],
+)
+def test_a_notifier_that_fails_stops_nothing(root, home, monkeypatch, caplog, command, logged):
+    monkeypatch.setattr(notify, "DEADLINE_SECONDS", 0.5 if "sleep" in command else 60)
+    notify.notify(open_workspace(project(root, loop={"notify": command})), notify.Event.END, "Stopped.")
+    assert logged in caplog.text
+    assert processes_of(home) == []
+
+
+def test_enable_estimates_its_end_from_the_measured_pace(root):
+    search(project(root, **ENDLESS, budget={"trials": 104, "trial": "1h"}), trials=4, formula=really)
+    workspace = open_workspace(root)
+    state = read_search(workspace)
+    # Two workers, ten seconds a trial, and a night's pause.
+    for trial, start in zip(list(state.history.trials.values()), (100, 100, 50_000, 50_000), strict=True):
+        state.history.trials[trial.id] = replace(trial, started=start, ended=start + 10)
+    assert expected_seconds_left(workspace.config, state) == 100 * 5
 
 
 def test_an_engine_that_the_service_failed_to_note_notes_itself(root, no_service):
