@@ -76,8 +76,10 @@ def _submit(workspace: Workspace, entry: str | None, params: dict[str, Any], not
 
     receipt = submissions.submit(workspace, entry, note, params)
     if receipt.settled and not receipt.repeat and not wait:
-        advice = "Put it back" if workspace.config.task.traits.snapshots_project else "Change that"
-        raise InputError(f"Rejected: {receipt.as_json()['reason']}. {advice}, and submit again.")
+        advice = "Change that, and submit again"
+        if workspace.config.task.traits.snapshots_project:
+            advice = "Put it back, or undo all your edits with `nightloop checkout champion`"
+        raise InputError(f"Rejected: {receipt.as_json()['reason']}. {advice}.")
     if receipt.settled or not wait:
         return receipt
 
@@ -145,6 +147,9 @@ def checkout(
     name: CandidateId,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write it here, not in the working tree.")] = None,
     outputs: Annotated[bool, typer.Option("--outputs", help="Also the files that its best trial wrote.")] = False,
+    abandon: Annotated[
+        bool, typer.Option("--abandon", help="Move unsaved work to a folder, where it is kept.")
+    ] = False,
 ) -> None:
     """Bring a candidate's code back.
 
@@ -152,7 +157,8 @@ def checkout(
     """
     from nightloop.orchestrator.commands.checkout import check_out
 
-    done = check_out(open_workspace(context.obj), name, out and context.obj / out, with_outputs=outputs)
+    folder = out and context.obj / out
+    done = check_out(open_workspace(context.obj), name, folder, with_outputs=outputs, abandon=abandon)
     if done.lost_outputs:
         complain(f"Some of its files were removed to save disk, such as {printable(done.lost_outputs[0])}.")
     say("\n".join(done.changes) or f"The code of {done.candidate.name} is there already.")

@@ -18,7 +18,7 @@ from nightloop.models.parse import parse
 from nightloop.orchestrator.commands import submit as submissions
 from nightloop.orchestrator.commands.checkout import check_out
 from nightloop.orchestrator.commands.show import look_up
-from nightloop.orchestrator.engine.brief import write_brief
+from nightloop.orchestrator.engine.brief import brief_for_mcp
 from nightloop.runs.views.leaderboard import leaderboard
 from nightloop.runs.views.read import read_search
 from nightloop.runs.workspace import Workspace, open_workspace
@@ -40,7 +40,7 @@ class Tools:
 
     def brief(self) -> object:
         """The goal, where the search stands, what has been tried, and how to submit."""
-        return write_brief(self._workspace())
+        return brief_for_mcp(self._workspace())
 
     def leaderboard(self, top: int = 10) -> object:
         """The champion, then the other candidates by their mean score."""
@@ -79,8 +79,8 @@ class Tools:
         return "It is queued, but no engine is running."
 
     def checkout(self, candidate: str = "champion") -> object:
-        """Bring a candidate's code or setting into the workspace. Unsaved work is never overwritten."""
-        return "\n".join(check_out(self._workspace(), candidate).changes) or "It is there already."
+        """Bring a candidate's code or setting into the workspace. Unsaved work is moved to a folder, and kept."""
+        return "\n".join(check_out(self._workspace(), candidate, abandon=True).changes) or "It is there already."
 
     def note(self, text: str) -> object:
         """Leave a note. The latest notes are in every brief, so a later conversation sees them."""

@@ -248,6 +248,10 @@ class Task(ABC, Generic[SectionT]):
         """Return why any submission is rejected now, even a repeat."""
         return None
 
+    def changed_protected_files(self, metadata: Metadata) -> dict[Path, str | None]:
+        """Return the protected files that are not as they were sealed, each with its digest then, if it had one."""
+        return {}
+
     def may_fare_better(self, search: SearchState, candidate: Candidate) -> bool:
         """Return whether a candidate that has lost to this champion deserves another verdict."""
         return False

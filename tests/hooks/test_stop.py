@@ -9,7 +9,6 @@ import pytest
 
 from nightloop.config.loop_yaml import AGENTS
 from nightloop.errors import InputError
-from nightloop.hooks.brief import MOST_BYTES
 from nightloop.hooks.clients.registry import CLIENTS
 from nightloop.hooks.install import hook_command
 from nightloop.orchestrator.commands import submit
@@ -191,26 +190,13 @@ def test_it_needs_only_the_standard_library_and_reads_no_trial(looping):
     assert {name.partition(".")[0] for name in loaded} - sys.stdlib_module_names == {"nightloop"}
 
 
-def test_the_brief_has_what_a_fresh_agent_needs(looping, cli):
-    for bonus in (-1, "1 / 0", 1):
-        improve(looping, cli, bonus)
-        search(looping, formula=really)
-    cli(looping, "note", "Try a larger\nbonus.")
+def test_a_round_has_the_brief_with_the_last_rejection(looping, cli):
+    (looping / "lib.py").write_text("BONUS = (")
+    with pytest.raises(InputError):
+        cli(looping, "submit", "--note", "a larger bonus")
     text = hook(looping)["reason"]
     assert text.endswith(cli(looping, "brief").rstrip())
-    expected = [GOAL, "Champion: train~", "Noise: 0.0", "replaces train", "worse: a bonus of -1", "ZeroDivisionError"]
-    assert [part for part in [*expected, "Try a larger bonus.", "nightloop submit"] if part not in text] == []
-
-
-def test_it_fits_every_client_and_never_cuts_the_goal(root, cli):
-    search(make_workspace(root, goal=(goal := "  Keep\n\nthis  目标. " * 100)), trials=20)
-    short = cli(root, "brief")
-    assert all(part in short for part in ("attention.heads: attention.n_heads", "Typical of the best", '"forward"'))
-    for number in range(10):
-        cli(root, "note", f"{number} " + "注" * 1000)
-    text = cli(root, "brief")
-    assert (len(text.encode()) <= MOST_BYTES + 1, goal in text, "How to submit" in text) == (True, True, True)
-    assert "- 9 注" in text
+    assert all(part in text for part in ("was rejected", "lib.py", "a larger bonus", "checkout champion --abandon"))
 
 
 def rewritten(script):

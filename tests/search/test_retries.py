@@ -94,7 +94,8 @@ def test_a_submission_that_breaks_the_machine_gets_an_answer_and_may_be_sent_aga
     assert (ruling, engine.broken) == (Ruling.FAILED, False)
     assert "may be sent again: the worker died" in reason
     brief = cli(tmp_path, "brief")
-    assert ("Tried, and no better" in brief, "may be sent again:\n- " + receipt.candidate.id in brief) == (False, True)
+    [row] = [line for line in brief.splitlines() if receipt.candidate.id in line]
+    assert row.endswith("it may be sent again")
 
     again = send_wide(tmp_path)
     assert again.updated(search(tmp_path, formula=wide_is_better).history).settled[0] is Ruling.BETTER

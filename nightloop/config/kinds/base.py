@@ -42,6 +42,12 @@ class TaskSection(Section):
     def submit_help(self, quote: Quote) -> str:
         """Tell an agent, in a few sentences, what to edit and what to submit."""
 
+    def describe_data(self) -> list[str]:
+        """Tell an agent, in a sentence or two, what the candidates learn from."""
+        if not self.input_patterns:
+            return []
+        return [f"Data: {', '.join(self.input_patterns)}."]
+
     @property
     def constraint_list(self) -> tuple[Constraint, ...]:
         """`constraints`, each with the name of its metric."""

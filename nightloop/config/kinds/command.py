@@ -84,7 +84,7 @@ class ProjectSection(TaskSection):
     def submit_help(self, quote: Quote) -> str:
         sentences = [
             f"Edit the code that `{quote(self.entry_point)}` runs, and submit the working tree, with no path.",
-            "Your edits stay there whatever the verdict; `checkout champion` undoes them.",
+            "Your edits stay there whatever the verdict.",
         ]
         if self.protect:
             sentences.append(f"Never change {quote(', '.join(self.protect))}.")

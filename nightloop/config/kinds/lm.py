@@ -95,8 +95,15 @@ class LmSection(TaskSection):
     def submit_help(self, quote: Quote) -> str:
         return (
             "Write a setting (JSON) or a Python file with `build(vocab_size)`, and submit its path. "
-            "`checkout champion` gives you one to start from. A model that sees later tokens is rejected."
+            "A model that sees later tokens is rejected."
         )
+
+    def describe_data(self) -> list[str]:
+        return [
+            f"Data: {', '.join(entry.path for entry in self.data)}.",
+            f"Scoring reads {self.prefix} tokens, and predicts the next {self.output}. "
+            f"Tokenizer: {self.tokenizer or f'BPE of {self.vocab_size} tokens'}.",
+        ]
 
     def read_space(self, written: object) -> Space:
         return FOR_CPU.space if written is None else read_recipe_space(written)

@@ -3,6 +3,7 @@
 import json
 import re
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from nightloop.config.recipe import PREFIX
 from nightloop.errors import InputError
 from nightloop.llm.key import without_key
 from nightloop.orchestrator.commands.submit import submit
-from nightloop.orchestrator.engine.brief import write_brief
+from nightloop.orchestrator.engine.brief import brief_for_chat
 from nightloop.runs.code.tree import edited_snapshot
 from nightloop.runs.ledger.history import History
 from nightloop.runs.secrets import MASK
@@ -54,9 +55,7 @@ class Bench:
         self._texts = {name: file.text for name, file in self._files.items()}
 
     def prompt(self, last_error: str, context: Context) -> str:
-        def brief(most_bytes: int) -> str:
-            return write_brief(self._workspace, self._history).partition("\n\nHow to submit")[0][:most_bytes]
-
+        brief = partial(brief_for_chat, self._workspace, self._history)
         config = self._workspace.config
         return self.masked(write_prompt(config, self._champion, self._texts, brief, last_error, context))
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from nightloop.errors import InputError
 from nightloop.models.formatting import format_json
+from nightloop.orchestrator.commands.abandon import Shelf, restore_protected_files
+from nightloop.orchestrator.commands.guard import started_by_the_agent
 from nightloop.orchestrator.commands.show import outputs_of
 from nightloop.runs.code.git import git
 from nightloop.runs.code.names import parents_of
@@ -15,10 +17,12 @@ from nightloop.runs.code.store import Entry, Files, Store
 from nightloop.runs.code.survey import LARGEST_CODE_FILE
 from nightloop.runs.code.tree import read_entry
 from nightloop.runs.ledger.history import History
+from nightloop.runs.ledger.metadata import Metadata
 from nightloop.runs.ledger.records import Candidate
 from nightloop.runs.views.read import read_search
 from nightloop.runs.workspace import Workspace
 from nightloop.system.files import clone
+from nightloop.tasks.registry import task_of
 
 CONFLICTS_NAMED = 10
 
@@ -34,12 +38,16 @@ class Checkout:
     """The outputs that it could not bring, since they had been removed to save disk."""
 
 
-def check_out(workspace: Workspace, name: str, out: Path | None = None, with_outputs: bool = False) -> Checkout:
+def check_out(
+    workspace: Workspace, name: str, out: Path | None = None, with_outputs: bool = False, abandon: bool = False
+) -> Checkout:
     """Write a candidate's code or setting in the folder `out`, or else where it came from.
 
-    Only in a project's own working tree is code removed that the candidate does not have.
+    Only in a project's own working tree is code removed that the candidate does not have. To `abandon` the present work
+    is to shelve what is unsaved, and to put the protected files back. The loop's agent always does so.
     """
-    history = read_search(workspace).history
+    search = read_search(workspace)
+    history = search.history
     candidate = history.find(name)
     outputs: dict[str, Path] = {}
     lost_outputs: list[str] = []
@@ -53,12 +61,30 @@ def check_out(workspace: Workspace, name: str, out: Path | None = None, with_out
     store = workspace.store
     files = _files_of(store, candidate)
     stored = _stored_digests(store, history) | {entry.digest for entry in files.values()}
-    if out is None and history.traits.snapshots_project:
-        tree = workspace.tree
-        changes = _Destination(tree.root, stored).restore(store, files, outputs, present_code=tree.code())
-    else:
-        changes = _Destination(out or workspace.root, stored).restore(store, files, outputs, present_code=())
+    is_working_tree = out is None and history.traits.snapshots_project
+    root = workspace.tree.root if is_working_tree else out or workspace.root
+    is_rejected = is_working_tree and _is_as_rejected(workspace, search.metadata)
+    shelf = None
+    if abandon or is_rejected or (started_by_the_agent() and out is None):
+        shelf = Shelf(workspace, root)
+
+    present_code = workspace.tree.code() if is_working_tree else ()
+    changes = _Destination(root, stored, shelf).restore(store, files, outputs, present_code)
+    if shelf and is_working_tree:
+        changes += restore_protected_files(store, task_of(workspace).changed_protected_files(search.metadata), shelf)
+    if shelf:
+        changes += shelf.describe()
     return Checkout(candidate=candidate, changes=changes, lost_outputs=lost_outputs)
+
+
+def _is_as_rejected(workspace: Workspace, metadata: Metadata) -> bool:
+    """Return whether the working tree's code is just that of the submission that was rejected last."""
+    rejection = metadata.last_rejection
+    if rejection is None or rejection.snapshot is None:
+        return False
+    rejected = {name: Entry(*row) for name, row in workspace.store.table(rejection.snapshot).items()}
+    present = {name: read_entry(path)[1] for name, path in workspace.tree.code().items()}
+    return present == rejected
 
 
 def _files_of(store: Store, candidate: Candidate) -> Files:
@@ -81,7 +107,8 @@ def _stored_digests(store: Store, history: History) -> set[str]:
 class _Destination:
     """The folder that a candidate is brought to. A file in it is *saved* if git or the search has a copy of it."""
 
-    def __init__(self, root: Path, stored_digests: Collection[str]) -> None:
+    def __init__(self, root: Path, stored_digests: Collection[str], shelf: Shelf | None) -> None:
+        self._shelf = shelf
         self._root = root
         self._stored_digests = stored_digests
         self._committed = _committed_files(root)
@@ -91,24 +118,28 @@ class _Destination:
     ) -> list[str]:
         """Replace the folder's code by `files`, and copy the outputs in. Return a line for each file concerned.
 
-        An unsaved file that is not in the way is left. If one is in the way, nothing is changed.
+        Unsaved files go to the shelf. Without a shelf they are left, and if one is in the way, nothing is changed.
         """
         surplus = sorted(set(present_code) - files.keys() - outputs.keys())
         to_remove = [name for name in surplus if self._is_saved(name)]
         to_write = [name for name in sorted(files.keys() - outputs.keys()) if not self._has_entry(name, files[name])]
         to_copy = [name for name in sorted(outputs) if not self._has_copy(name, outputs[name])]
         conflicts = self._conflicts_with_code(to_write, to_remove) | self._conflicts_with_outputs(to_copy)
-        if conflicts:
+        if conflicts and self._shelf is None:
             named = ", ".join(sorted(conflicts)[:CONFLICTS_NAMED])
             raise InputError(
                 f"Unsaved work would be overwritten in {named}, so nothing was changed. "
-                "Commit it, move it, or give --out with another folder."
+                "Commit it, give --abandon to have it moved aside, or give --out with another folder."
             )
 
         for name in to_write:
             store.get(files[name].digest)  # a damaged store raises here, while the folder is still as it was
         for name in to_remove:
             (self._root / name).unlink()
+        left = sorted(set(surplus) - set(to_remove))
+        if self._shelf:
+            self._shelf.take([*conflicts, *left])
+            left = []
         for name in to_write:
             store.write(files[name], self._root / name)
         for name in to_copy:
@@ -116,7 +147,7 @@ class _Destination:
 
         changes = [f"Wrote {name}" for name in to_write + to_copy]
         changes += [f"Removed {name}" for name in to_remove]
-        changes += [f"Left the unsaved {name}" for name in sorted(set(surplus) - set(to_remove))]
+        changes += [f"Left the unsaved {name}" for name in left]
         return changes
 
     def _conflicts_with_code(self, to_write: list[str], to_remove: list[str]) -> set[str]:

@@ -13,9 +13,12 @@ from nightloop.errors import InputError
 from nightloop.hooks.rounds import count_submissions, has_champion
 from nightloop.orchestrator.engine.brief import write_brief
 from nightloop.runs import switch as switches
+from nightloop.runs.code.store import Code
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.ledger import open_ledger
+from nightloop.runs.ledger.metadata import Rejection
 from nightloop.runs.ledger.records import Candidate, Role, Ruling, Submission
+from nightloop.runs.views.diff import mask_of
 from nightloop.runs.views.read import SearchState, read_search
 from nightloop.runs.workspace import Workspace, service_running
 from nightloop.search.design import Design
@@ -73,9 +76,32 @@ def submit(
     require_same_task(workspace, history, search.metadata)
     workspace.create_storage()
 
+    named = None
+    try:
+        named = _read_entry(task_of(workspace), history, entry, has_params=bool(params))
+        receipt = _enter(workspace, search, entry, named, note, params, sender)
+    except InputError as error:
+        _record_rejection(workspace, history, named, str(error), note)
+        raise
+    if receipt.settled and receipt.settled[0] is Ruling.REJECTED:
+        _record_rejection(workspace, history, named, receipt.settled[1], note)
+    return receipt
+
+
+def _enter(
+    workspace: Workspace,
+    search: SearchState,
+    entry: str | NamedDesign | None,
+    named: NamedDesign,
+    note: str,
+    params: Params | None,
+    sender: str,
+) -> Receipt:
+    """Queue what has been read, unless it is forbidden or its answer is known."""
     task = task_of(workspace)
     config = workspace.config
-    name, design = _read_entry(task, history, entry, has_params=bool(params))
+    history = search.history
+    name, design = named
     champion = history.champion()
     base = champion.params if champion else design.params
     own_params = checked_overrides(params or {}, config.space, config.usual_params, base)
@@ -97,6 +123,23 @@ def submit(
     if reason := task.vet_submission(candidate, history, entry if isinstance(entry, str) else name):
         return Receipt(candidate=candidate, settled=(Ruling.REJECTED, reason))
     return Receipt(candidate=candidate, submission=_enqueue(workspace, history, candidate, own_params, note, sender))
+
+
+def _record_rejection(
+    workspace: Workspace, history: History, named: NamedDesign | None, reason: str, note: str
+) -> None:
+    """Keep the rejection for the brief, as the agent's next round may be a new conversation."""
+    if not history.trials:
+        return
+    snapshot = None
+    if named and isinstance(named.design.setting, Code):
+        snapshot = named.design.setting.snapshot
+    reason = mask_of(workspace)(reason)
+    rejection = Rejection(reason=reason, note=note, submissions=len(history.submissions), snapshot=snapshot)
+    with open_ledger(workspace.ledger) as ledger:
+        ledger.update_metadata(last_rejection=rejection)
+    if switches.read(workspace.root).enabled:
+        write_brief(workspace, history)
 
 
 def _read_entry(task: Task[Any], history: History, entry: str | NamedDesign | None, has_params: bool) -> NamedDesign:

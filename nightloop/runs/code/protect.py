@@ -66,7 +66,7 @@ def seal(paths: Mapping[str, Path], known: Seals) -> dict[str, Seal]:
 
 def describe_change(before: Seals, now: Seals) -> str | None:
     """Return a clause that says how the protected files differ, or None if they have the same content."""
-    changed = [name for name in before.keys() | now.keys() if _digest_in(before, name) != _digest_in(now, name)]
+    changed = changed_names(before, now)
     if not changed:
         return None
     first = min(changed)
@@ -82,5 +82,10 @@ def describe_change(before: Seals, now: Seals) -> str | None:
     return description
 
 
-def _digest_in(seals: Seals, name: str) -> str | None:
+def changed_names(before: Seals, now: Seals) -> list[str]:
+    """Return the names of the files that were changed, added or removed."""
+    return [name for name in before.keys() | now.keys() if digest_in(before, name) != digest_in(now, name)]
+
+
+def digest_in(seals: Seals, name: str) -> str | None:
     return seals[name].digest if name in seals else None

@@ -91,6 +91,9 @@ class Store:
             move(Path(file.name), path)
         return digest
 
+    def has(self, digest: str) -> bool:
+        return (self.folder / digest).exists()
+
     def get(self, digest: str) -> bytes:
         """Return the content that has this digest, after checking that it still does."""
         path = f"{self.folder}/{digest}"

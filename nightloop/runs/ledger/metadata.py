@@ -23,6 +23,18 @@ class ProposerState(TypedDict, total=False):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Rejection:
+    """A submission that was turned away before it reached the queue."""
+
+    reason: str
+    note: str
+    submissions: int
+    """How many had reached the queue by then."""
+    snapshot: str | None
+    """The id, in the code store, of the table of its files, if it was code."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Metadata:
     """A search's metadata. A field has its default until something is stored for it."""
 
@@ -57,6 +69,9 @@ class Metadata:
     """Every parameter that `space` has ever had."""
     bounded_from: int | None = None
     """The first trial whose outputs may be cut down."""
+
+    # Stored by `submit`.
+    last_rejection: Rejection | None = None
 
     # Stored by the engine.
     elapsed: float = 0.0
@@ -98,6 +113,8 @@ def from_stored(stored: Mapping[str, Any]) -> Metadata:
         values["objective"] = _objective(values["objective"])
     if "input_change" in values:
         values["input_change"] = InputChange(**values["input_change"])
+    if "last_rejection" in values:
+        values["last_rejection"] = Rejection(**values["last_rejection"])
     if "seed_uses" in values:
         values["seed_uses"] = {code: SeedUse(**use) for code, use in values["seed_uses"].items()}
     return Metadata(**values)
@@ -116,7 +133,7 @@ def to_stored(changes: Mapping[str, Any]) -> dict[str, Any]:
             stored.update(value)
         elif name == "seed_uses":
             stored[name] = {code: asdict(use) for code, use in value.items()}
-        elif isinstance(value, Objective | InputChange):
+        elif isinstance(value, Objective | InputChange | Rejection):
             stored[name] = asdict(value)
         else:
             stored[_KEYS[name]] = value

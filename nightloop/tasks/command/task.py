@@ -1,6 +1,7 @@
 """The task of a search over the user's own program."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 from nightloop.config.kinds.command import CommandSection
@@ -17,7 +18,12 @@ from nightloop.tasks.base import Fingerprint, NamedDesign, Opened, Opening, Repo
 from nightloop.tasks.command.code import first_code, require_edits_to_parse, script_name, working_tree
 from nightloop.tasks.command.deadline import is_raised, reader_of_budget, timed_out_under_an_earlier_deadline
 from nightloop.tasks.command.project import check_isolation, inputs_stamp
-from nightloop.tasks.command.protection import breach_since, require_protected_files, seal_protected_files
+from nightloop.tasks.command.protection import (
+    breach_since,
+    changes_since,
+    require_protected_files,
+    seal_protected_files,
+)
 from nightloop.tasks.command.ready import ReadyCommand
 from nightloop.tasks.command.runner import CommandRunner
 from nightloop.tasks.command.seeds import changed_seed, read_seeds
@@ -116,6 +122,11 @@ class CommandTask(Task[CommandSection]):
         if seals is None or not (search.running or self.is_committed(search.history)):
             return None  # the next run seals the protected files as they are
         return breach_since(self.workspace, self.section, seals)
+
+    def changed_protected_files(self, metadata: Metadata) -> dict[Path, str | None]:
+        if metadata.seals is None:
+            return {}
+        return changes_since(self.workspace, self.section, metadata.seals)
 
     def may_fare_better(self, search: SearchState, candidate: Candidate) -> bool:
         """It may if the deadline has been raised since it timed out, or if the inputs have changed since the run."""
