@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from nightloop.config.kinds.command import CommandSection
 from nightloop.config.kinds.lm import LmSection
+from nightloop.config.kinds.python import PythonSection
 from nightloop.config.loop_yaml import Config, load_config
 from nightloop.config.recipe import Recipe
 from nightloop.models.fields import REQUIRED
@@ -50,7 +51,12 @@ def keys(model, prefix=""):
 
 
 def test_every_key_and_default_recipe_value_is_documented():
-    every_key = {*keys(Config), *keys(LmSection, "task."), *keys(CommandSection, "task.")} - {"task"}
+    every_key = {
+        *keys(Config),
+        *keys(LmSection, "task."),
+        *keys(CommandSection, "task."),
+        *keys(PythonSection, "task."),
+    } - {"task"}
     assert [key for key in every_key if f"`{key}`" not in page("configuration.md")] == []
     assert [
         name for name, value in Recipe().params.items() if f"| `{name}` | {value} |" not in page("training.md")

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from tests.support import nightloop, report
+from tests.tasks.python.helpers import run
 
 pytestmark = pytest.mark.slow
 
@@ -23,6 +24,14 @@ def test_own_script(tmp_path):
     trials, rows = report(folder, "trials"), report(folder, "leaderboard")
     assert len(trials) == 48
     assert min(row["score"] for row in rows) < trials[0]["score"] / 2
+
+
+def test_scikit_learn(tmp_path):
+    history = run(copy_of("scikit-learn", tmp_path), trials=4)
+    for trial in history.trials.values():
+        assert 0.1 < trial.score <= 1
+        assert trial.metrics.keys() == {"latency_ms", "nodes"}
+    assert [str(constraint) for constraint in history.objective.constraints] == ["latency_ms at most 2"]
 
 
 def test_own_model(tmp_path):

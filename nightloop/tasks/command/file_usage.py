@@ -39,6 +39,8 @@ class FileUsage:
 
     def add_to(self, record: Path) -> None:
         """Add what this knows to the record, which other trials may be adding to at the same time."""
+        if FileUsage.read(record) == self:  # as after nearly every trial, which is spared the lock
+            return
         record.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(record.with_suffix(".lock")):
             before = vars(FileUsage.read(record))

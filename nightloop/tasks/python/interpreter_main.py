@@ -15,6 +15,7 @@ import random
 import shutil
 import signal
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Mapping
@@ -27,7 +28,7 @@ from typing import Any, NamedTuple
 IN_A_TRIAL = "NIGHTLOOP_IN_A_TRIAL"
 """The variable by which `optimize` knows that a worker has come to it, in importing the user's module."""
 EXIT_SECONDS = 5
-"""How long a trial's process may take to wind down once it has its result."""
+"""How long the threads and processes that a trial has started may take to wind down, once it has its result."""
 _POLL_SECONDS = 0.1
 _SIGNAL_STATUS = 128
 """As in a shell, a process that a signal ended has this status plus the signal's number."""
@@ -59,34 +60,84 @@ class _Unpickler(pickle.Unpickler):
         return Path(self._root + rest) if is_path else self._root + rest
 
 
+class _Fork:
+    """A copy of this process for one trial. It takes with it a crash, and all that the trial has changed in memory."""
+
+    def __init__(self, function: Function) -> None:
+        context = multiprocessing.get_context("fork")
+        self._pipe, its_end = context.Pipe()
+        self._process = context.Process(target=self._serve, args=(function, its_end))
+        with warnings.catch_warnings(action="ignore"):  # of threads, which we have looked at
+            self._process.start()
+        its_end.close()
+
+    def call(self, params: dict[str, Any], seed: int) -> tuple[Reply, _Imports | None]:
+        process = self._process
+        reply, imports, has_helpers = None, None, True
+        with self._pipe, suppress(EOFError, OSError):
+            self._pipe.send((params, seed))
+            while process.is_alive() and not self._pipe.poll(_POLL_SECONDS):
+                pass  # its own children may hold the pipe open after it has died
+            if self._pipe.poll():
+                reply, imports, has_helpers = self._pipe.recv()
+        if has_helpers:
+            process.join(EXIT_SECONDS)
+        assert process.pid
+        with suppress(OSError):  # it has left nothing running
+            os.killpg(process.pid, signal.SIGTERM)
+        process.kill()
+        return reply or {"status": self._exit_status()}, imports
+
+    def _exit_status(self) -> int:
+        self._process.join()
+        code = self._process.exitcode or 0
+        return _SIGNAL_STATUS - code if code < 0 else code
+
+    def _serve(self, function: Function, pipe: Connection) -> None:
+        """Be the fork. Beside its reply it says what it has imported, and whether it has work to wind down."""
+        os.setpgid(0, 0)
+        self._pipe.close()
+        known = set(sys.modules)
+        with suppress(EOFError):
+            reply = _call(function, *pipe.recv())
+            modules = [name for name in list(sys.modules) if name not in known]
+            imports = _Imports(modules, sys.path, dict(os.environ)) if modules else None
+            has_helpers = threading.active_count() > 1 or bool(multiprocessing.active_children())
+            pipe.send((reply, imports, has_helpers))
+
+
 class _Server:
-    """The function, and what is known from its trials so far. Each public method answers the request of its name."""
+    """The function, and what is known from its trials so far. A request names one of its methods."""
 
     def __init__(self, send: Callable[[Reply], None]) -> None:
         self._send = send
+        self._may_fork = False
+        self._spare: _Fork | None = None
         self._late_imports: _Imports | None = None
 
     def load(self, call: str, pickled: bytes | None, root: str, import_path: list[str], may_fork: bool) -> Reply:
         sys.path[:0] = [str(Path(folder).resolve()) for folder in [*import_path, "."]]
         sys.argv = [call]
         self._load = lambda: _Unpickler(pickled, root).load() if pickled else _imported(call)
-        self._may_fork = may_fork and sys.platform == "linux"
         try:
             self._function: Function = self._load()
         except BaseException as error:
             return _failure(error, f"{call} cannot be loaded: ")
         if not callable(self._function):
             return {"error": f"{call} is no function"}
+        self._may_fork = may_fork and sys.platform == "linux"
         self._folder = Path.cwd()  # the module may have moved to its own
         return {}
 
     def call(self, params: dict[str, Any], seed: int) -> Reply:
         """Run one trial. A first reply says that its time begins."""
         self._catch_up_on_imports()
-        self._may_fork = self._may_fork and _is_safe_to_fork()
+        self.fork_ahead()
         self._send({})
-        if self._may_fork:
-            return self._call_in_a_fork(params, seed)
+        if fork := self._spare:
+            self._spare = None
+            reply, self._late_imports = fork.call(params, seed)
+            return reply
         os.chdir(self._folder)
         return _call(self._load(), params, seed)  # what a stored function has captured is then as the user left it
 
@@ -100,37 +151,11 @@ class _Server:
                     path.unlink()
         return {}
 
-    def _call_in_a_fork(self, params: dict[str, Any], seed: int) -> Reply:
-        """Run the trial in a copy of this process, which takes with it a crash, and all that it changed in memory."""
-        context = multiprocessing.get_context("fork")
-        receiver, sender = context.Pipe(duplex=False)
-        trial = context.Process(target=self._be_the_fork, args=(params, seed, sender))
-        with warnings.catch_warnings(action="ignore"):  # of threads, which we have looked at
-            trial.start()
-        sender.close()
-
-        reply = None
-        with receiver, suppress(EOFError):
-            while trial.is_alive() and not receiver.poll(_POLL_SECONDS):
-                pass  # its own children may hold the pipe open after it has died
-            if receiver.poll():
-                reply, self._late_imports = receiver.recv()
-        trial.join(EXIT_SECONDS)
-        assert trial.pid
-        with suppress(OSError):  # it has left nothing running
-            os.killpg(trial.pid, signal.SIGTERM)
-        trial.kill()
-        trial.join()
-        assert trial.exitcode is not None
-        was_signalled = trial.exitcode < 0
-        return reply or {"status": _SIGNAL_STATUS - trial.exitcode if was_signalled else trial.exitcode}
-
-    def _be_the_fork(self, params: dict[str, Any], seed: int, sender: Connection) -> None:
-        os.setpgid(0, 0)
-        known = set(sys.modules)
-        reply = _call(self._function, params, seed)
-        modules = [name for name in list(sys.modules) if name not in known]
-        sender.send((reply, _Imports(modules, sys.path, dict(os.environ)) if modules else None))
+    def fork_ahead(self) -> None:
+        """Make the next trial's fork while the engine is busy with the last one's result."""
+        if self._may_fork and self._spare is None and self._late_imports is None:
+            self._may_fork = _is_safe_to_fork()
+            self._spare = _Fork(self._function) if self._may_fork else None
 
     def _catch_up_on_imports(self) -> None:
         """Import what the last trial did, or an import inside the function would be paid again by every fork."""
@@ -260,6 +285,7 @@ def main(marker: str) -> None:
         while True:
             method, arguments = pickle.load(requests)
             send(getattr(server, method)(**arguments))
+            server.fork_ahead()
 
 
 if __name__ == "__main__":
