@@ -16,8 +16,8 @@ from nightloop.models.formatting import format_json
 from nightloop.models.specs import MECHANISMS
 from nightloop.runs.ledger.records import Candidate
 
-BYTES_PER_TOKEN = 3
-"""Fewer than prose or code usually has, so that an estimate errs towards more tokens."""
+BYTES_PER_TOKEN = 2.5
+"""Fewer than a prompt usually has, so that an estimate errs towards more tokens."""
 PROMPT_SHARE = 0.75
 """Of the context. The rest is for the reply."""
 REPAIR_BYTES = 800
@@ -102,7 +102,7 @@ def write_prompt(
 
 def repair_messages(prompt: str, reply: str, error: str, context: Context) -> list[Message]:
     """Return the conversation that asks for a reply again. It quotes only the latest, and only as much as fits."""
-    complaint = f"That was not submitted. {error[:LONGEST_ERROR]}\nReply again in full, in the format above."
+    complaint = f"That was not submitted. {error[:LONGEST_ERROR]}\nReply again in full, with a JSON block of the form above."
     room = max(context.prompt_bytes - _size(prompt), REPAIR_BYTES) - _size(complaint)
     if _size(reply) > room:
         reply = reply.encode()[: max(0, int(room))].decode(errors="ignore") + "..."
@@ -150,18 +150,27 @@ def _listed(values: Iterable[Value]) -> str:
 
 def _reply_format(config: Config, files: Mapping[str, str]) -> str:
     takes_settings = config.task.traits.edits_settings
-    keys = ['- "hypothesis": what you change and why that should help, in one sentence']
-    if config.space or config.usual_params:
-        keys.append('- "params": an object with the parameters that you change, if any')
+    parts = [
+        "Propose one change that has not been tried. Leave out whatever you do not change.",
+        f"Reply with one JSON block of this form:\n{_json_form(config)}",
+    ]
     if takes_settings:
-        keys.append('- "setting": the whole new setting, if you change it')
-    parts = ["Propose one change that has not been tried. Reply with one ```json block that has these keys:", *keys]
+        parts.insert(1, '"setting" has the top-level keys that you change. If you change "forward", write all of it.')
     if files:
         parts.append(_EDIT_FORMAT.format(name=next(iter(files))))
     agent = config.loop.chat_agent
     if takes_settings and agent and agent.model_files:
         parts.append(_MODEL_FILE_FORMAT)
     return "\n".join(parts)
+
+
+def _json_form(config: Config) -> str:
+    keys = ['"hypothesis": "<what you change and why that should help, in one sentence>"']
+    if config.space or config.usual_params:
+        keys.append('"params": {"<name>": <new value>}')
+    if config.task.traits.edits_settings:
+        keys.append('"setting": {"<key>": <new value>}')
+    return fenced("{" + ", ".join(keys) + "}", "json")
 
 
 def _size(text: str) -> int:
