@@ -10,11 +10,24 @@ class Phase(StrEnum):
     WAITING = "waiting"
     """For a champion or a verdict."""
     ASKING = "asking"
+    ANSWERED = "answered"
+    """It checks a reply."""
     FAILING = "failing"
     """It waits to try again an endpoint that is down or busy."""
     UNREACHABLE = "unreachable"
     """The same, for one that has not taken a connection since the agent started. The address may be wrong."""
     STOPPED = "stopped"
+    """By a fault, which may be mended."""
+    FINISHED = "finished"
+    """At a limit."""
+
+    @property
+    def is_final(self) -> bool:
+        return self in (Phase.STOPPED, Phase.FINISHED)
+
+    @property
+    def is_an_outage(self) -> bool:
+        return self in (Phase.FAILING, Phase.UNREACHABLE)
 
 
 class Activity(NamedTuple):

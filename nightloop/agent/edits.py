@@ -26,6 +26,8 @@ class Edit:
     old: str | None
     """None stands for the whole file."""
     new: str
+    may_be_an_excerpt: bool = False
+    """Whether it is a plain block of code, which is only assumed to be a whole file."""
 
 
 def take_replacements(reply: str) -> tuple[str, list[Edit]]:
@@ -93,7 +95,7 @@ def _text_under(entry: Any, keys: Iterable[str]) -> str | None:
 
 def whole_file(block: Block) -> Edit:
     """Return the edit that puts a block in the place of the file that its fence or its label names."""
-    return Edit(place=f"{block.label}\n{block.info}", old=None, new=block.text + "\n")
+    return Edit(place=f"{block.label}\n{block.info}", old=None, new=block.text + "\n", may_be_an_excerpt=True)
 
 
 def apply_edits(files: Mapping[str, str], edits: Iterable[Edit], others: Collection[str] = ()) -> dict[str, str]:
@@ -134,6 +136,8 @@ def _named_file(place: str, known: Collection[str]) -> str | None:
 
 def _edited(name: str, text: str, edit: Edit) -> str:
     if edit.old is None:
+        if edit.may_be_an_excerpt and 2 * len(edit.new) < len(text):
+            raise InputError(f"That is only a part of {name}. Send SEARCH/REPLACE blocks, or the whole file.")
         return edit.new
     if not edit.old.strip():
         raise InputError(f"A SEARCH part is empty. Copy some lines of {name} into it.")

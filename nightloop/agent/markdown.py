@@ -12,7 +12,7 @@ from nightloop.errors import InputError
 
 _OPENING = re.compile(r"(?P<label>[^`]*?)(?P<fence>`{3,}|^\s*~{3,})(?P<info>[^`]*)")
 _ON_ONE_LINE = re.compile(r"```(json)?[ \t]*(\{[^`\n]*)", re.IGNORECASE)
-_STRING = r'"(?:[^"\\]|\\.)*+"'
+_STRING = r'"(?:[^"\\]|\\.)*+"?'
 _COMMENT = re.compile(rf"({_STRING})|(?://|#)[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[}}\]])", re.DOTALL)
 
@@ -36,13 +36,15 @@ def split_blocks(text: str) -> tuple[str, list[Block]]:
     """Return the prose of a reply, and its fenced blocks. The last block need not be closed."""
     prose: list[str] = []
     blocks = []
+    label = ""
     lines = iter(_ON_ONE_LINE.sub("```json\n\\2\n", text).split("\n"))
     for line in lines:
         opening = _OPENING.fullmatch(line)
+        words = opening["label"] if opening else line
+        prose.append(words)
+        label = words.strip() or label
         if not opening:
-            prose.append(line)
             continue
-        prose.append(opening["label"])
         fence = opening["fence"].strip()
         content = []
         for inner in lines:
@@ -52,7 +54,6 @@ def split_blocks(text: str) -> tuple[str, list[Block]]:
             if inner.strip().startswith(fence) and not inner.strip().strip(fence[0]):
                 break
             content.append(inner)
-        label = next((earlier for earlier in reversed(prose) if earlier.strip()), "")
         blocks.append(Block(info=opening["info"].strip(), label=label, text="\n".join(content)))
     return "\n".join(prose).strip(), blocks
 

@@ -102,7 +102,9 @@ def write_prompt(
 
 def repair_messages(prompt: str, reply: str, error: str, context: Context) -> list[Message]:
     """Return the conversation that asks for a reply again. It quotes only the latest, and only as much as fits."""
-    complaint = f"That was not submitted. {error[:LONGEST_ERROR]}\nReply again in full, with a JSON block of the form above."
+    complaint = (
+        f"That was not submitted. {error[:LONGEST_ERROR]}\nReply again in full, with a JSON block of the form above."
+    )
     room = max(context.prompt_bytes - _size(prompt), REPAIR_BYTES) - _size(complaint)
     if _size(reply) > room:
         reply = reply.encode()[: max(0, int(room))].decode(errors="ignore") + "..."

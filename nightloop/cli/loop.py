@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO
 import typer
 
 from nightloop.cli.output import clock_time, print_facts, say
+from nightloop.cli.rounds import agent_facts
 from nightloop.config.loop_yaml import Config
 from nightloop.errors import InputError
 from nightloop.runs import switch as switches
+from nightloop.runs.views.agent import agent_status
 from nightloop.runs.views.read import read_search
 from nightloop.runs.workspace import Workspace, require_root
 from nightloop.units import format_duration
@@ -64,6 +66,9 @@ def _print_loop(workspace: Workspace, has_conversation: bool) -> None:
     if loop.coding_agent or has_conversation:
         rounds = f"{loop.max_rounds} rounds ({switch.rounds} used)"
         facts["Rounds"] = f"{rounds}, ${loop.max_spend:g} where the client reports spend"
+    built_in_agent = agent_status(workspace)
+    if built_in_agent:
+        facts |= agent_facts(built_in_agent, loop)
     facts["Reboot"] = switch.boot_note
     print_facts(facts)
 

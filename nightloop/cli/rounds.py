@@ -37,7 +37,7 @@ def rounds(
         say("The built-in agent has made no request. It needs `loop.agent: {url: ..., model: ...}`.")
 
 
-def agent_facts(status: AgentStatus, loop: Loop) -> dict[str, object]:
+def agent_facts(status: AgentStatus, loop: Loop) -> dict[str, str]:
     """Return the lines that `status`, `doctor` and `enable` have for the built-in agent."""
     used = f"{status.rounds} of {loop.max_rounds}; {status.submitted} of {status.replies} replies valid"
     used += f"; {status.tokens:,} of {loop.max_tokens:,} tokens"

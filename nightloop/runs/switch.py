@@ -46,6 +46,7 @@ class Switch:
     """What will happen after a reboot, in words."""
     service_pid = 0
     engine_pid = 0
+    last_tick = 0.0
     next_tick = 0.0
     woken = False
     """Whether `resume` has asked for a tick now."""

@@ -266,6 +266,7 @@ def open_workspace(start: Path) -> Workspace:
     }
     loop_limits = {
         "max_rounds": min(enabled.loop.max_rounds, edited.loop.max_rounds),
+        "max_tokens": min(enabled.loop.max_tokens, edited.loop.max_tokens),
         "max_spend": min(enabled.loop.max_spend, edited.loop.max_spend),
     }
     return workspace.changed(

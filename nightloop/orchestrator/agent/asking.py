@@ -32,6 +32,10 @@ class StopError(NightloopError):
     """The agent can do no more in this run. The message is the end of a sentence."""
 
 
+class LimitError(StopError):
+    """The agent has reached one of its limits."""
+
+
 class Asker:
     """The agent's line to its model."""
 
@@ -79,7 +83,7 @@ class Asker:
         most_dollars = price_of(agent, prompt_tokens, most_tokens)
         bar = bar_to_a_request(self.loop, self._ledger.agent_usage(), prompt_tokens + most_tokens, most_dollars)
         if bar:
-            raise StopError(bar)
+            raise LimitError(bar)
 
         asked = Exchange(
             round=round_number,
@@ -97,8 +101,10 @@ class Asker:
             if isinstance(error, ContextError):
                 self._shrink_context(error, refused=prompt_tokens + most_tokens)
             raise
+        received = self._ledger.put_exchange(self._received(asked, completion))
         self._has_connected = True
-        return self._ledger.put_exchange(self._received(asked, completion)), completion
+        self._tell(Activity(Phase.ANSWERED, f"round {round_number}: checking a reply"))
+        return received, completion
 
     def _received(self, asked: Exchange, completion: Completion) -> Exchange:
         prompt_tokens = completion.prompt_tokens

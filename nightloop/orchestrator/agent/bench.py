@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nightloop.agent.edits import Edit, apply_edits, whole_file
+from nightloop.agent.edits import apply_edits, whole_file
 from nightloop.agent.files import ShownFile, editable_files
 from nightloop.agent.prompt import Context, write_prompt
 from nightloop.agent.reply import Idea, read_idea
@@ -104,7 +104,10 @@ class Bench:
 
     def _project_of(self, idea: Idea) -> Design | None:
         """Return the champion's code with the idea's edits, or None if it has none."""
-        edits = idea.edits or self._whole_files(idea)
+        edits = idea.edits
+        code_is_an_illustration = idea.params and not self._files
+        if not (edits or code_is_an_illustration):
+            edits = list(map(whole_file, idea.code))
         if not edits:
             return None
         code = self._champion.code
@@ -115,16 +118,6 @@ class Bench:
         changed = apply_edits(self._texts, edits, others)
         contents = {name: self._files[name].content_for(text) for name, text in changed.items()}
         return Design(edited_snapshot(store, code, contents), self._champion.params)
-
-    def _whole_files(self, idea: Idea) -> list[Edit]:
-        """Return the blocks of code that stand for whole files. A short one beside parameters only illustrates them."""
-        shortest = min(map(len, self._texts.values()), default=0)
-        blocks = [block for block in idea.code if 2 * len(block.text) >= shortest]
-        if idea.params and not (blocks and self._files):
-            return []
-        if idea.code and not blocks:
-            raise InputError("That is only a part of a file. Send SEARCH/REPLACE blocks, or the whole file.")
-        return list(map(whole_file, blocks))
 
     def _model_of(self, idea: Idea) -> Design | None:
         """Return the idea's setting or model file, or None if it has neither."""

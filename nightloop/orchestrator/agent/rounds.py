@@ -9,10 +9,10 @@ from nightloop.agent.limits import bar_to_a_round
 from nightloop.agent.prompt import TooLargeError, repair_messages
 from nightloop.config.chat_agent import ChatAgent
 from nightloop.errors import InputError
-from nightloop.hooks.rounds import count_submissions
+from nightloop.hooks.rounds import count_submissions, has_champion
 from nightloop.llm.client import Completion, Message
 from nightloop.llm.errors import ContextError
-from nightloop.orchestrator.agent.asking import Asker, StopError
+from nightloop.orchestrator.agent.asking import Asker, LimitError, StopError
 from nightloop.orchestrator.agent.bench import Bench, Submitted
 from nightloop.runs import switch as switches
 from nightloop.runs.ledger.exchanges import Exchange, Fate
@@ -40,17 +40,21 @@ class Rounds:
 
     def run(self) -> None:
         """Go on until a limit or a lasting fault, and then tell why it has stopped."""
+        phase = Phase.STOPPED
         try:
             barren = 0
             while barren < BARREN_ROUNDS:
                 self._wait_for_our_turn()
                 barren = 0 if self.play_round() else barren + 1
             reason = f"{BARREN_ROUNDS} rounds in a row brought no valid reply. See `nightloop rounds`"
+        except LimitError as error:
+            phase = Phase.FINISHED
+            reason = str(error)
         except StopError as error:
             reason = str(error)
         except TooLargeError as error:
             reason = f"{error}. Give the model more, or list fewer files in loop.agent.editable"
-        self._tell(Activity(Phase.STOPPED, f"stopped: {reason}", is_news=True))
+        self._tell(Activity(phase, f"stopped: {reason}", is_news=True))
 
     def play_round(self) -> bool:
         """Ask for an idea until one is valid or the repairs are used up, and return whether one was submitted."""
@@ -60,7 +64,7 @@ class Rounds:
         usage = self._ledger.agent_usage()
         bar = bar_to_a_round(self._workspace.config.loop, usage)
         if bar:
-            raise StopError(bar)
+            raise LimitError(bar)
 
         number = usage.rounds + 1
         bench = Bench(self._workspace, self._agent, self._ledger.history(), self._key)
@@ -82,11 +86,12 @@ class Rounds:
 
     def _wait_for_our_turn(self) -> None:
         """Wait until there is a champion and every submission has its verdict, so that the brief is worth reading."""
-        if not self._ledger.has_champion():
+        ledger = str(self._workspace.ledger)
+        if not has_champion(ledger):
             self._tell(Activity(Phase.WAITING, "waiting for a first champion"))
         elif self._is_a_verdict_due():
             self._tell(Activity(Phase.WAITING, "waiting for a verdict"))
-        while self._is_a_verdict_due() or not self._ledger.has_champion():
+        while self._is_a_verdict_due() or not has_champion(ledger):
             time.sleep(POLL_SECONDS)
 
     def _is_a_verdict_due(self) -> bool:

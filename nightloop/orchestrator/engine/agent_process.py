@@ -1,7 +1,6 @@
 """Runs the built-in agent in a process of its own, since a slow model must never hold up the engine."""
 
 import json
-import math
 import os
 import pickle
 import queue
@@ -11,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from typing import IO
 
 from nightloop.agent.access import agent_key
@@ -18,17 +18,31 @@ from nightloop.agent.activity import Activity, Phase
 from nightloop.agent.limits import bar_to_a_round
 from nightloop.errors import InputError
 from nightloop.orchestrator.engine.engine import AgentOutlook, Engine
+from nightloop.orchestrator.engine.notify import Event, Notifier
 from nightloop.runs import switch as switches
 from nightloop.runs.ledger.ledger import Ledger
 from nightloop.runs.workspace import Workspace
 from nightloop.system.processes import keeping
 
 CRASHES_TO_STOP = 3
+FAILURES_TO_NOTIFY = 3
 REST_SECONDS = 10
 """A tuner that has nothing promising may rest for so long while the model writes, and then fills the workers again."""
 UNREACHABLE_SECONDS = 15
 """A run with nothing else to do waits so long for an endpoint that has never taken a connection."""
 _COMMAND = [sys.executable, "-P", "-m", "nightloop.orchestrator.agent"]
+
+_Heard = queue.SimpleQueue[Activity | str]
+"""What one process has told, and then its last words if it has ended."""
+
+
+@dataclass(kw_only=True)
+class _Outage:
+    """Requests that have failed in a row."""
+
+    began: float
+    phase: Phase
+    failures: int = 0
 
 
 class AgentProcess:
@@ -37,93 +51,102 @@ class AgentProcess:
     Make it before the key is withheld from the environment.
     """
 
-    def __init__(self, workspace: Workspace, ledger: Ledger, tell: Callable[[str], None], wanted: bool) -> None:
+    def __init__(
+        self, workspace: Workspace, ledger: Ledger, tell: Callable[[str], None], notifier: Notifier, wanted: bool
+    ) -> None:
         self._workspace = workspace
         self._ledger = ledger
         self._tell = tell
-        self._is_in_the_loop = switches.read(workspace.root).enabled
-        self._stack = ExitStack()
-        self._is_started = False
-        self._heard = queue.SimpleQueue[Activity | str]()
-        """What the process has told, and then its last words if it has ended."""
-        self._crashes = 0
-        self._phase = Phase.STOPPED
-        self._phase_began = time.monotonic()
-        self._failing_since = math.inf
-        self._failure = Phase.FAILING
-        self._trouble = ""
-        self._key = ""
+        self._notifier = notifier
         self._is_wanted = wanted and workspace.config.loop.chat_agent is not None
+        self._is_in_the_loop = switches.read(workspace.root).enabled
+        self._key = ""
+        self._stack = ExitStack()
+        self._heard: _Heard | None = None
+        """None while there is no process."""
+        self._crashes = 0
+        self._activity = Activity(Phase.FINISHED, "")
+        self._activity_began = 0.0
+        self._outage: _Outage | None = None
+        self._notified: set[Phase] = set()
+        """The troubles that `loop.notify` has been told of since the agent last worked."""
         if self._is_wanted:
             self._take(self._first_activity())
 
     def inform(self, engine: Engine) -> None:
         """Let the engine know what it may expect of the agent."""
         if self._is_wanted:
-            engine.built_in_agent = AgentOutlook(self._is_worth_waiting_for(), self._trouble)
+            engine.built_in_agent = self._outlook()
             engine.agent_is_active = self._is_about_to_submit()
 
-    def _is_about_to_submit(self) -> bool:
-        """Whether trials are worth saving for it."""
-        if self._phase is Phase.ASKING:
-            return math.isinf(self._failing_since) and time.monotonic() - self._phase_began < REST_SECONDS
-        return self._phase is Phase.WAITING
-
-    def _is_worth_waiting_for(self) -> bool:
-        """Whether a search with nothing else to run should go on. The loop waits out any outage, and a run not."""
-        if self._phase is Phase.STOPPED:
-            return False
-        patience = UNREACHABLE_SECONDS if self._failure is Phase.UNREACHABLE else self._workspace.config.loop.deadline
-        return self._is_in_the_loop or time.monotonic() - self._failing_since < patience
-
     def tend(self) -> None:
-        """Pass on what the agent has told, and start it if it is not running. This never blocks."""
-        while not self._heard.empty():
+        """Pass on what the agent has told, and start it if that is due. This never waits for it."""
+        while self._heard and not self._heard.empty():
             heard = self._heard.get()
             if isinstance(heard, Activity):
                 self._take(heard)
             else:
                 self._note_the_end(last_words=heard)
-        if self._phase is not Phase.STOPPED and not self._is_started:
+        if self._is_woken():
+            self.close()
+            self._crashes = 0
+            self._take(self._first_activity())
+        if self._heard is None and not self._activity.phase.is_final:
             self._start()
 
     def close(self) -> None:
         """End the process. A request that is on its way stays on record."""
         self._stack.close()
-        self._is_started = False
+        self._heard = None
+
+    def _outlook(self) -> AgentOutlook:
+        """The loop waits out any outage, and a run in the foreground does not."""
+        if self._activity.phase.is_final:
+            return AgentOutlook(is_worth_waiting_for=False, trouble=self._activity.text)
+        outage = self._outage
+        if outage and not self._is_in_the_loop:
+            patience = self._workspace.config.loop.deadline
+            if outage.phase is Phase.UNREACHABLE:
+                patience = UNREACHABLE_SECONDS
+            if time.monotonic() - outage.began > patience:
+                return AgentOutlook(is_worth_waiting_for=False, trouble="gets no answer from its endpoint")
+        return AgentOutlook(is_worth_waiting_for=True, trouble="")
+
+    def _is_about_to_submit(self) -> bool:
+        """Whether trials are worth saving for it."""
+        if self._activity.phase is Phase.ASKING:
+            return self._outage is None and time.time() - self._activity_began < REST_SECONDS
+        return self._activity.phase in (Phase.WAITING, Phase.ANSWERED)
+
+    def _is_woken(self) -> bool:
+        """Whether the loop has ticked since a fault held the agent back. `resume` makes it tick."""
+        phase = self._activity.phase
+        is_held_back = phase is Phase.STOPPED or phase.is_an_outage
+        if not (is_held_back and self._is_in_the_loop):
+            return False
+        return switches.read(self._workspace.root).last_tick > self._activity_began
 
     def _first_activity(self) -> Activity:
+        limit = bar_to_a_round(self._workspace.config.loop, self._ledger.agent_usage())
+        if limit:
+            return Activity(Phase.FINISHED, f"stopped: {limit}", is_news=True)
         try:
-            self._key = agent_key(self._workspace)
-            obstacle = bar_to_a_round(self._workspace.config.loop, self._ledger.agent_usage())
+            self._key = self._key or agent_key(self._workspace)
         except InputError as error:  # after a reboot, the search goes on without the agent
-            obstacle = str(error).removesuffix(".")
-        if obstacle:
-            return Activity(Phase.STOPPED, f"stopped: {obstacle}", is_news=True)
+            return Activity(Phase.STOPPED, f"stopped: {str(error).removesuffix('.')}", is_news=True)
         return Activity(Phase.WAITING, "starting")
 
     def _start(self) -> None:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         process = self._stack.enter_context(keeping(_COMMAND, os.environ, **pipes))
-        self._is_started = True
-        threading.Thread(target=self._converse, args=[process.stdin, process.stdout], daemon=True).start()
-
-    def _converse(self, requests: IO[bytes], reports: IO[bytes]) -> None:
-        last_words = "it was killed"
-        with suppress(OSError, ValueError):  # it has ended, or we have closed its pipes
-            with requests:
-                requests.write(pickle.dumps((self._workspace, self._key)))
-            for line in reports:
-                if line.startswith(b'{"phase"'):
-                    phase, text, is_news = json.loads(line).values()
-                    self._heard.put(Activity(Phase(phase), text, is_news))
-                else:
-                    last_words = line.decode(errors="replace").strip()
-        self._heard.put(last_words)
+        self._heard = _Heard()
+        orders = pickle.dumps((self._workspace, self._key))
+        arguments = [orders, process.stdin, process.stdout, self._heard]
+        threading.Thread(target=_converse, args=arguments, daemon=True).start()
 
     def _note_the_end(self, last_words: str) -> None:
         self.close()
-        if self._phase is Phase.STOPPED:
+        if self._activity.phase.is_final:
             return
         self._crashes += 1
         if self._crashes < CRASHES_TO_STOP:
@@ -132,17 +155,38 @@ class AgentProcess:
             self._take(Activity(Phase.STOPPED, f"stopped: its process keeps ending: {last_words}", is_news=True))
 
     def _take(self, activity: Activity) -> None:
-        self._phase = activity.phase
-        self._phase_began = time.monotonic()
+        """Remember an activity, store it for `status`, and tell whoever should hear of it."""
+        phase = activity.phase
         text = "".join(filter(str.isprintable, " ".join(activity.text.split())))  # a model's words reach a terminal
-        if activity.phase is Phase.STOPPED:
-            self._trouble = text
-        elif activity.phase in (Phase.FAILING, Phase.UNREACHABLE):
-            self._trouble = "gets no answer from its endpoint"
-            self._failure = activity.phase
-            self._failing_since = min(self._failing_since, self._phase_began)
-        elif activity.phase is Phase.WAITING:
-            self._failing_since = math.inf
+        self._activity = activity._replace(text=text)
+        self._activity_began = time.time()
+        self._ledger.update_metadata(agent_activity={"phase": phase, "text": text})
         if activity.is_news:
             self._tell(f"Agent: {text}")
-        self._ledger.update_metadata(agent_activity={"phase": activity.phase, "text": text})
+
+        if phase.is_an_outage:
+            self._outage = self._outage or _Outage(began=time.monotonic(), phase=phase)
+            self._outage.phase = phase
+            self._outage.failures += 1
+        elif phase is Phase.ANSWERED:
+            self._outage = None
+            self._notified.clear()
+        has_failed_often = phase.is_an_outage and self._outage and self._outage.failures >= FAILURES_TO_NOTIFY
+        if (has_failed_often or phase is Phase.STOPPED) and phase not in self._notified:
+            self._notified.add(phase)
+            self._notifier.send(Event.STUCK, f"Agent: {text}.")
+
+
+def _converse(orders: bytes, stdin: IO[bytes], stdout: IO[bytes], heard: _Heard) -> None:
+    """Hand a process its workspace and its key, and listen to it until it ends."""
+    last_words = "it was killed"
+    with suppress(OSError, ValueError), stdin:  # it may have ended already
+        stdin.write(orders)
+    with suppress(OSError, ValueError):  # we may have closed its pipe
+        for line in stdout:
+            if line.startswith(b'{"phase"'):
+                phase, text, is_news = json.loads(line).values()
+                heard.put(Activity(Phase(phase), text, is_news))
+            else:
+                last_words = line.decode(errors="replace").strip()
+    heard.put(last_words)

@@ -63,7 +63,7 @@ def run_search(
         closing(mirror),
         closing(Notifier(workspace)) as notifier,
         open_ledger(workspace.ledger, create=True) as ledger,
-        closing(AgentProcess(workspace, ledger, display.tell, wanted=plan.searches_parameters)) as agent,
+        closing(AgentProcess(workspace, ledger, display.tell, notifier, wanted=plan.searches_parameters)) as agent,
         withholding_key(workspace),
     ):
         upkeep = Upkeep(workspace, ledger, mirror, display.tell)

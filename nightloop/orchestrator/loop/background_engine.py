@@ -89,7 +89,7 @@ class _Supervisor:
 
         reason = engine.stop_reason()
         agent_can_go_on = self._has_an_agent() and engine.history.champion_verdict is not None
-        if reason == self._plan.exhausted_reason and agent_can_go_on:
+        if reason and reason.startswith(self._plan.exhausted_reason) and agent_can_go_on:
             reason = self._switch.retired or None  # the workers stay warm for the agent
         if reason and not engine.broken:
             switches.switch_off(self._root, reason)

@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from nightloop.errors import NightloopError
 from nightloop.hooks.clients.base import Client
+from nightloop.orchestrator.commands.agent import check_chat_agent
 from nightloop.orchestrator.commands.guard import refuse_an_agent
 from nightloop.orchestrator.loop.boot import registration
 from nightloop.orchestrator.loop.boot.command import service_command
@@ -67,6 +68,7 @@ def enable(
         require_same_task(workspace, ledger.history(), ledger.metadata())
     task_of(workspace).check_inputs()
     search_plan(workspace)
+    check_chat_agent(workspace)
     if switches.read(root).damaged:
         _set_the_switch_aside(root, tell)
     if _runs_in_the_foreground(workspace):

@@ -131,6 +131,7 @@ class _Service:
         with switches.editing(self._root) as switch:
             switch.next_tick = next_tick
             switch.woken = False
+            switch.last_tick = time.time()
         self._rotate_log()
         switches.log(self._root, "service: tick")
 

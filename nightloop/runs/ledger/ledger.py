@@ -108,10 +108,6 @@ class Ledger:
         with explaining_errors(self._path):
             return self._db.execute("SELECT 1 FROM trials").fetchone() is not None
 
-    def has_champion(self) -> bool:
-        with explaining_errors(self._path):
-            return self._db.execute("SELECT 1 FROM verdicts WHERE ruling = 'first'").fetchone() is not None
-
     def exchanges(self, round_number: int | None = None) -> list[Exchange]:
         """The built-in agent's requests and their replies, of one round or of all."""
         with explaining_errors(self._path):

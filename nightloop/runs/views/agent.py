@@ -30,6 +30,6 @@ def agent_status(workspace: Workspace) -> AgentStatus | None:
     with open_ledger(workspace.ledger) as ledger:
         last = ledger.metadata().agent_activity
         usage = ledger.agent_usage()
-    if last is None or not (last["phase"] == "stopped" or workspace.engine_running()):
+    if last is None or not (last["phase"] in ("stopped", "finished") or workspace.engine_running()):
         last = {"phase": "idle", "text": "idle until the search runs"}
     return AgentStatus(model=agent.model, phase=last["phase"], activity=last["text"], **asdict(usage))

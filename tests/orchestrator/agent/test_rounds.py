@@ -68,7 +68,7 @@ def play(folder):
 def why_it_stops(folder):
     with rounds_of(folder) as (rounds, _, told):
         rounds.run()
-    assert told[-1].phase is Phase.STOPPED
+    assert told[-1].phase is (Phase.FINISHED if "limit of" in told[-1].text else Phase.STOPPED)
     return told[-1].text
 
 
@@ -146,6 +146,17 @@ def test_an_edit_is_made_in_the_store_and_nothing_secret_is_sent(tmp_path, serve
     champion = search(tmp_path, formula=in_process).history.champion()
     (tmp_path / "train.py").write_text(SCRIPT.replace("1.0", "0.5"))
     assert (champion.code, champion.edit) == (working_tree(Workspace(tmp_path)), "Shift less.")
+
+
+def test_a_block_of_code_is_a_whole_file_unless_it_is_far_shorter(tmp_path, server):
+    project(tmp_path, server, editable=["train.py", "other.py"])
+    whole = SCRIPT.replace("written-in-code", "[masked]").replace("1.0", "0.5")
+    server.plan = ["In train.py:\n```python\nshift = 0.5\n```", f"```python train.py\n{whole}```"]
+    assert play(tmp_path)
+    assert "only a part of train.py" in complaint_in(server.seen[1])
+    store = Workspace(tmp_path).store
+    files = store.files(history_of(tmp_path).submissions[0].candidate.code)
+    assert store.get(files["train.py"].digest).decode() == SCRIPT.replace("1.0", "0.5")
 
 
 def test_without_editable_files_no_code_is_sent_or_taken(tmp_path, server):
