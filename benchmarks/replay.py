@@ -31,7 +31,7 @@ def replay(config, starts, moves, propose, score, trials, workers=1, objective=N
         elif running:
             trial = running.popleft()
             history.put_trial(_finished(trial, score(history.candidates[trial.candidate], trial)))
-            if verdict := next_ruling(history, history.champion_verdict is not None or starts_done(situation)):
+            while verdict := next_ruling(history, history.champion_verdict is not None or starts_done(situation)):
                 history.put_verdict(verdict)
             yield history
         else:

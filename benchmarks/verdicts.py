@@ -8,6 +8,7 @@ Scores are in standard deviations of one trial. The searches have 1, 2 or 4 work
 import math
 import random
 import sys
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -29,6 +30,7 @@ NOISES = {
     "Heavy-tailed": "Student's t on 3 degrees",
     "Drifting": "plus a random walk of 0.15 a trial",
     "Unequal": "differs tenfold between candidates",
+    "A few wild": "tenfold for one candidate in ten",
     "Command": "independent, under the rules for a command",
     "Command, shared": "plus five times as much that a seed adds to every candidate",
 }
@@ -66,6 +68,35 @@ class Result:
     """Whether that figure's interval holds the truth."""
 
 
+class Luck:
+    """The noise of one search's trials, under one of the NOISES."""
+
+    def __init__(self, noise: str, seed: int, trials: int):
+        self.noise = noise
+        self.seed = seed
+        self.rng = random.Random(repr((noise, seed)))
+        self.drift = list(accumulate(self.rng.gauss(0, DRIFT) for _ in range(trials + 1)))
+        self.deviations = defaultdict(self._new_deviation)
+
+    def of(self, source: str, trial) -> float:
+        """What is added to a trial's true score. Trials with the same `source` are equally noisy."""
+        luck = self.rng.gauss(0, self.deviations[source])
+        if self.noise == "Heavy-tailed":
+            return luck / math.sqrt(self.rng.gammavariate(1.5, 2))
+        if self.noise == "Command, shared":
+            return luck + random.Random(repr((self.seed, trial.seed))).gauss(0, SHARED_NOISE)
+        if self.noise == "Drifting":
+            return luck + self.drift[trial.id]
+        return luck
+
+    def _new_deviation(self) -> float:
+        if self.noise == "Unequal":
+            return 10 ** self.rng.random() / UNEQUAL_RMS
+        if self.noise == "A few wild" and self.rng.random() < 0.1:
+            return 10.0
+        return 1.0
+
+
 class World:
     """A stream of candidates with known true scores, and the noise of their trials.
 
@@ -73,35 +104,21 @@ class World:
     """
 
     def __init__(self, noise: str, scenario: str | float, seed: int):
-        self.noise = noise
         self.scenario = scenario
-        self.seed = seed
         self.rng = random.Random(repr((noise, scenario, seed)))
-        self.drift = list(accumulate(self.rng.gauss(0, DRIFT) for _ in range(TRIALS + 1)))
+        self.luck = Luck(noise, self.rng.getrandbits(32), TRIALS)
         self.arrival = self.rng.randint(2, LAST_ARRIVAL)
         self.truths = {}
-        self.deviations = {}
 
     def propose(self, situation) -> Proposal:
         return rerun(situation) or self._newcomer(situation.history)
 
     def score(self, candidate, trial) -> float:
-        luck = self.rng.gauss(0, 1)
-        if self.noise == "Heavy-tailed":
-            luck /= math.sqrt(self.rng.gammavariate(1.5, 2))
-        if self.noise == "Command, shared":
-            luck += random.Random(repr((self.seed, trial.seed))).gauss(0, SHARED_NOISE)
-        score = self.truths[candidate.id] + self.deviations[candidate.id] * luck
-        if self.noise == "Drifting":
-            score += self.drift[trial.id]
-        return score
+        return self.truths[candidate.id] + self.luck.of(candidate.id, trial)
 
     def _newcomer(self, history) -> Proposal:
         name = str(len(self.truths))
         self.truths[name] = self._next_truth(history)
-        self.deviations[name] = 1
-        if self.noise == "Unequal":
-            self.deviations[name] = 10 ** self.rng.random() / UNEQUAL_RMS
         candidate = Candidate(
             id=name,
             name=name,

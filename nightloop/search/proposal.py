@@ -42,6 +42,8 @@ class Situation:
     workers: int = 1
     resumed_at: int = 0
     """How many trials had finished when this run began."""
+    agent_is_active: bool = False
+    """Whether an agent is at work, and may submit at any moment."""
     memo: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
     """What has been worked out at this turn, so that the verdicts and the proposer need not both do it."""
 

@@ -47,7 +47,7 @@ def next_trial(situation: Situation, idle: bool = False) -> Proposal | None:
 
 def control(history: History) -> Proposal | None:
     """A trial of the champion, which shows whether the machine works. None is needed while any trial is in flight."""
-    champion = history.champion()
+    champion = history.champion() or history.leader()  # an infeasible candidate shows it as well
     if champion is None or history.finished < len(history.trials):
         return None
     return Proposal(champion, Role.CONTROL)
@@ -63,10 +63,10 @@ def is_too_busy(situation: Situation) -> bool:
 
 
 def has_worked_since(history: History, trial: Trial, before: Trial | None = None) -> bool:
-    """Whether the machine has run a later trial to a score or to a failure of its own, earlier than `before`."""
+    """Whether the machine has run a later trial to an end of its own, earlier than `before`."""
     end = before.id if before else len(history.trials) + 1
     later_trials = (history.trials[number] for number in range(trial.id + 1, end))
-    return any(later.sound or later.at_fault for later in later_trials)
+    return any(later.state.finished and not later.spoiled for later in later_trials)
 
 
 def given_up(history: History, trials: Sequence[Trial]) -> bool:

@@ -2,19 +2,22 @@
 
 `propose` takes the first of these that has a trial to offer:
 
-1. what every strategy requires: the start candidates, the leaders again after a change of hardware or inputs, and
-   whatever a waiting submission needs;
-2. another try for a candidate whose trials the machine spoiled (`retries`);
-3. a rerun that confirms a challenger or the champion, if the search can afford it (`verdicts.reruns`);
-4. a new candidate, from the proposer that `search.strategy` names (`proposers.registry`);
-5. with nothing new left to try, the reruns and retries that were not worth a turn before.
+1. what every strategy requires: the start candidates, and the leaders again after a change of hardware or inputs;
+2. whatever a waiting submission needs, unless it is the turn of a tuner that pays (`sharing`);
+3. another try for a candidate whose trials the machine spoiled (`retries`);
+4. a rerun that confirms a challenger or the champion, if it can change the answer (`verdicts.reruns`);
+5. other parameters for a submitted idea (`near_misses`);
+6. a new candidate, from the proposer that `search.strategy` names (`proposers.registry`), unless that rests;
+7. with nothing new left to try, the reruns and retries that were not worth a turn before.
 """
 
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Role
 from nightloop.search import retries
+from nightloop.search.near_misses import retuning_trial
 from nightloop.search.proposal import Proposal, Situation, proposal_of
 from nightloop.search.proposers.registry import PROPOSERS
+from nightloop.search.sharing import is_tuners_turn, tuner_pays, tuner_rests
 from nightloop.search.verdicts import submission_trials
 from nightloop.search.verdicts.reruns import rerun
 from nightloop.search.verdicts.submissions import waiting
@@ -28,6 +31,8 @@ def propose(situation: Situation) -> Proposal | None:
     """The search's next trial, or None if there is none until another trial finishes."""
     return (
         _required(situation)
+        or _ahead_of_the_queue(situation)
+        or _for_the_queue(situation)
         or retries.next_trial(situation)
         or _confirm_or_explore(situation)
         or retries.next_trial(situation, idle=True)
@@ -36,7 +41,7 @@ def propose(situation: Situation) -> Proposal | None:
 
 def for_submissions(situation: Situation) -> Proposal | None:
     """The next trial of a run that only judges the waiting submissions. They need a champion to be judged against."""
-    proposal = _required(situation)
+    proposal = _required(situation) or _for_the_queue(situation)
     if proposal is None and situation.history.champion_verdict is None:
         return retries.next_trial(situation, idle=True)
     return proposal
@@ -55,10 +60,23 @@ def starts_done(situation: Situation) -> bool:
 
 def _required(situation: Situation) -> Proposal | None:
     """The next of the trials that run under any strategy."""
+    return _start(situation) or _carry_over(situation.history, leaders=CARRIED_OVER)
+
+
+def _ahead_of_the_queue(situation: Situation) -> Proposal | None:
+    """The tuner's trial, if it is owed one while submissions wait, and has something worth the turn."""
+    proposer = PROPOSERS.get(situation.config.search.strategy)
+    if proposer is None or not waiting(situation.history) or not is_tuners_turn(situation):
+        return None
+    proposal = rerun(situation) or retuning_trial(situation)
+    if proposal is None and tuner_pays(situation):
+        return proposer(situation)
+    return proposal
+
+
+def _for_the_queue(situation: Situation) -> Proposal | None:
+    """The next trial that a waiting submission needs."""
     history = situation.history
-    proposal = _start(situation) or _carry_over(history, leaders=CARRIED_OVER)
-    if proposal:
-        return proposal
     # A submission waits for the first champion, or it could be crowned on one seed.
     if history.champion_verdict or starts_done(situation):
         return submission_trials.next_trial(situation)
@@ -71,9 +89,14 @@ def _confirm_or_explore(situation: Situation) -> Proposal | None:
     proposer = PROPOSERS.get(situation.config.search.strategy)
     if proposer is None:
         return _confirm_only(situation)
-    if waiting(history):  # no other verdict may hold up a submission's
+    has_queue = bool(waiting(history))  # no other verdict may hold up a submission's out of turn
+    proposal = None if has_queue else rerun(situation)
+    proposal = proposal or retuning_trial(situation)
+    if proposal or tuner_rests(situation):
+        return proposal
+    if has_queue:
         return proposer(situation)
-    return rerun(situation) or proposer(situation) or _carry_over(history, leaders=None) or rerun(situation, idle=True)
+    return proposer(situation) or _carry_over(history, leaders=None) or rerun(situation, idle=True)
 
 
 def _confirm_only(situation: Situation) -> Proposal | None:

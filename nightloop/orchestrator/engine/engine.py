@@ -130,6 +130,17 @@ class Engine:
         self._pacing.limits = limits
 
     @property
+    def agent_is_active(self) -> bool:
+        """Whether an agent is at work. Whoever hosts the agent sets this, and a flat tuner then rests."""
+        return self._scheduler.agent_is_active
+
+    @agent_is_active.setter
+    def agent_is_active(self, is_active: bool) -> None:
+        if self._scheduler.agent_is_active and not is_active:
+            self._scheduler.exhausted = False
+        self._scheduler.agent_is_active = is_active
+
+    @property
     def broken(self) -> bool:
         """Whether it is the machine that keeps the search from going on, so that it is worth running again later."""
         return self._stop_rules.machine_trouble() is not None

@@ -11,6 +11,7 @@ from nightloop.orchestrator.engine.plan import Plan
 from nightloop.runs.ledger.recorder import Recorder
 from nightloop.runs.ledger.records import Candidate, State, Trial
 from nightloop.search.proposal import Situation
+from nightloop.search.sharing import tuner_rests
 from nightloop.tasks.base import ReadyTask
 
 
@@ -26,6 +27,7 @@ class Scheduler:
         self._proposer_cache: list[Any] = []
         self.exhausted = False
         """Whether the proposers have said that they have nothing to try. A result or a submission clears it."""
+        self.agent_is_active = False
 
         queued = recorder.history.trials_in(State.QUEUED)
         self._queue = deque(trial.id for trial in queued)
@@ -73,6 +75,7 @@ class Scheduler:
             state=self._recorder.metadata.proposers,
             horizon=horizon,
             resumed_at=self._resumed_at,
+            agent_is_active=self.agent_is_active,
         )
 
     def read_seed_uses(self) -> None:
@@ -97,6 +100,8 @@ class Scheduler:
         if proposal is None:
             self.exhausted = True
             self._recorder.save_proposer_state(situation.state_updates)
+            if tuner_rests(situation):
+                self._pacing.stop_clock_if_idle()
             return None
         self._read_seed_use(proposal.candidate)
         trial = proposal.to_trial(situation)

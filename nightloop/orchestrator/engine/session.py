@@ -154,7 +154,9 @@ def _run_on_workers(
 
 def _limits(config: Config, elapsed: float, trials: int | None, more_seconds: float | None) -> Limits:
     seconds = elapsed + more_seconds if more_seconds else config.budget.total
-    return Limits(trials=trials or config.budget.trials or math.inf, seconds=seconds or math.inf)
+    return Limits(
+        trials=trials or config.budget.trials or math.inf, seconds=seconds or math.inf, by_the_wall=bool(more_seconds)
+    )
 
 
 def _patience_for_mlflow(reason: str, finished_before: int, finished: int) -> float:

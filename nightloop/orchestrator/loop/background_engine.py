@@ -22,6 +22,9 @@ SWITCH_SECONDS = 0.5
 """How often the switch is read."""
 BRIEF_SECONDS = 5
 """For finished trials alone, the brief is rewritten no more often than this."""
+BARREN_ROUNDS = 3
+SILENT_SECONDS = 1800
+"""After so many rounds without a submission, or so long without a sign of life, the tuner waits no more."""
 
 
 def run_engine(root: Path, display: Display) -> None:
@@ -87,6 +90,8 @@ class _Supervisor:
             self._briefed = counts
             self._briefed_at = time.monotonic()
 
+        if self._has_an_agent():
+            engine.agent_is_active = self._is_agent_at_work()
         reason = engine.stop_reason()
         agent_can_go_on = self._has_an_agent() and engine.history.champion_verdict is not None
         if reason and reason.startswith(self._plan.exhausted_reason) and agent_can_go_on:
@@ -100,6 +105,15 @@ class _Supervisor:
         if before is None or now.rulings != before.rulings or now.submissions != before.submissions:
             return True
         return now.trials != before.trials and time.monotonic() - self._briefed_at > BRIEF_SECONDS
+
+    def _is_agent_at_work(self) -> bool:
+        """Whether a submission may come soon: the agent is not retired, failing, barren or silent."""
+        switch = self._switch
+        if switch.retired or switch.barren >= BARREN_ROUNDS:
+            return False
+        if switch.headless:
+            return switch.failures == 0
+        return time.time() - max(switch.owner_seen, switch.round_began) < SILENT_SECONDS
 
     def _has_an_agent(self) -> bool:
         return bool(self._switch.headless or self._switch.owner or self._switch.attach)

@@ -174,7 +174,7 @@ class History:
         scores = set(self.scores(candidate))
         if len(scores) > 1:
             self._noisy_code.add(code)
-        elif self._has_repeated(candidate):
+        elif len(self.scores(candidate)) > 1 and not self.has_failed(candidate):
             self._repeated_scores[code] |= scores
 
     # Counts
@@ -241,6 +241,10 @@ class History:
         """A candidate's scores that count, under the present conditions."""
         trials = self.comparable_trials(candidate)
         return [trial.score for trial in trials if trial.score is not None and not trial.starved]
+
+    def has_failed(self, candidate: str) -> bool:
+        """Whether a candidate is itself why one of its trials under the present conditions has no score."""
+        return any(trial.at_fault for trial in self.comparable_trials(candidate))
 
     def losses(self, trials: Iterable[Trial]) -> list[float]:
         """These trials' scores, turned so that lower is better. A starved trial's is left out."""
@@ -362,7 +366,8 @@ class History:
     def repeats(self, candidate: str) -> bool:
         """Whether a rerun would only give its score again: that is declared, or has been seen of it or of its code.
 
-        One candidate does not speak for its code, as it may be at chance on every seed. Two that differ do.
+        One candidate does not speak for its code, as it may be at chance on every seed. Two that differ do, and
+        two equal scores of each are then enough.
         """
         if self.objective.exact or self._has_repeated(candidate):
             return True
@@ -376,7 +381,7 @@ class History:
     def _has_repeated(self, candidate: str) -> bool:
         if not self.traits.may_ignore_seed:
             return False
-        if any(trial.at_fault for trial in self.comparable_trials(candidate)):
+        if self.has_failed(candidate):
             return False
         scores = self.scores(candidate)
         needed = SCORES_TO_REPEAT[self.seed_use(candidate).reaches]

@@ -4,6 +4,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Ruling, Verdict
+from nightloop.search.verdicts.bounds import BoundNoise
 from nightloop.search.verdicts.champion import crowned_champion
 
 
@@ -32,11 +33,21 @@ class Decision:
         return replace(verdict, ruling=self.ruling, reason=self.reason, void=self.void, trials=len(history.trials))
 
 
+def by_constraints(history: History, challenger: str) -> Decision | None:
+    """The decision on a challenger that is infeasible. It is void, so that it holds no longer than the constraint."""
+    breach = history.breach(challenger)
+    if breach is None:
+        return None
+    return Decision(Ruling.REJECTED, f"it breaks a constraint: {breach}", void=True)
+
+
 def by_repeated_scores(history: History, challenger: str, champion: str) -> Decision | None:
     """The decision from one score of each side, which is proof if reruns would only repeat both. Otherwise None."""
     challenger_loss = history.loss(challenger)
     champion_loss = history.loss(champion)
     if challenger_loss is None or not (history.repeats(challenger) and history.repeats(champion)):
+        return None
+    if history.is_infeasible(challenger) or BoundNoise(history).is_in_doubt(history.candidates[challenger]):
         return None
 
     grounds = "reruns give the same scores again"

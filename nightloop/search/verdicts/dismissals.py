@@ -1,22 +1,30 @@
-"""The verdicts on submissions that need no test: those that cheat, fail, or are not ahead of the champion.
+"""The verdicts on submissions that need no test: those that cheat, fail, are infeasible or are not far ahead.
 
 Where scores repeat, a submission can also win here. None of these verdicts raises the bar for the next challenger.
 """
 
-import math
-from statistics import fmean, stdev
+from statistics import fmean
 
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import FRESH_SEEDS, Candidate, Ruling, State, Submission, Trial, Verdict
 from nightloop.search import retries
-from nightloop.search.verdicts.champion import crowned_champion
-from nightloop.search.verdicts.decisions import Decision, by_repeated_scores
-from nightloop.search.verdicts.submissions import reference_trials, trials_for, waiting
+from nightloop.search.verdicts.bounds import BoundNoise
+from nightloop.search.verdicts.champion import crowned_champion, is_failing, reference_trials
+from nightloop.search.verdicts.decisions import Decision, by_constraints, by_repeated_scores
+from nightloop.search.verdicts.noise import Noise, noise_of
+from nightloop.search.verdicts.screen import Lead, lead_of
+from nightloop.search.verdicts.submissions import trials_for, waiting
 from nightloop.stats import critical_value, interval
 from nightloop.units import count_seeds
 
 MOST_STARVED = 4
 """After this many starved trials for one submission, its sender is told that the machine is too busy."""
+WORTHWHILE_GAIN = 3.0
+"""The gain that a screen has to let through, in standard deviations of one trial."""
+BAD_LUCK = 2.0
+"""By how many standard errors the lead of such a gain may fall short, without being turned away."""
+HIGHEST_BAR = 1.0
+"""A lead of so many standard deviations is never turned away, which gives smaller gains their chance."""
 
 
 def dismissal(history: History) -> Verdict | None:
@@ -42,6 +50,10 @@ def _decide(history: History, submission: Submission) -> Decision | None:
         return failure
 
     champion = crowned_champion(history)
+    if champion is None or not BoundNoise(history).is_in_doubt(challenger):
+        infeasible = by_constraints(history, challenger.id)
+        if infeasible:
+            return infeasible
     if champion is None:
         return None
     decision = by_repeated_scores(history, challenger.id, champion.id)
@@ -49,7 +61,7 @@ def _decide(history: History, submission: Submission) -> Decision | None:
         return decision
     if history.repeats(champion.id):
         return _behind_a_fixed_score(history, challenger, champion)
-    return _behind_on_shared_seeds(history, challenger, champion)
+    return _not_far_enough_ahead(history, challenger, champion)
 
 
 def _candidate_failure(trials: list[Trial]) -> Decision | None:
@@ -79,27 +91,35 @@ def _machine_failure(history: History, submission: Submission, trials: list[Tria
     return Decision(Ruling.FAILED, reason, void=True)
 
 
-def _behind_on_shared_seeds(history: History, challenger: Candidate, champion: Candidate) -> Decision | None:
-    """The decision on a submission that is not ahead on the seeds that it shares with a noisy champion."""
-    gains = history.gains(challenger.id, champion.id)
-    if not gains or fmean(gains) > 0:
-        return None
+def _not_far_enough_ahead(history: History, challenger: Candidate, champion: Candidate) -> Decision | None:
+    """The decision on a submission whose lead over a noisy champion is too small to be worth another trial."""
     reference = reference_trials(history, champion)
-    champion_losses = history.losses(reference)
-    knows_the_noise = len(champion_losses) == len(reference) and len(champion_losses) >= FRESH_SEEDS
-    if not knows_the_noise:
+    if len(history.losses(reference)) < FRESH_SEEDS or is_failing(history, champion):
+        return None
+    noise = noise_of(history, champion.id)
+    lead = lead_of(history, challenger, champion, noise)
+    if lead is None or lead.by_seed != noise.by_seed or lead.mean > _lead_to_go_on(lead, noise):
         return None
 
-    # The 95% bound on a mean of so many gains, each of which holds the noise of two trials. It errs on the high
-    # side, as the champion's spread includes what a seed does to both sides.
-    noise_bound = critical_value(len(champion_losses) - 1) * stdev(champion_losses) * math.sqrt(2 / len(gains))
-    shortfall = -fmean(gains)
     both_take_seeds = history.takes_seed(challenger.id) and history.takes_seed(champion.id)
-    seeds = count_seeds(len(gains), "shared", both_take_seeds)
-    if shortfall > noise_bound:
-        reason = f"it was behind by {shortfall:.3g} on {seeds}, and noise could explain no more than {noise_bound:.2g}"
+    seeds = count_seeds(lead.seeds, "shared" if lead.by_seed else "", both_take_seeds)
+    noise_bound = critical_value(max(noise.gaps, 1)) * lead.error
+    if -lead.mean > noise_bound:
+        reason = f"it was behind by {-lead.mean:.3g} on {seeds}, and noise could explain no more than {noise_bound:.2g}"
         return Decision(Ruling.WORSE, reason)
-    return _not_ahead(gains, seeds)
+    if lead.mean == 0:
+        return Decision(Ruling.TIE, f"it got the same score as the champion on {seeds}")
+    side = "ahead" if lead.mean > 0 else "behind"
+    reason = f"it was {side} by {abs(lead.mean):.3g} ± {noise_bound:.2g} on {seeds}, which may be noise"
+    return Decision(Ruling.TIE, reason)
+
+
+def _lead_to_go_on(lead: Lead, noise: Noise) -> float:
+    """The lead that a submission needs for another trial. Until the noise is known, it need only be ahead."""
+    if not noise.is_known:
+        return 0.0
+    unlucky_gain = WORTHWHILE_GAIN * noise.deviation - BAD_LUCK * lead.error
+    return min(unlucky_gain, HIGHEST_BAR * noise.deviation)
 
 
 def _behind_a_fixed_score(history: History, challenger: Candidate, champion: Candidate) -> Decision | None:

@@ -9,20 +9,23 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from nightloop.runs.ledger.history import History
-from nightloop.runs.ledger.records import Role, Ruling, Trial, Verdict
+from nightloop.runs.ledger.records import Role, Ruling, Verdict
 from nightloop.search.verdicts.champion import crowned_champion
-from nightloop.search.verdicts.decisions import Decision, by_repeated_scores
+from nightloop.search.verdicts.decisions import Decision, by_constraints, by_repeated_scores
 from nightloop.search.verdicts.dismissals import dismissal
-from nightloop.search.verdicts.evidence import evidence, needed
-from nightloop.search.verdicts.paired_test import MOST_PAIRS, pairs_of
+from nightloop.search.verdicts.evidence import Prior, evidence, needed
+from nightloop.search.verdicts.paired_test import FEWEST_PAIRS, MOST_PAIRS, Pair, pairs_of
+from nightloop.search.verdicts.prior import prior_of
 from nightloop.search.verdicts.screen import best_untested
 from nightloop.stats import interval
 from nightloop.units import count_seeds
 
-HOPELESS = 0.15
+HOPELESS = 0.1
 """The evidence below which a challenger is dropped."""
 FEWEST_GAINS_TO_DROP = 2
 """A single gain says nothing about the noise, so no challenger is dropped for it."""
+SIDE_BY_SIDE_SHARE = 0.5
+"""How much of a winner's mean gain the pairs that ran side by side have to show."""
 
 
 def next_ruling(history: History, starts_done: bool) -> Verdict | None:
@@ -42,11 +45,11 @@ def next_ruling(history: History, starts_done: bool) -> Verdict | None:
 
 
 def _first_champion(history: History) -> Verdict | None:
-    """The verdict that gives a champion to a search that has none, or whose champion was caught cheating."""
+    """The verdict that gives a champion to a search that has none, or whose champion cheated or is infeasible."""
     former_champions = [verdict.challenger for verdict in history.verdicts if verdict.ruling.crowns]
-    honest = [former for former in former_champions if not (former in history.fouls or history.is_infeasible(former))]
-    if honest:
-        return Decision(Ruling.FIRST, "the champion that had replaced it was rejected").to_verdict(history, honest[-1])
+    fit = [former for former in former_champions if not (former in history.fouls or history.is_infeasible(former))]
+    if fit:
+        return Decision(Ruling.FIRST, _why_vacant(history, former_champions[-1])).to_verdict(history, fit[-1])
 
     ranked = [candidate for candidate in history.ranked() if not history.is_infeasible(candidate.id)]
     starts = [candidate for candidate in ranked if candidate.proposer == Role.START]
@@ -56,7 +59,18 @@ def _first_champion(history: History) -> Verdict | None:
     reason = "the search begins with it"
     if len(entrants) > 1:
         reason = f"it had the best score of the first {len(entrants)} candidates, which may be luck"
+    if former_champions:
+        reason = f"{_why_vacant(history, former_champions[-1])}, and it leads the rest, which may be luck"
+    elif history.objective.constraints and not starts:
+        reason = "it is the first that keeps the constraints"
     return Decision(Ruling.FIRST, reason).to_verdict(history, entrants[0].id)
+
+
+def _why_vacant(history: History, last_champion: str) -> str:
+    breach = history.breach(last_champion)
+    if breach:
+        return f"the last champion breaks a constraint ({breach})"
+    return "the last champion was rejected"
 
 
 def _promotion_without_test(history: History) -> Verdict | None:
@@ -77,27 +91,42 @@ def _promotion_without_test(history: History) -> Verdict | None:
 class _Tally:
     """What the finished pairs of a test have shown so far."""
 
+    prior: Prior
     gains: list[float] = field(default_factory=list)
     """By how much the challenger was ahead, in each pair in which both got a score."""
+    side_by_side_gains: list[float] = field(default_factory=list)
+    """Those of the gains whose pairs were not borrowed."""
     champion_failures: int = 0
     spoiled_pairs: int = 0
 
-    def add(self, history: History, challenger: Trial, champion: Trial) -> None:
+    def add(self, history: History, pair: Pair) -> None:
         """Count a finished pair in which the challenger did not fail."""
-        if challenger.spoiled or champion.spoiled:
+        if any(trial.spoiled for trial in pair.proposed):
             self.spoiled_pairs += 1
-        elif champion.at_fault:
+        elif any(trial.at_fault for trial in pair.proposed):
             self.champion_failures += 1
         else:
-            champion_loss, challenger_loss = history.losses([champion, challenger])
+            challenger_loss, champion_loss = history.losses(pair.proposed)
             self.gains.append(champion_loss - challenger_loss)
+            if not pair.is_borrowed:
+                self.side_by_side_gains.append(self.gains[-1])
+
+    def is_conclusive(self) -> bool:
+        """Whether the pairs are enough, and show no sign that the machine has only got faster since it lent some."""
+        if len(self.gains) + self.champion_failures < FEWEST_PAIRS:
+            return False
+        if len(self.side_by_side_gains) == len(self.gains):
+            return True
+        if not self.side_by_side_gains:
+            return self.champion_failures >= FEWEST_PAIRS
+        return fmean(self.side_by_side_gains) >= SIDE_BY_SIDE_SHARE * fmean(self.gains)
 
     def total_evidence(self) -> float:
         """The evidence of the gains, doubled for each failure of the champion.
 
         Either of two equals is as likely to fail, and the challenger's failure ends the test. So this is a fair bet.
         """
-        return evidence(self.gains) * 2**self.champion_failures
+        return evidence(self.gains, self.prior) * 2**self.champion_failures
 
 
 def _decide_test(history: History, verdict: Verdict) -> Decision | None:
@@ -107,7 +136,10 @@ def _decide_test(history: History, verdict: Verdict) -> Decision | None:
         return Decision(Ruling.REJECTED, foul.reason or "")
     if verdict.champion is None or verdict.champion in history.fouls:
         return Decision(Ruling.TIE, "the test was called off, as the champion was rejected", void=True)
-    decision = by_repeated_scores(history, verdict.challenger, verdict.champion)
+    if history.is_infeasible(verdict.champion):
+        return Decision(Ruling.TIE, "the test was called off, as the champion breaks a constraint", void=True)
+    decision = by_constraints(history, verdict.challenger)
+    decision = decision or by_repeated_scores(history, verdict.challenger, verdict.champion)
     if decision:
         return decision
     if history.objective.exact:
@@ -117,18 +149,16 @@ def _decide_test(history: History, verdict: Verdict) -> Decision | None:
 
 def _decide_by_pairs(history: History, verdict: Verdict) -> Decision | None:
     """Weigh the pairs in the order in which they began, so that it does not matter which finished first."""
-    tally = _Tally()
+    tally = _Tally(prior_of(history, verdict))
     for number, pair in enumerate(pairs_of(history, verdict), start=1):
         if pair.challenger and pair.challenger.at_fault:
             return Decision(Ruling.FAILED, f"it failed on seed {pair.challenger.seed}: {pair.challenger.reason}")
         if not pair.finished:
             return None
-        assert pair.challenger
-        assert pair.champion
-        tally.add(history, pair.challenger, pair.champion)
+        tally.add(history, pair)
 
         total = tally.total_evidence()
-        if total >= needed(verdict.test):
+        if total >= needed(verdict.test) and tally.is_conclusive():
             return Decision(Ruling.BETTER, _reason(history, verdict, tally))
         is_hopeless = total < HOPELESS and len(tally.gains) >= FEWEST_GAINS_TO_DROP
         if is_hopeless or number == MOST_PAIRS:
@@ -153,6 +183,8 @@ def _reason(history: History, verdict: Verdict, tally: _Tally) -> str:
         findings.append(_describe_gains(history, verdict, tally.gains))
     if tally.champion_failures:
         findings.append(f"the champion failed on {tally.champion_failures} of the seeds")
+    if tally.total_evidence() >= needed(verdict.test) and not tally.is_conclusive():
+        findings.append("the trials that ran side by side did not bear that out")
     if tally.spoiled_pairs:
         findings.append(f"the machine lost or starved {tally.spoiled_pairs} of the pairs of trials")
     return (

@@ -1,55 +1,176 @@
-"""Which of the search's own candidates looks enough better than the champion to be worth reruns.
+"""How far ahead of the champion a candidate looks, and which of the search's own candidates is its best guess.
 
-The estimates here are rough, and may be: they only choose who is tested. The test itself relies on none of them.
+The estimates here are rough, and may be: they only choose who is tested, and when. No verdict is won by them.
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from itertools import islice, pairwise
-from statistics import fmean, median
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+from statistics import fmean
+
+import numpy as np
 
 from nightloop.runs.ledger.history import History
-from nightloop.runs.ledger.records import CONFIRMING, Candidate, Role, Trial
-from nightloop.search.verdicts.champion import RECENT_TRIALS
+from nightloop.runs.ledger.records import Candidate, Role
+from nightloop.search.proposal import Proposal, Situation
+from nightloop.search.proposers.beliefs import beliefs
+from nightloop.search.verdicts.bounds import BoundNoise
+from nightloop.search.verdicts.champion import is_failing, reference_trials, telling_trials
+from nightloop.search.verdicts.noise import LOOK_BACK, Noise
 
-NOISE_SAMPLES = 8
-"""From how many of the candidates that were last rerun the noise is estimated."""
-LOOK_BACK = 256
-"""How many trials back, and how far down the ranking, anything is looked for."""
-PAIRING_PAYS = 0.5
-"""Candidates are compared seed by seed if that leaves no more than this share of the noise."""
-MEDIAN_NORMAL_GAP = 0.954
-"""The median of |a - b|, where a and b are drawn from the standard normal distribution."""
+SCREEN_SEEDS = 3
+"""On how many seeds a challenger is screened at most, its first trial included."""
+HUGE_LEAD = 5.0
+"""A lead of so many standard deviations of one trial is no luck, and needs no screen."""
+CONTENDERS = 6
+"""How many of the candidates that have run once, and how many of those that were rerun, are looked at."""
+NEAR_THE_TOP = 2.0
+"""The surrogate chooses among those whose own scores are within so many standard deviations of the best."""
 
 
-def likeliest_challenger(history: History, champion: Candidate, margin: float) -> Candidate | None:
-    """An untested candidate that looks ahead of the champion by `margin` standard deviations of one trial."""
-    champion_results = [trial for trial in history.comparable_trials(champion.id) if trial.sound or trial.at_fault]
-    recent = champion_results[-RECENT_TRIALS:]
-    best = best_untested(history, champion)
-    if best is None or not recent or _has_failed(history, best):
+@dataclass(frozen=True, kw_only=True)
+class Lead:
+    """By how much a candidate looks better than the champion, in units of the loss."""
+
+    candidate: Candidate
+    mean: float
+    error: float
+    """The standard error of `mean`."""
+    seeds: int
+    """How many of the candidate's scores it rests on."""
+    spread: float = 0.0
+    """The standard deviation of one trial, as those scores alone show it. The candidate may be noisier than others."""
+    by_seed: bool = False
+    """Whether it is the mean gain on the seeds that both have met, and not the difference of their means."""
+
+    def is_huge(self, noise: Noise) -> bool:
+        return self.mean > HUGE_LEAD * max(noise.at_most, self.spread)
+
+    def is_screened(self, noise: Noise) -> bool:
+        """Whether more seeds are unlikely to take the lead away."""
+        return self.seeds >= SCREEN_SEEDS or self.is_huge(noise)
+
+
+def lead_of(history: History, candidate: Candidate, champion: Candidate, noise: Noise) -> Lead | None:
+    """The candidate's lead, if both sides have a score.
+
+    A script's seed may move every candidate's score alike, as when it picks the data. Means over different seeds then
+    mislead, so only the seeds that both have met count, if there are any.
+    """
+    gains = history.gains(candidate.id, champion.id) if noise.by_seed else []
+    if gains:
+        error = noise.deviation * math.sqrt(2 / len(gains))
+        spread = _spread(gains) / math.sqrt(2)
+        return Lead(candidate=candidate, mean=fmean(gains), error=error, seeds=len(gains), spread=spread, by_seed=True)
+
+    losses = history.losses(history.comparable_trials(candidate.id))
+    champion_losses = history.losses(reference_trials(history, champion))
+    if not (losses and champion_losses):
         return None
-    if any(trial.at_fault for trial in recent):
-        return best  # any candidate that works may beat a champion that fails
+    error = noise.deviation * math.sqrt(1 / len(losses) + 1 / len(champion_losses))
+    mean = fmean(champion_losses) - fmean(losses)
+    return Lead(candidate=candidate, mean=mean, error=error, seeds=len(losses), spread=_spread(losses))
 
-    if history.traits.may_ignore_seed:
-        ahead_by_seed = _ahead_seed_by_seed(history, champion, margin)
-        if ahead_by_seed:
-            return ahead_by_seed
 
-    lead = fmean(history.losses(recent)) - fmean(history.losses(history.comparable_trials(best.id)))
-    if lead > margin * _noise(history):
-        return best
-    return None
+def _spread(values: list[float]) -> float:
+    return float(np.std(values, ddof=1)) if len(values) > 1 else 0.0
+
+
+def best_guess(
+    situation: Situation, champion: Candidate, noise: Noise, margin: float, safely_feasible: bool = False
+) -> Lead | None:
+    """The likeliest challenger, of those that look ahead by more than `margin` standard deviations of one trial.
+
+    `safely_feasible` prefers those that noise is unlikely to take across a constraint, for a test that must not fail.
+    """
+    history = situation.history
+    if safely_feasible:
+        safe = _contenders(history, champion, is_barred=BoundNoise(history).is_in_doubt)
+        guess = _best_of(situation, safe, champion, noise, margin)
+        if guess or not history.objective.constraints:
+            return guess
+    contenders = _contenders(history, champion, is_barred=lambda _: False)
+    return _best_of(situation, contenders, champion, noise, margin)
+
+
+def screening_trial(history: History, challenger: Candidate) -> Proposal | None:
+    """The challenger's next trial, unless a result is on its way that may take its lead away."""
+    if not telling_trials(history, challenger)[-1].state.finished:
+        return None
+    return Proposal(challenger, Role.SCREEN)
+
+
+def _best_of(
+    situation: Situation, contenders: list[Candidate], champion: Candidate, noise: Noise, margin: float
+) -> Lead | None:
+    history = situation.history
+    if contenders and is_failing(history, champion):
+        best = contenders[0]
+        return Lead(candidate=best, mean=0.0, error=math.inf, seeds=len(history.scores(best.id)))
+
+    leads = (lead_of(history, candidate, champion, noise) for candidate in contenders)
+    ahead = [lead for lead in leads if lead and lead.mean > margin * noise.deviation * _rise(lead)]
+    if not ahead:
+        return None
+    top = max(lead.mean for lead in ahead)
+    near_the_top = [lead for lead in ahead if top - lead.mean <= NEAR_THE_TOP * noise.at_most]
+    return _most_believed(situation, near_the_top)
+
+
+def _rise(lead: Lead) -> float:
+    """The factor by which the margin has risen. A lead gets the benefit of the doubt only while there is much doubt."""
+    return math.sqrt(min(lead.seeds, SCREEN_SEEDS))
+
+
+def _most_believed(situation: Situation, leads: list[Lead]) -> Lead:
+    """Of candidates that their own scores cannot tell apart, the one whose neighbours' scores speak for it most."""
+    believed = beliefs(situation) if len(leads) > 1 else None
+    by_id = {lead.candidate.id: lead for lead in leads}
+    for candidate in believed.ranked if believed else ():
+        if candidate.id in by_id:
+            return by_id[candidate.id]
+    return max(leads, key=lambda lead: lead.mean)
 
 
 def best_untested(history: History, champion: Candidate) -> Candidate | None:
-    """The best-looking candidate that has no standing verdict against the champion."""
+    """The best-looking feasible candidate that has no standing verdict against the champion."""
     excluded = _champion_and_tested(history, champion)
     for candidate in history.ranked(top=len(excluded) + 1):
-        if candidate.id not in excluded:
+        if candidate.id not in excluded and not history.is_infeasible(candidate.id):
             return candidate
     return None
+
+
+def _contenders(history: History, champion: Candidate, is_barred: Callable[[Candidate], bool]) -> list[Candidate]:
+    """The untested candidates that work, are feasible and may be the best, in the order of the ranking.
+
+    Where seeds move all scores alike, a rerun moves a candidate up or down the ranking by its seed alone. So those that
+    were rerun are counted apart from the others, and the one that was last screened is always among them.
+    """
+    excluded = _champion_and_tested(history, champion)
+
+    def may_challenge(candidate: Candidate) -> bool:
+        if candidate.id in excluded or history.is_infeasible(candidate.id):
+            return False
+        return not (history.has_failed(candidate.id) or is_barred(candidate))
+
+    contenders = []
+    places_left = {"run once": CONTENDERS, "rerun": CONTENDERS}
+    for candidate in filter(may_challenge, history.ranked(top=len(excluded) + LOOK_BACK)):
+        group = "run once" if len(history.comparable_trials(candidate.id)) == 1 else "rerun"
+        if places_left[group]:
+            places_left[group] -= 1
+            contenders.append(candidate)
+        if not places_left["run once"]:
+            break
+
+    latest = islice(reversed(history.trials.values()), LOOK_BACK)
+    screened = (history.candidates[trial.candidate] for trial in latest if trial.proposer == Role.SCREEN)
+    last_screened = next(screened, None)
+    if last_screened and last_screened not in contenders and may_challenge(last_screened):
+        contenders.append(last_screened)
+    return [candidate for candidate in contenders if history.loss(candidate.id) is not None]
 
 
 def _champion_and_tested(history: History, champion: Candidate) -> set[str]:
@@ -57,72 +178,3 @@ def _champion_and_tested(history: History, champion: Candidate) -> set[str]:
     verdicts = (verdict for verdict in history.verdicts if verdict.champion == champion.id)
     tested = {verdict.challenger for verdict in verdicts if history.stands(verdict)}
     return {champion.id} | tested
-
-
-def _has_failed(history: History, candidate: Candidate) -> bool:
-    return any(trial.at_fault for trial in history.comparable_trials(candidate.id))
-
-
-def _ahead_seed_by_seed(history: History, champion: Candidate, margin: float) -> Candidate | None:
-    """A challenger that is ahead on the seeds that it shares with the champion, if that is the better comparison.
-
-    A script's seed may move every candidate's score alike, as when it picks the data. Means over different seeds then
-    mislead, and so does the ranking.
-    """
-    noise = _paired_noise(history, champion)
-    if noise is None:
-        return None
-    for candidate in _contenders(history, champion):
-        gains = history.gains(candidate.id, champion.id)
-        if gains and fmean(gains) > margin * noise:
-            return candidate
-    return None
-
-
-def _contenders(history: History, champion: Candidate) -> list[Candidate]:
-    """The candidate that was last screened, and the best of those that have met only the first seed."""
-    screened = (history.candidates[trial.candidate] for trial in _latest(history) if trial.proposer == Role.SCREEN)
-    ranked = history.ranked(top=LOOK_BACK)
-    unscreened = (candidate for candidate in ranked if len(history.comparable_trials(candidate.id)) == 1)
-    contenders = [*islice(screened, 1), *islice(unscreened, 1)]
-    excluded = _champion_and_tested(history, champion)
-    return [
-        candidate for candidate in contenders if candidate.id not in excluded and not _has_failed(history, candidate)
-    ]
-
-
-def _latest(history: History) -> Iterable[Trial]:
-    """The latest trials, newest first."""
-    return islice(reversed(history.trials.values()), LOOK_BACK)
-
-
-def _noise(history: History) -> float:
-    """The typical standard deviation of one trial, from the scores of the latest challengers."""
-    challengers = {verdict.challenger for verdict in history.verdicts[-NOISE_SAMPLES:]}
-    # Each one's first score is left out: it was picked for that score, which is therefore likely to be lucky.
-    return _robust_deviation(history.scores(challenger)[1:] for challenger in challengers)
-
-
-def _paired_noise(history: History, champion: Candidate) -> float | None:
-    """The standard deviation of one trial, without what its seed does to every candidate alike.
-
-    It is None if pairing by seed removes too little of the noise, and 0 until two candidates have met the same seeds.
-    """
-    rerun_ids = dict.fromkeys(trial.candidate for trial in _latest(history) if trial.proposer in CONFIRMING)
-    others = [candidate for candidate in rerun_ids if candidate != champion.id][:NOISE_SAMPLES]
-    noise_of_a_gain = _robust_deviation(history.gains(other, champion.id) for other in others)
-    paired = noise_of_a_gain / math.sqrt(2)  # a gain holds the noise of two trials
-    unpaired = _robust_deviation(history.scores(other) for other in others)
-    if paired > PAIRING_PAYS * unpaired:
-        return None
-    return paired
-
-
-def _robust_deviation(samples: Iterable[Sequence[float]]) -> float:
-    """The standard deviation within samples, from gaps between successive values, which outliers and drift spare."""
-    gaps: list[float] = []
-    for sample in samples:
-        gaps += [abs(first - second) for first, second in pairwise(sample)]
-    if not gaps:
-        return 0.0
-    return median(gaps) / MEDIAN_NORMAL_GAP

@@ -1,23 +1,24 @@
 """The trials that get a submission its verdict.
 
-Somebody is waiting for that verdict, so these trials come before the search's own, and no budget limits them.
-A submission first runs on seeds on which the champion has a score. If it is still ahead after two of them, it goes on
-to the same test as any challenger. If it is not, `dismissals` has ruled on it by then.
+Somebody is waiting for that verdict, so no budget limits these trials. A submission is first screened, on up to three
+seeds. As soon as it is clearly ahead, it goes on to the same test as any challenger. As soon as it is not far enough
+ahead to win one, `dismissals` rules on it.
 """
 
-import math
 from dataclasses import replace
 
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import FRESH_SEEDS, Candidate, Role, Submission
 from nightloop.search import retries
 from nightloop.search.proposal import Proposal, Situation, unused_name, unused_seed
-from nightloop.search.verdicts.champion import crowned_champion
+from nightloop.search.verdicts.champion import crowned_champion, is_failing, reference_trials
+from nightloop.search.verdicts.noise import Noise, noise_of
 from nightloop.search.verdicts.paired_test import begin_test, continue_test
-from nightloop.search.verdicts.submissions import reference_trials, trials_for, waiting
+from nightloop.search.verdicts.screen import SCREEN_SEEDS, lead_of
+from nightloop.search.verdicts.submissions import trials_for, waiting
 
-SUBMISSION_SCREEN_SEEDS = 2
-"""On how many seeds a submission has to be ahead before it is tested."""
+CLEAR_LEAD = 2.0
+"""A submission was not picked for its score, so a lead of so many standard errors ends its screen."""
 
 
 def next_trial(situation: Situation) -> Proposal | None:
@@ -29,27 +30,27 @@ def next_trial(situation: Situation) -> Proposal | None:
 
     # Any open test is finished first. A new champion would change the parameters that the queue is judged at.
     if history.open_verdict:
-        return continue_test(situation, history.open_verdict, available=math.inf, hurry=True)
-
-    for submission in queue:
-        if not trials_for(history, submission):
-            return _first_trial(history, submission.candidate)
+        return continue_test(situation, history.open_verdict)
 
     champion = crowned_champion(history)
-    if champion is None:
-        return None
-    return _screen(situation, queue[0], champion)
+    if champion and trials_for(history, queue[0]):
+        proposal = _screen(situation, queue[0], champion)
+        if proposal:
+            return proposal
+    for submission in queue:
+        if not trials_for(history, submission):
+            return _first_trial(history, submission.candidate, champion)
+    return None
 
 
-def _first_trial(history: History, submitted: Candidate) -> Proposal:
-    """The trial that enters a submission into the search, on a seed that the champion has met if there is one."""
+def _first_trial(history: History, submitted: Candidate, champion: Candidate | None) -> Proposal:
+    """The trial that enters a submission into the search."""
     candidate = history.candidates.get(submitted.id)
     if candidate is None:
         candidate = replace(submitted, name=unused_name(history, submitted.name))
-    champion = crowned_champion(history)
-    if champion is None:
-        return Proposal(candidate, Role.SUBMIT)
-    return Proposal(candidate, Role.SUBMIT, seed=_seed_to_share(history, candidate, champion))
+    if champion and noise_of(history, champion.id).by_seed:
+        return Proposal(candidate, Role.SUBMIT, seed=_seed_to_share(history, candidate, champion))
+    return Proposal(candidate, Role.SUBMIT)
 
 
 def _screen(situation: Situation, submission: Submission, champion: Candidate) -> Proposal | None:
@@ -69,23 +70,33 @@ def _screen(situation: Situation, submission: Submission, champion: Candidate) -
     if trials[-1].spoiled and not retries.has_worked_since(history, trials[-1]):
         return retries.control(history)
 
+    noise = noise_of(history, champion.id)
+    if _is_screened(history, challenger, champion, noise):
+        return begin_test(situation, challenger, champion)
+    if not noise.by_seed or history.repeats(champion.id) or is_failing(history, champion):
+        # On a seed of its own, which leaves the champion's for the test to borrow.
+        return Proposal(challenger, Role.SCREEN, seed=unused_seed(situation, challenger.id, champion.id))
     shared_seed = _seed_to_share(history, challenger, champion)
+    if shared_seed is None:  # the challenger has met all of the champion's seeds, so the champion goes ahead
+        return Proposal(champion, Role.MEASURE, seed=unused_seed(situation, champion.id, challenger.id))
+    return Proposal(challenger, Role.SCREEN, seed=shared_seed)
+
+
+def _is_screened(history: History, challenger: Candidate, champion: Candidate, noise: Noise) -> bool:
+    """Whether a submission that has not been dismissed has shown enough for a test."""
     scores = history.scores(challenger.id)
+    if history.is_infeasible(challenger.id):
+        return False  # it is so near the bound that more trials have to tell
     if history.repeats(champion.id):
         # While its scores are all equal it may turn out to repeat as well, and then needs no test.
-        is_screened = len(set(scores)) > 1
-    elif any(trial.at_fault for trial in reference):
-        # A champion that fails may have no scores to compare with, so any seeds will do.
-        is_screened = len(scores) >= SUBMISSION_SCREEN_SEEDS
-    else:
-        is_screened = len(history.gains(challenger.id, champion.id)) >= SUBMISSION_SCREEN_SEEDS
-        if not is_screened and shared_seed is None:
-            # The challenger has met all of the champion's seeds, so the champion goes ahead on a new one.
-            return Proposal(champion, Role.MEASURE, seed=unused_seed(situation, champion.id, challenger.id))
+        return len(set(scores)) > 1
+    if is_failing(history, champion):
+        return len(scores) > 1  # the champion may have no scores to compare with
 
-    if is_screened:
-        return begin_test(situation, challenger, champion, available=math.inf)
-    return Proposal(challenger, Role.SCREEN, seed=shared_seed)
+    lead = lead_of(history, challenger, champion, noise)
+    if lead is None or lead.by_seed != noise.by_seed:
+        return False
+    return lead.mean > CLEAR_LEAD * lead.error or lead.seeds >= SCREEN_SEEDS
 
 
 def _seed_to_share(history: History, candidate: Candidate, opponent: Candidate) -> int | None:

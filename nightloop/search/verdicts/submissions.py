@@ -9,8 +9,8 @@ from dataclasses import replace
 from nightloop.config.overrides import overridden
 from nightloop.config.space import Space
 from nightloop.runs.ledger.history import History
-from nightloop.runs.ledger.records import Candidate, Ruling, Submission, Trial, Verdict, candidate_id
-from nightloop.search.verdicts.champion import RECENT_TRIALS
+from nightloop.runs.ledger.records import Ruling, Submission, Trial, Verdict, candidate_id
+from nightloop.search.proposal import Situation
 
 
 def waiting(history: History) -> list[Submission]:
@@ -23,6 +23,11 @@ def waiting(history: History) -> list[Submission]:
         for submission in history.submissions
         if latest_verdict.get(submission.candidate.id, 0) <= submission.verdicts_before
     ]
+
+
+def has_senders(situation: Situation) -> bool:
+    """Whether somebody besides the tuner has a use for the search's trials: an agent at work, or a submission."""
+    return situation.agent_is_active or bool(waiting(situation.history))
 
 
 def verdict_on(history: History, submission: Submission) -> Verdict | None:
@@ -72,11 +77,5 @@ def trials_for(history: History, submission: Submission) -> list[Trial]:
     return [
         trial
         for trial in history.comparable_trials(submission.candidate.id)
-        if trial.id > submission.trials_before or trial.sound or not trial.state.finished
+        if not trial.pruned and (trial.id > submission.trials_before or trial.sound or not trial.state.finished)
     ]
-
-
-def reference_trials(history: History, champion: Candidate) -> list[Trial]:
-    """The champion's latest trials, running ones included, which give the level and noise that a submission meets."""
-    trials = [trial for trial in history.comparable_trials(champion.id) if not trial.spoiled]
-    return trials[-RECENT_TRIALS:]

@@ -27,7 +27,7 @@ def target_reached(history: History, target: float | None) -> bool:
 def target_in_sight(history: History, target: float | None) -> bool:
     """Whether the leader's mean is at the target. That may be luck, but confirming it would end the search."""
     leader = history.leader()
-    if target is None or leader is None:
+    if target is None or leader is None or history.is_infeasible(leader.id):
         return False
     return fmean(history.losses(history.comparable_trials(leader.id))) <= _target_loss(history, target)
 

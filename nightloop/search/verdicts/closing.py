@@ -1,0 +1,100 @@
+"""The end of a limited search, which is spent on testing its best guess.
+
+The test begins as late as it safely can, so that the best guess is as good as it can be. How late that is depends on
+the lead: a huge one is proven by the fewest pairs, and a narrow one gets the whole reserve.
+"""
+
+import math
+
+from nightloop.runs.ledger.history import History
+from nightloop.runs.ledger.records import Candidate, Role
+from nightloop.search.proposal import Proposal, Situation, unused_seed
+from nightloop.search.verdicts.champion import is_failing, measurement
+from nightloop.search.verdicts.evidence import pairs_to_win
+from nightloop.search.verdicts.noise import Noise, noise_of
+from nightloop.search.verdicts.paired_test import (
+    FEWEST_PAIRS,
+    MOST_PAIRS,
+    TRIALS_PER_PAIR,
+    begin_test,
+    seeds_to_borrow,
+    trials_for_pairs,
+)
+from nightloop.search.verdicts.screen import Lead, best_guess, screening_trial
+
+SHORTEST_TEST = FEWEST_PAIRS * TRIALS_PER_PAIR
+SHORTEST_SEARCH = 10
+"""A search of fewer trials sets none aside, as a test would leave it hardly a candidate to choose from."""
+MOST_RESERVED = 24
+"""The closing takes at most so many trials, and at most half of a search's."""
+ROOM_TO_SCREEN = 16
+"""With fewer trials left, the best guess goes straight to its test."""
+TRIALS_PER_SPARE = 30
+"""For every so many trials that a search has, its test begins one sooner: it can the better afford to be safe."""
+TRIALS_TO_LEND = 2
+"""The champion runs its side of so many pairs first. That shows the noise, while the last candidates finish."""
+
+
+def trials_left(situation: Situation) -> float:
+    return situation.horizon - len(situation.history.trials)
+
+
+def is_closing(situation: Situation) -> bool:
+    """Whether the search is so near its end that its last test may have to begin."""
+    return trials_left(situation) <= _reserve(situation.horizon)
+
+
+def has_room_for_a_test(situation: Situation, challenger: Candidate, champion: Candidate) -> bool:
+    return trials_left(situation) >= trials_for_pairs(situation.history, challenger, champion, FEWEST_PAIRS)
+
+
+def closing_trial(situation: Situation, champion: Candidate) -> Proposal | None:
+    """The rerun that the end of the search calls for, or None if there is still time for a new candidate."""
+    history = situation.history
+    left = trials_left(situation)
+    noise = noise_of(history, champion.id)
+    guess = best_guess(situation, champion, noise, margin=0, safely_feasible=True)
+    if guess is None or not has_room_for_a_test(situation, guess.candidate, champion):
+        return _last_measurement(situation, champion)
+    trials_to_prove = _trials_to_prove(history, guess, champion, noise)
+    if left > trials_to_prove + situation.horizon // TRIALS_PER_SPARE:
+        return None
+    if _has_just_won(situation) and left < trials_to_prove:  # a second test is held only if it is likely to finish
+        return _last_measurement(situation, champion)
+
+    challenger = guess.candidate
+    if len(seeds_to_borrow(history, challenger, champion)) < TRIALS_TO_LEND and not is_failing(history, champion):
+        return Proposal(champion, Role.MEASURE, seed=unused_seed(situation, champion.id, challenger.id))
+    if left >= ROOM_TO_SCREEN and not guess.is_screened(noise):
+        return screening_trial(history, challenger)
+    return begin_test(situation, challenger, champion)
+
+
+def _last_measurement(situation: Situation, champion: Candidate) -> Proposal | None:
+    """The champion's measurement, once it is too late for a new candidate to be found and tested."""
+    if trials_left(situation) > FEWEST_PAIRS + 1:
+        return None
+    return measurement(situation.history, champion)
+
+
+def _reserve(horizon: float) -> float:
+    if horizon < SHORTEST_SEARCH:
+        return -math.inf
+    return min(MOST_RESERVED, max(horizon / 2, SHORTEST_TEST))
+
+
+def _has_just_won(situation: Situation) -> bool:
+    """Whether the champion won its verdict in the closing, so that the best guess has been tested."""
+    crowning = situation.history.champion_verdict
+    if crowning is None or crowning.champion is None:
+        return False
+    return situation.horizon - crowning.trials <= _reserve(situation.horizon)
+
+
+def _trials_to_prove(history: History, guess: Lead, champion: Candidate, noise: Noise) -> float:
+    """How many trials the test would take if the lead is on the low side, and the noise on the high side."""
+    if not noise.at_most or is_failing(history, champion):
+        return math.inf
+    effect = (guess.mean - guess.error) / math.hypot(noise.at_most, max(noise.at_most, guess.spread))
+    pairs = math.ceil(min(pairs_to_win(effect, history.challengers_met + 1), MOST_PAIRS))
+    return trials_for_pairs(history, guess.candidate, champion, max(pairs, FEWEST_PAIRS))
