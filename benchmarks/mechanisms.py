@@ -1,6 +1,6 @@
 """What each mechanism gains a plain model at two budgets, by `nightloop compare`, and what it costs. A Markdown table.
 
-The budgets are tokens and the costs are CPU time, so a busy machine changes neither much. 12 minutes on one core.
+The budgets are tokens and the costs are CPU time, so a busy machine changes neither much. 8 minutes on one core.
 Run it again with the same folder to carry on, or to add seeds.
 """
 
@@ -81,8 +81,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the settings and their trials are kept")
     parser.add_argument("--data", default="builtin", help="as `task.data`")
-    parser.add_argument("--tokens", type=int, nargs="+", default=[100_000, 600_000])
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[100_000, 500_000])
+    parser.add_argument("--seeds", type=int, default=4)
     parser.add_argument("--workers", type=int, default=1)
     options = parser.parse_args()
     folder = options.folder.resolve()
