@@ -93,6 +93,16 @@ INLINE int64_t found_followers(int32_t *tokens, int32_t *their_groups, const int
     return found;
 }
 
+/* Adds values to their groups' sums. A run of one group is summed in a register, as memory would make each add wait. */
+INLINE void add_by_group(float *sums, const float *values, const int32_t *group, int64_t count) {
+    for (int64_t f = 0; f < count;) {
+        int32_t own = group[f];
+        float sum = 0;
+        while (f < count && group[f] == own) sum += values[f++];
+        sums[own] += sum;
+    }
+}
+
 /* The evidence before its logarithm. It must come zeroed. */
 void follower_evidence(float *evidence, const int64_t *followers, const int64_t *groups, int64_t rows, int64_t count,
                        int64_t n_groups, int64_t threads) {
@@ -101,15 +111,16 @@ void follower_evidence(float *evidence, const int64_t *followers, const int64_t 
         int64_t found = found_followers(tokens, group, followers + row * count, groups, count);
         for (int lane = 0; lane < LANES; lane++) tokens[found + lane] = NO_FOLLOWER;
         float *counts = evidence + row * 2 * n_groups, *agreement = counts + n_groups;
+        float ones[count + LANES], seconders[count + LANES];
         for (int64_t first = 0; first < found; first += LANES) {
             integers own, same = {0};
             memcpy(&own, tokens + first, sizeof own);
             for (int64_t other = 0; other < found; other++) same -= own == tokens[other];
-            for (int64_t f = first; f < least(first + LANES, found); f++) {
-                counts[group[f]] += 1;
-                agreement[group[f]] += same[f - first] - 1;
-            }
+            *(vector *)(ones + first) = 1 + (vector){0};
+            *(vector *)(seconders + first) = __builtin_convertvector(same - 1, vector);
         }
+        add_by_group(counts, ones, group, found);
+        add_by_group(agreement, seconders, group, found);
         SIMD for (int64_t g = 0; g < n_groups; g++) agreement[g] /= counts[g] < 1 ? 1 : counts[g];
     }
 }
@@ -161,6 +172,10 @@ void favour_backward(float *d_logits, float *d_trust, const float *d_mixed, cons
         int32_t tokens[count], group[count];
         int64_t found = found_followers(tokens, group, followers + row * count, groups, count);
 
+        /* The rows are read in order first: picking tokens out of them would miss the cache each time. */
+        SIMD_SUM(total) for (int64_t v = 0; v < width; v++) total += d_out[v];
+        SIMD for (int64_t v = 0; v < width; v++) d[v] = exponential(out[v]);
+
         /* A token's gradient is split between the softmax and the shares, as its probability was. */
         float through_softmax[count], through_share[count], probability[count];
         SIMD for (int64_t f = 0; f < found; f++) {
@@ -168,15 +183,12 @@ void favour_backward(float *d_logits, float *d_trust, const float *d_mixed, cons
             through_share[f] = d_out[tokens[f]] * exponential(log_share[group[f]] - out[tokens[f]]);
             probability[f] = exponential(before[f]);
         }
-        memcpy(d, d_out, sizeof(float) * width);
+        SIMD_SUM(total) for (int64_t f = 0; f < found; f++) total -= through_share[f];
+        SIMD for (int64_t v = 0; v < width; v++) d[v] = d_out[v] - d[v] * total;
+        SIMD for (int64_t f = 0; f < found; f++) through_softmax[f] -= probability[f] * total;
         for (int64_t f = 0; f < found; f++) d[tokens[f]] = through_softmax[f];
-        SIMD_SUM(total) for (int64_t v = 0; v < width; v++) total += d[v];
-        SIMD for (int64_t v = 0; v < width; v++) d[v] -= exponential(out[v]) * total;
-        for (int64_t f = 0; f < found; f++) {
-            d[tokens[f]] = through_softmax[f] - probability[f] * total;
-            d_bonus[group[f]] += d[tokens[f]];
-            d_bonus[n_groups + group[f]] += through_share[f];
-        }
+        add_by_group(d_bonus, through_softmax, group, found);
+        add_by_group(d_bonus + n_groups, through_share, group, found);
         SIMD_SUM(d_if_seen) for (int64_t v = 0; v < width; v++) d_if_seen += first[v] <= t ? d[v] : 0;
         d_bonus[2 * n_groups] = d_if_seen;
     }

@@ -152,6 +152,8 @@ class LocalLearner:
         ids = ids.to(self._hardware.device, copy=True, memory_format=torch.contiguous_format)
         logits = self._call_model(ids, **options)
         self._require_logits(logits, ids, last)
+        if logits.shape[1] == last:
+            return logits  # a slice's gradient costs a copy, even if it leaves nothing out
         return logits[:, -last:]
 
     def _require_logits(self, result: object, ids: Tensor, last: int) -> None:
