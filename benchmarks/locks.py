@@ -1,6 +1,7 @@
-"""The three lock weights, one at a time, for the exact walk.
+"""Whether lock groups help: the three weights, one at a time, for the exact walk, and all groups or none for `auto`.
 
-    python -m benchmarks.locks    # six minutes on two cores
+    python -m benchmarks.locks         # six minutes on two cores
+    python -m benchmarks.locks auto    # on the table of real trials; a minute
 
 The tuning landscapes have ten fields, seven of them locked. In the whole language most fields are free, and default
 mode must serve them all, so a second problem walks from the anchors with every edit allowed.
@@ -8,6 +9,7 @@ mode must serve them all, so a second problem walks from the anchors with every 
 
 import math
 import random
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from statistics import fmean
@@ -29,6 +31,8 @@ TRIED = {"entry_weight": (0.02, 0.05, 0.1, 0.3, 1), "weak_weight": (0.03, 0.3), 
 TRIALS = 100
 NOISE = 0.02
 BEST_FLOPS = 6e5
+TABLE_TRIALS = 25
+TABLE_SEEDS = 40
 
 
 def regret(locks: dict | None, seed: int) -> float:
@@ -72,7 +76,20 @@ def gain(locks: dict | None, seed: int) -> float:
     return 100 * (truth(history.candidates[start.id]) - truth(history.leader()))
 
 
-def main() -> None:
+def table_regret(builtin: bool, seed: int) -> float:
+    """The regret of `auto` on the table of real trials."""
+    regrets = search("table", "auto", seed, confirm=False, trials=TABLE_TRIALS, lock_options={"builtin": builtin})
+    return regrets[TABLE_TRIALS]
+
+
+def compare_for_auto() -> None:
+    locked = [table_regret(True, seed) for seed in range(TABLE_SEEDS)]
+    free = [table_regret(False, seed) for seed in range(TABLE_SEEDS)]
+    print_header("With locks", "Without", "Difference, seed by seed")
+    print_row(cell(locked), cell(free), cell([one - other for one, other in zip(locked, free, strict=True)]))
+
+
+def compare_for_the_walk() -> None:
     variants = [None]
     for name, values in TRIED.items():
         variants += [{name: value} for value in values]
@@ -85,4 +102,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:] == ["auto"]:
+        compare_for_auto()
+    else:
+        compare_for_the_walk()

@@ -82,6 +82,13 @@ def test_no_trial_goes_to_a_setting_that_is_too_large(tmp_path, strategy):
     assert max(size(setting, 31).parameters for setting in settings) <= 25_000
 
 
+def test_with_every_name_fixed_only_recipes_are_tried_for_each_family(tmp_path):
+    keys = {"locks": {"domains": {"*": "fixed"}}}
+    history = search(make_workspace(tmp_path, task={"start": ["tiny.json", "rnn"]}, search=keys), trials=12).history
+    settings = Counter(candidate.setting_id for candidate in proposed(history))
+    assert len(settings) == 2
+
+
 def test_the_report_collapses_edits_that_undo_each_other(tmp_path):
     keys = {"strategy": "mcmc", "temperature": 99, "locks": {"domains": {"*": "fixed", "d_model": [64, 96, 192]}}}
     history = search(make_workspace(tmp_path, search=keys), trials=8).history
