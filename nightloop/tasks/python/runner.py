@@ -30,6 +30,8 @@ class PythonRunner(CommandRunner):
     def __init__(self, resources: WorkerResources) -> None:
         super().__init__(resources)
         self._has_gpu = resources.gpu is not None
+        self._core_limit = {"LOKY_MAX_CPU_COUNT": str(resources.threads)}
+        """Without it, `n_jobs=-1` would start a process on every core of the machine, for every trial."""
         self._views: WarmViews | None = None
 
     def close(self) -> None:
@@ -42,6 +44,7 @@ class PythonRunner(CommandRunner):
         if self._views is None:
             # An idle interpreter would keep its memory on the card.
             self._views = WarmViews(_own_folder_in(job.layers.parent), most=1 if self._has_gpu else KEPT_VIEWS)
+        job = replace(job, environment={**self._core_limit, **job.environment})
         if self._is_remote:  # no engine is there to remove the layers
             job = replace(job, layers=self._views.folder / "layers")
         return run_command(job, partial(FunctionTrial, job, self._views, may_fork=not self._has_gpu))
