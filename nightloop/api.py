@@ -234,7 +234,11 @@ def optimize(
     search = Search(root)
     if history is not None:
         show(f"{search.import_trials(history).summary}\n")
-    ask_a_child(root, ["run-for-api"], show)
+    try:
+        ask_a_child(root, ["run-for-api"], show)
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(f"The same call carries the search on, and open_search({str(folder)!r}) has its results.")
+        raise interrupt.with_traceback(None) from None
     champion = search.champion()
     if champion:
         show(f"Champion: {champion.name}, with {champion.score:.6g} at {json.dumps(champion.params)}.\n")

@@ -23,3 +23,5 @@ class TaskTraits:
     """`budget.trial` only cuts a trial off. Otherwise every trial uses all of its budget."""
     may_ignore_seed: bool
     """A trial may make no use of its seed, so the search has to find out whether scores repeat."""
+    seeds_generators: bool = False
+    """The user's code is handed its seed, and finds the global generators seeded with it."""

@@ -1,13 +1,15 @@
 """The `task` section for `kind: python`, a function of the user's that returns its own score."""
 
 import sys
-from typing import Annotated
+from dataclasses import replace
+from typing import Annotated, ClassVar
 
 from pydantic import Field, field_validator
 
 from nightloop.config.budget import Budget
 from nightloop.config.fields import Name
 from nightloop.config.kinds.command import CommandSection, ProjectSection
+from nightloop.config.traits import TaskTraits
 
 DEFAULT_METRIC = "score"
 IMPORT_SECONDS = 600.0
@@ -16,6 +18,8 @@ IMPORT_SECONDS = 600.0
 
 class PythonSection(ProjectSection):
     """The function, and where it runs."""
+
+    traits: ClassVar[TaskTraits] = replace(ProjectSection.traits, seeds_generators=True)
 
     call: str
     metric: Annotated[str, Field(min_length=1, max_length=200)] = DEFAULT_METRIC

@@ -39,6 +39,8 @@ def set_up(function: Callable[..., object], settings: Mapping[str, Any], folder:
     document["task"] |= {"kind": "python", "call": _name_of(function), "home": _path_to(project, start=folder)}
 
     draft = _checked(document, folder)
+    if project == folder:
+        folder.mkdir(parents=True, exist_ok=True)
     if draft.engine_running():
         raise NightloopError(f"The search in {folder} is running. Follow it with `open_search`, or stop it first.")
     record, pickled = pickle_function(function, draft.tree)

@@ -177,6 +177,11 @@ def seed_warning(history: History, candidate: str) -> str | None:
     if history.objective.exact or history.takes_seed(candidate):
         return None
     use = history.seed_use(candidate)
+    if use.reaches and history.traits.seeds_generators and not use.fixed_at:
+        return (
+            "Every seed gave the same score, so nothing is rerun. If the function should depend on chance, "
+            "give its `seed` to whatever draws numbers, such as `random_state`, and start a new search."
+        )
     if use.reaches:
         finding = "Every seed gave the same score, so the script may be ignoring it, and nothing is rerun."
     elif use.fixed_at:

@@ -21,6 +21,8 @@ LONGEST_PATH = 300
 MOST_TEXTS = 100_000
 _BOOKKEEPING = {"__dict__", "__doc__", "__firstlineno__", "__module__", "__slotnames__", "__weakref__", "_abc_impl"}
 """The attributes of a class that do not change what it does."""
+_DERIVED = {"__pydantic_core_schema__", "__pydantic_serializer__", "__pydantic_validator__", "__signature__"}
+"""Those that follow from its others, and hold its address."""
 
 
 class Identity:
@@ -142,5 +144,5 @@ class _CanonicalPickler(cloudpickle.Pickler):  # type: ignore[misc]
 def _contents_of(definition: FunctionType | type) -> object:
     if isinstance(definition, FunctionType):
         return _function_parts(definition)
-    attributes = {name: value for name, value in vars(definition).items() if name not in _BOOKKEEPING}
+    attributes = {name: value for name, value in vars(definition).items() if name not in _BOOKKEEPING | _DERIVED}
     return (definition.__bases__, attributes)

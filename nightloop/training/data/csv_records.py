@@ -1,10 +1,10 @@
 """The records of a CSV or TSV file, whose header names their fields."""
 
 import csv
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from nightloop.errors import InputError
 from nightloop.training.data.records import fields_among, no_text_field
@@ -14,6 +14,15 @@ SEPARATORS = ",\t;|"
 MOST_TITLE_LINES = 50
 LONGEST_HEADER = 2**16
 _PADDING = " \t\n\x1a"  # some Windows programs end a file with Ctrl-Z
+
+
+class Wanted(NamedTuple):
+    """The columns that a table is read for. They tell its header from a title."""
+
+    among: Callable[[list[str]], Sequence[str]]
+    """Gives those of a line's cells that name one."""
+    complain: Callable[[list[str]], InputError]
+    """Gives the error for a table without them, from the cells of its first line."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,13 +39,26 @@ class _Header:
 def csv_records(
     open_file: Callable[[], TextIO], name: str, usual_separator: str, text_field: str
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    """Yield each row as a record, after the words for where it is."""
+    """Yield each row of a table of texts as a record, after the words for where it is."""
+
+    def text_columns(cells: list[str]) -> Sequence[str]:
+        fields = fields_among(tuple(cells), text_field)
+        return fields.names if fields.hold_text else ()
+
+    wanted = Wanted(text_columns, complain=lambda cells: no_text_field(name, cells, text_field))
+    return table_records(open_file, name, usual_separator, wanted)
+
+
+def table_records(
+    open_file: Callable[[], TextIO], name: str, usual_separator: str, wanted: Wanted
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield each row of any table as a record, after the words for where it is."""
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     with open_file() as file:
         first_lines = [line[:LONGEST_HEADER] for line in islice(read_lines(file, name), MOST_TITLE_LINES)]
     if not "".join(first_lines).strip():
         return
-    header = _find_header(first_lines, usual_separator, text_field, name)
+    header = _find_header(first_lines, usual_separator, wanted, name)
     quoting: Any = csv.QUOTE_MINIMAL
     if header.separator == "\t" and _has_bare_quotes(open_file, name, header):
         quoting = csv.QUOTE_NONE
@@ -83,15 +105,15 @@ def _record(cells: list[str], columns: list[str], where: str) -> dict[str, str]:
     return dict(zip(columns, cells, strict=False))
 
 
-def _find_header(lines: list[str], usual_separator: str, text_field: str, name: str) -> _Header:
+def _find_header(lines: list[str], usual_separator: str, wanted: Wanted, name: str) -> _Header:
     for separator in dict.fromkeys(usual_separator + SEPARATORS):
         widest_above = 0
         for number, line in enumerate(lines, 1):
             cells = _cells(line, separator)
-            fields = fields_among(tuple(cells), text_field)
+            known = wanted.among(cells)
             # Below another row as wide, `text` is a value and not a column's name.
-            if fields.hold_text and len(cells) > widest_above:
-                repeated = [column for column in fields.names if cells.count(column) > 1]
+            if known and len(cells) > widest_above:
+                repeated = [column for column in known if cells.count(column) > 1]
                 if repeated:
                     raise InputError(f"{name} has two columns {repeated[0]!r}. Rename one.")
                 return _Header(line=number, columns=cells, separator=separator, is_spaced=f"{separator} " in line)
@@ -99,7 +121,7 @@ def _find_header(lines: list[str], usual_separator: str, text_field: str, name: 
             if not is_title:
                 widest_above = max(widest_above, len(cells))
     first_line = next(line for line in lines if line.strip())
-    raise no_text_field(name, _cells(first_line, max(SEPARATORS, key=first_line.count)), text_field)
+    raise wanted.complain(_cells(first_line, max(SEPARATORS, key=first_line.count)))
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -2,7 +2,9 @@ import os
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import optuna
@@ -12,12 +14,19 @@ import torch
 from nightloop.config.space import Choices, Range
 from nightloop.errors import InputError
 from nightloop.orchestrator.commands.optimize import set_up
+from nightloop.orchestrator.workers.cluster.node_agent import NodeAgent
+from nightloop.tasks.file_chunks import FileChunk
 from nightloop.tasks.python.identity import Identity
+from nightloop.tasks.python.runner import PythonRunner
+from nightloop.tasks.resources import WorkerResources
+from tests.fake_search import search
 from tests.tasks.command.helpers import contents
 from tests.tasks.python.helpers import run
 
 CELL = """
-import functools, dataclasses
+import functools, dataclasses, pydantic
+class Options(pydantic.BaseModel):
+    size: int = 1
 @dataclasses.dataclass
 class Shift:
     by: float = 0.5
@@ -28,7 +37,7 @@ def factorial(n):
     return n * factorial(n - 1) if n else 1
 NAMES, SHIFT = {"a", "b", "c", "d"}, Shift()
 def objective(params):
-    return SHIFT.apply(factorial(3)) + len(NAMES) + (params.get("k") in {"x", "y", "z"})
+    return SHIFT.apply(factorial(3)) + len(NAMES) + Options().size + (params.get("k") in {"x", "y", "z"})
 """
 
 
@@ -50,6 +59,7 @@ def test_a_function_is_the_same_in_another_process_and_another_cell():
     ("old", "new", "part"),
     [
         ("(3)", "(4)", "its code"),
+        ("int = 1", "int = 2", "Options"),
         ("else 1", "else 2", "factorial"),
         ("x + self", "x - self", "SHIFT"),
         ('"d"', '"e"', "NAMES"),
@@ -151,3 +161,41 @@ def test_a_loop_yaml_of_the_users_own_is_not_replaced(tmp_path):
     with pytest.raises(InputError, match="a search of your own"):
         set_up(len, settings(), tmp_path, tmp_path)
     assert (tmp_path / "loop.yaml").read_text() == "task: {kind: lm}"
+
+
+class Node:
+    """A cluster's node, with its real cache and without Ray."""
+
+    visit = "one"
+
+    def __init__(self):
+        self.agent = NodeAgent()
+        self.folder = self.agent.folder
+
+    def send(self, files):
+        for digest in self.agent.missing(list(files)):
+            self.agent.receive(digest, 0, files[digest].read_bytes(), is_last=True)
+
+    def arrange(self, files):
+        self.send({file.digest: file.path for file in files.values()})
+        return self.agent.arrange({name: file.digest for name, file in files.items()})
+
+
+def test_a_node_keeps_the_function_loaded_and_sends_its_files_back(tmp_path, monkeypatch):
+    def objective(params):
+        Path("model.txt").write_text(str(params["x"]))
+        return {"score": params["x"], "interpreter": os.getppid()}
+
+    def on_the_node(job):
+        events = list(runner.run(job.relocated(node)))
+        for chunk in (event for event in events if isinstance(event, FileChunk)):
+            chunk.write_to(job.output_paths)
+        return events[-1]
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "node"))
+    node, folder = Node(), tmp_path / "search"
+    set_up(objective, settings(), folder, folder)
+    with closing(PythonRunner(WorkerResources(threads=1, memory=10**10, gpu=None, remote=True))) as runner:
+        trials = search(folder, formula=on_the_node).history.trials.values()
+    assert len({trial.metrics["interpreter"] for trial in trials}) == 1
+    assert sorted((folder / f"runs/search/trials/{trial.id}/model.txt").read_text() for trial in trials) == list("123")

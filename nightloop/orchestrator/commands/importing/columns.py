@@ -1,15 +1,22 @@
 """Which of a source's columns holds a parameter or a metric, under the names that other tools give them."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from nightloop.config.recipe import PREFIX
-from nightloop.connectome.tables import key_of
+from nightloop.errors import InputError
 
 PARAM_PREFIXES = ("params.", "params_", "param_", "config.", "config/")
 METRIC_PREFIXES = ("metrics.", "summary.", "user_attrs_", "values_", "value_")
 SCORE_COLUMNS = ("value", "score")
 """Optuna's name for the score, and ours."""
 STATE_COLUMNS = ("state", "status")
+COLUMNS_NAMED = 30
+
+
+def key_of(column: str) -> str:
+    """Return a name without its letter case and punctuation."""
+    return re.sub(r"[\W_]", "", column.lower())
 
 
 def param_column(name: str, columns: Sequence[str], renamed: Mapping[str, str]) -> str | None:
@@ -41,6 +48,15 @@ def possible_headers(params: Iterable[str], metrics: Iterable[str]) -> list[str]
     short_names = [spelling for name in params for spelling in (name, name.removeprefix(PREFIX))]
     named = _spellings(PARAM_PREFIXES, short_names) + _spellings(METRIC_PREFIXES, list(metrics))
     return [*named, *SCORE_COLUMNS, *STATE_COLUMNS, "config", "summary"]
+
+
+def what_it_has(columns: Sequence[str]) -> str:
+    return f"It has {', '.join(column[:60] for column in columns[:COLUMNS_NAMED]) or 'no columns'}."
+
+
+def no_parameters(source: str, columns: Sequence[str]) -> InputError:
+    mend = "Say which is which with --param OURS=THEIRS."
+    return InputError(f"{source} has none of the parameters in `space`. {what_it_has(columns)} {mend}")
 
 
 def _spellings(prefixes: Iterable[str], names: Sequence[str]) -> list[str]:

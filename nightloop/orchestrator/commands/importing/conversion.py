@@ -19,12 +19,13 @@ from nightloop.orchestrator.commands.importing.columns import (
     first_column,
     metric_column,
     names_after,
+    no_parameters,
     param_column,
+    what_it_has,
 )
 from nightloop.orchestrator.commands.importing.source import Record, Source
 from nightloop.runs.ledger.records import ImportedTrial
 
-COLUMNS_NAMED = 30
 _KEY_DIGITS = 24
 _FAILED = {"fail", "failed", "error"}
 _UNFINISHED = {"running", "waiting", "queued", "pending", "scheduled", "killed", "crashed", "preempted", "preempting"}
@@ -94,12 +95,9 @@ class Conversion:
     def _require_the_parameters(self) -> None:
         for name, theirs in self._choice.renamed.items():
             if name not in self._param_columns:
-                raise InputError(f"{self._source.name} has no {theirs[:80]}. {self._what_it_has()}")
+                raise InputError(f"{self._source.name} has no {theirs[:80]}. {what_it_has(self._source.columns)}")
         if not self._param_columns:
-            raise InputError(
-                f"{self._source.name} has none of the parameters in `space`. {self._what_it_has()} "
-                "Say which is which with --param OURS=THEIRS."
-            )
+            raise no_parameters(self._source.name, self._source.columns)
 
     def _find_score_column(self) -> str:
         source = self._source
@@ -110,7 +108,9 @@ class Conversion:
             is_single_objective = len(source.maximizes) == 1
             column = next(iter(source.maximizes)) if is_single_objective else first_column(SCORE_COLUMNS, columns)
         if column is None:
-            raise InputError(f"{source.name} has no {wanted[:80]}. {self._what_it_has()} Name the score with --metric.")
+            raise InputError(
+                f"{source.name} has no {wanted[:80]}. {what_it_has(columns)} Name the score with --metric."
+            )
         return column
 
     def _require_the_same_direction(self) -> None:
@@ -133,9 +133,6 @@ class Conversion:
             if len(found) < MOST_METRICS and len(name) <= LONGEST_METRIC_NAME and column not in found.values():
                 found.setdefault(name, column)
         return found
-
-    def _what_it_has(self) -> str:
-        return f"It has {', '.join(column[:60] for column in self._source.columns[:COLUMNS_NAMED]) or 'no trials'}."
 
     # One trial
 

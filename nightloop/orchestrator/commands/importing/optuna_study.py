@@ -1,5 +1,7 @@
 """Trials from an Optuna study, in a SQLite database or a journal file."""
 
+import logging
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -26,9 +28,8 @@ STUDIES_NAMED = 12
 
 def read_study(copy: Path, is_journal: bool, study: str | None, fits: Callable[[Source], bool]) -> Source:
     """Read the named study, or else the only one that `fits` the search. The file may be upgraded in place."""
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
-        with ExitStack() as stack:
+        with warnings.catch_warnings(action="ignore"), ExitStack() as stack:
             storage = JournalStorage(JournalFileBackend(str(copy))) if is_journal else _open_database(copy, stack)
             names = optuna.get_all_study_names(storage)
             if study is not None and study not in names:
@@ -53,6 +54,9 @@ def _open_database(copy: Path, stack: ExitStack) -> RDBStorage:
     stack.callback(storage.engine.dispose)
     stack.callback(storage.remove_session)
     if storage.get_current_version() != storage.get_head_version():
+        silence = logging.NullHandler()  # without any handler, the upgrade would set up the whole process's logging
+        logging.root.addHandler(silence)
+        stack.callback(logging.root.removeHandler, silence)
         storage.upgrade()
     return storage
 
