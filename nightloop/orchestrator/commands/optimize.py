@@ -15,6 +15,7 @@ from nightloop.runs.code.store import digest_of
 from nightloop.runs.views.read import read_search
 from nightloop.runs.workspace import CONFIG_NAME, Workspace
 from nightloop.system.files import replacing
+from nightloop.tasks.command.code import first_code
 from nightloop.tasks.command.file_usage import FileUsage
 from nightloop.tasks.fingerprint import require_same_task
 from nightloop.tasks.python.interpreter_main import IN_A_TRIAL
@@ -46,6 +47,8 @@ def set_up(function: Callable[..., object], settings: Mapping[str, Any], folder:
     record, pickled = pickle_function(function, draft.tree)
     kept = _function_to_keep(draft, record)
     document["task"]["pickled"] = kept or digest_of(record.to_bytes())
+    if draft.config.budget.trials:
+        document["budget"]["trials"] = draft.config.budget.trials + _trials_before_it_worked(draft)
     workspace = _checked(document, folder, against_the_ledger=True)
 
     workspace.create_storage()
@@ -87,6 +90,13 @@ def _function_to_keep(workspace: Workspace, record: StoredFunction) -> str | Non
             "`nightloop run` in this one carries on with the earlier function."
         )
     return digest
+
+
+def _trials_before_it_worked(workspace: Workspace) -> int:
+    """Return how many trials went to calls in which nothing scored. They must not use up those that are asked for."""
+    history = read_search(workspace).history
+    first = first_code(history)
+    return first.attempt if first else history.finished
 
 
 def _checked(document: dict[str, Any], folder: Path, against_the_ledger: bool = False) -> Workspace:

@@ -106,7 +106,8 @@ def test_only_the_function_that_has_scores_is_carried_on(tmp_path, monkeypatch):
     (tmp_path / "helper.py").write_text("OFFSET = 1")
     set_up(lambda params: None, settings(), folder, tmp_path)
     run(folder, 1)
-    set_up(scaled(2), settings(), folder, tmp_path)  # nothing has scored, so it may be mended
+    mended = set_up(scaled(2), settings() | {"budget": {"trials": 1}}, folder, tmp_path)  # nothing has scored yet
+    assert mended.config.budget.trials == 2
     assert run(folder, 2).trials[2].score == 12
 
     (tmp_path / "helper.py").write_text("OFFSET = 1  # a comment")
