@@ -35,19 +35,21 @@ def language_guide(most_bytes: float, in_use: Collection[str], has_wiring: bool)
 
 def _lines(in_use: Collection[str], explained: Collection[str], has_wiring: bool) -> Iterator[str]:
     explains = bool(explained)
+    usable = [name for name, spec in MECHANISMS.items() if spec.slot in _PLACES and (has_wiring or not spec.wired)]
     root = {name: field for name, field in ROOT.items() if name not in (*WIRING, "vocab_size")}
     yield _INTRODUCTION
+    yield from (_mechanism(name, name in explained) for name in usable if name in in_use)
     yield f"- Top level: {_fields({**root, 'norm': NORM}, explains)}"
     yield f"- layer_loop: {_fields(LAYER_LOOP, explains)}, residual={'|'.join(RESIDUALS)}"
     yield f"- lm_head: {_fields(LM_HEAD, explains)}"
-    for name in sorted(MECHANISMS, key=lambda name: name not in in_use):
-        spec = MECHANISMS[name]
-        if spec.slot not in _PLACES or (spec.wired and not has_wiring):
-            continue
-        line = f"- {_PLACES[spec.slot]} {name}: {_fields(spec.fields, name in explained)}"
-        if name in explained:
-            line += ". " + (spec.__doc__ or "").partition("\n")[0]
-        yield line
+    yield from (_mechanism(name, name in explained) for name in usable if name not in in_use)
+
+
+def _mechanism(name: str, explains: bool) -> str:
+    spec = MECHANISMS[name]
+    line = f"- {_PLACES[spec.slot]} {name}: {_fields(spec.fields, explains)}"
+    summary = (spec.__doc__ or "").partition("\n")[0]
+    return f"{line}. {summary}" if explains else line
 
 
 def _fields(fields: Fields, explains: bool) -> str:

@@ -22,7 +22,7 @@ PROMPT_SHARE = 0.75
 """Of the context. The rest is for the reply."""
 REPAIR_BYTES = 800
 """The room that a first prompt leaves for the start of a reply and an error."""
-LONGEST_ERROR = 500
+LONGEST_ERROR = 400
 LEAST_BRIEF = 800
 USUAL_BRIEF = 4000
 MOST_BRIEF = 7500
@@ -100,11 +100,9 @@ def write_prompt(
     return "\n\n".join(filter(None, [_ROLE, guide, *subject, standing, *closing]))
 
 
-def repair_messages(prompt: str, reply: str, error: str, context: Context) -> list[Message]:
+def repair_messages(config: Config, prompt: str, reply: str, error: str, context: Context) -> list[Message]:
     """Return the conversation that asks for a reply again. It quotes only the latest, and only as much as fits."""
-    complaint = (
-        f"That was not submitted. {error[:LONGEST_ERROR]}\nReply again in full, with a JSON block of the form above."
-    )
+    complaint = f"That was not submitted. {error[:LONGEST_ERROR]}\nReply again, in this form:\n{_json_form(config)}"
     room = max(context.prompt_bytes - _size(prompt), REPAIR_BYTES) - _size(complaint)
     if _size(reply) > room:
         reply = reply.encode()[: max(0, int(room))].decode(errors="ignore") + "..."
@@ -147,7 +145,7 @@ def _allowed(dimension: Range | Choices) -> str:
 
 
 def _listed(values: Iterable[Value]) -> str:
-    return json.dumps(list(values)[:CHOICES_LISTED])
+    return ", ".join(map(json.dumps, list(values)[:CHOICES_LISTED]))
 
 
 def _reply_format(config: Config, files: Mapping[str, str]) -> str:

@@ -1,9 +1,10 @@
 """One request of the agent's: within the limits, on record, and tried again for as long as the endpoint is down."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
+from typing import Any
 
 from nightloop.agent.activity import Activity, Phase
 from nightloop.agent.limits import bar_to_a_request, price_of
@@ -26,6 +27,7 @@ REFUSALS_TO_STOP = 3
 LOCAL_CONTEXT = 4096
 """What a server on this machine is assumed to have. It is Ollama's least default, and Ollama cuts prompts silently."""
 SHRINKAGE = 0.75
+JSON_MODE = {"response_format": {"type": "json_object"}}
 
 
 class StopError(NightloopError):
@@ -55,13 +57,17 @@ class Asker:
         self._client = ChatClient(agent.url, agent.model, key, patience=loop.deadline)
         self._has_connected = False
 
-    def ask(self, round_number: int, messages: Sequence[Message]) -> tuple[Exchange, Completion]:
-        """Return a reply, with its record. After a ContextError, `context` is smaller."""
+    def ask(self, round_number: int, messages: Sequence[Message], only_json: bool) -> tuple[Exchange, Completion]:
+        """Return a reply, with its record. After a ContextError, `context` is smaller.
+
+        With `only_json`, an endpoint that can do so lets the model write nothing else.
+        """
         refusals = 0
         for failures in count():
             self._tell(Activity(Phase.ASKING, f"round {round_number}: asking {self._agent.model}"))
+            hints = JSON_MODE if only_json and not refusals else {}  # a refusal may not name the field that it is for
             try:
-                return self._ask_once(round_number, messages)
+                return self._ask_once(round_number, messages, hints)
             except AccessError as error:
                 raise StopError(f"{error}. Check the key, the url and the model in loop.agent") from None
             except ContextError:
@@ -74,7 +80,9 @@ class Asker:
                 self._wait_after(error, failures)
         raise AssertionError
 
-    def _ask_once(self, round_number: int, messages: Sequence[Message]) -> tuple[Exchange, Completion]:
+    def _ask_once(
+        self, round_number: int, messages: Sequence[Message], hints: Mapping[str, Any]
+    ) -> tuple[Exchange, Completion]:
         agent = self._agent
         prompt_tokens = estimate_tokens(message["content"] for message in messages)
         most_tokens = agent.reply_tokens
@@ -95,7 +103,7 @@ class Asker:
         )
         asked = self._ledger.put_exchange(asked)
         try:
-            completion = self._client.complete(messages, most_tokens, options=agent.options)
+            completion = self._client.complete(messages, most_tokens, hints, agent.options)
         except NightloopError as error:
             self._ledger.put_exchange(_unanswered(asked, error))
             if isinstance(error, ContextError):

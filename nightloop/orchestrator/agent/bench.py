@@ -54,6 +54,11 @@ class Bench:
         self._files = {name: ShownFile(content, self._masked_code) for name, content in self._open_files().items()}
         self._texts = {name: file.text for name, file in self._files.items()}
 
+    @property
+    def takes_code(self) -> bool:
+        """Whether a reply may have more in it than JSON."""
+        return bool(self._files) or self._agent.model_files
+
     def prompt(self, last_error: str, context: Context) -> str:
         brief = partial(brief_for_chat, self._workspace, self._history)
         config = self._workspace.config

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from nightloop.agent.activity import Activity, Phase
@@ -105,9 +106,9 @@ class Rounds:
             prompt = bench.prompt(self._last_error, context)
             messages = [Message(role="user", content=prompt)]
             if refused:
-                messages = repair_messages(prompt, *refused, context)
+                messages = repair_messages(self._workspace.config, prompt, *refused, context)
             try:
-                return self._asker.ask(number, messages)
+                return self._asker.ask(number, messages, only_json=refused is not None and not bench.takes_code)
             except ContextError:
                 continue
 
@@ -120,6 +121,10 @@ class Rounds:
 
 
 def _submit(bench: Bench, completion: Completion, name: str) -> Submitted:
-    if completion.is_cut_off:  # it may hold only some of the edits that belong together
-        raise InputError("The reply was cut off at the limit on its tokens. Think and write less.")
-    return bench.submit(completion.answer, name)
+    """Submit a reply. One that was cut off counts if its JSON is whole, unless more edits might have followed."""
+    if not completion.is_cut_off:
+        return bench.submit(completion.answer, name)
+    if not bench.takes_code:
+        with suppress(InputError):
+            return bench.submit(completion.answer, name)
+    raise InputError("The reply was cut off at the limit on its tokens. Think and write less.")

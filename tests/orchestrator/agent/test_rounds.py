@@ -93,7 +93,7 @@ def test_errors_come_back_and_cost_no_trial_and_the_idea_wins(tmp_path, server, 
         idea(setting=stack({"type": "atention"}, MLP)),
         idea(setting=champion.setting, params=champion.params),
         f"```python\n{BIGRAM}```",
-        completion(idea(setting=GATED), "length"),
+        completion(idea(setting=GATED)[:-20], "length"),
         f"<think>{idea(setting=stack())} {KEY}</think>" + idea("Gate it.", setting=GATED, params={"lr": 0.008}),
     ]
     assert play(tmp_path)
@@ -172,6 +172,20 @@ def test_without_editable_files_no_code_is_sent_or_taken(tmp_path, server):
     server.plan = ['{"x": 2}']
     assert not play(tmp_path)
     assert "a repeat of" in complaint_in(server.seen[-2])
+
+
+def test_a_reply_that_is_cut_off_after_its_json_counts_unless_edits_could_follow(tmp_path, server):
+    server.otherwise = completion(idea(params={"x": 2}) + "\nThis should", "length")
+    assert not play(project(tmp_path, server, editable="train.py"))
+    assert not any("response_format" in request for request in server.seen)
+    assert play(project(tmp_path, server))
+
+
+@pytest.mark.parametrize("complaint", ["'response_format.type' must be 'text'", "Invalid request"])
+def test_a_repair_asks_for_json_mode_where_the_endpoint_has_it(tmp_path, server, complaint):
+    server.plan = ["Hm.", (400, {}, complaint), '{"x": 2}']
+    assert play(project(tmp_path, server))
+    assert ["response_format" in request for request in server.seen] == [False, True, False]
 
 
 def test_an_outage_spends_no_round_and_no_token(tmp_path, server):
