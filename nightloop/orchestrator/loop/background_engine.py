@@ -90,7 +90,7 @@ class _Supervisor:
             self._briefed = counts
             self._briefed_at = time.monotonic()
 
-        if self._has_an_agent():
+        if self._has_an_agent() and engine.built_in_agent is None:  # that one speaks for itself
             engine.agent_is_active = self._is_agent_at_work()
         reason = engine.stop_reason()
         agent_can_go_on = self._has_an_agent() and engine.history.champion_verdict is not None

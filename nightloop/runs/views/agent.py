@@ -31,5 +31,5 @@ def agent_status(workspace: Workspace) -> AgentStatus | None:
         last = ledger.metadata().agent_activity
         usage = ledger.agent_usage()
     if last is None or not (last["phase"] in ("stopped", "finished") or workspace.engine_running()):
-        last = {"phase": "idle", "text": "idle until the search runs"}
+        last = {"phase": "idle", "text": "idle, as the search is not running"}
     return AgentStatus(model=agent.model, phase=last["phase"], activity=last["text"], **asdict(usage))
