@@ -4,7 +4,7 @@ goal: Lower the validation bits per byte.
 task:
   kind: lm
   # data: my-text/           # by default, Python code from this machine
-  start: [llama, gpt2, mistral, looped, llama-shared, rnn]
+  start: [recall-small, recall]
 budget:
   trial: 15s
   total: 5m

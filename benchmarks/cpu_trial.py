@@ -21,7 +21,6 @@ from nightloop.training.data.corpus import Corpus, WindowShape
 from nightloop.training.device import Hardware
 from nightloop.training.job import TrialBudget
 from nightloop.training.learner import LocalLearner
-from nightloop.training.optimizer import make_optimizers
 from nightloop.training.scoring import score_batches
 from nightloop.training.trainer import Cursor, train
 from nightloop.training.warmup import warm_up
@@ -50,8 +49,7 @@ def cpu_trial(
 
     torch.manual_seed(seed)
     model = build(parse(document, vocab_size=corpus.vocab_size, context=WINDOWS.window - 1))
-    optimizers = make_optimizers(model, recipe, hardware.precision, corpus.vocab_size)
-    learner = LocalLearner(model, optimizers, hardware, corpus.vocab_size)
+    learner = LocalLearner.following(recipe, model, hardware, corpus.vocab_size)
     *_, last = train(learner, corpus.tokens("train"), WINDOWS, recipe, budget, Cursor.at(seed), clock=time.process_time)
     *_, scored = score_batches(learner.logits, corpus, WINDOWS)
     return Measured(score=scored.total, tokens=last.tokens)

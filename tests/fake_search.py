@@ -20,7 +20,7 @@ from nightloop.runs.ledger.records import Point, State
 from nightloop.runs.workspace import Workspace
 from nightloop.tasks.command.job import CommandJob
 from nightloop.tasks.command.trial import run_command
-from nightloop.tasks.opening import open_task
+from nightloop.tasks.opening import open_task, settled
 from nightloop.tasks.resources import WorkerResources
 from nightloop.training.job import Outcome
 
@@ -108,7 +108,7 @@ class SilentDisplay(Display):
 
 @contextmanager
 def engine_of(folder, trials=math.inf, seconds=math.inf):
-    workspace = Workspace(folder)
+    workspace = settled(Workspace(folder), report=lambda text: None)
     with workspace.engine_lock(), open_ledger(workspace.ledger, create=True) as ledger:
         task = open_task(workspace, ledger, report=lambda text: None)
         yield Engine(search_plan(workspace), task, ledger, Limits(trials, seconds))

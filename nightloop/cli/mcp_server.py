@@ -50,7 +50,7 @@ class Tools:
     def show(self, candidate: str = "champion") -> object:
         """One candidate, by id or name: its setting, trials, verdicts, lineage, and diff from its parent."""
         workspace = self._workspace()
-        view = look_up(workspace, read_search(workspace).history, candidate)
+        view = look_up(workspace, read_search(workspace), candidate)
         return replace(view, diff=view.diff[:MOST_DIFF_LINES], trials=view.trials[-LATEST_TRIALS:]).as_json()
 
     def check(self, path: str = "", setting: dict[str, Any] | None = None) -> object:

@@ -12,6 +12,7 @@ from nightloop.config.recipe import PREFIX
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate
 from nightloop.runs.views.format import describe_score, describe_verdict, format_metrics, marked_score, short_id
+from nightloop.runs.views.passes import describe_passes
 from nightloop.runs.views.read import read_search
 from nightloop.runs.workspace import Workspace, open_workspace
 
@@ -32,8 +33,9 @@ def show(context: typer.Context, name: CandidateId, as_json: AsJson = False) -> 
     from nightloop.orchestrator.commands.show import look_up
 
     workspace = open_workspace(context.obj)
-    history = read_search(workspace).history
-    view = look_up(workspace, history, name)
+    search = read_search(workspace)
+    history = search.history
+    view = look_up(workspace, search, name)
     if as_json:
         print_json(view.as_json())
         return
@@ -62,6 +64,8 @@ def _print_summary(workspace: Workspace, history: History, view: "CandidateView"
         facts["Metrics"] = format_metrics(view.row.metrics)
     if candidate.parameters:
         facts["Size"] = f"{candidate.parameters:,} parameters"
+    if view.passes:
+        facts["Text"] = f"{describe_passes(view.passes)} in a trial"
     if candidate.params:
         # A recipe's names all begin alike, but a command's are the user's own.
         prefix = PREFIX if history.traits.edits_settings else ""

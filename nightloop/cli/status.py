@@ -20,6 +20,7 @@ from nightloop.runs.views.format import (
     format_scores,
 )
 from nightloop.runs.views.leaderboard import Row
+from nightloop.runs.views.passes import describe_passes
 from nightloop.runs.views.read import read_search
 from nightloop.runs.views.status import ROWS_NEEDED, Status, WalkStatus, is_the_loops_search, status_of
 from nightloop.runs.workspace import open_workspace
@@ -65,6 +66,7 @@ def _search_facts(status: Status, config: Config, history: History) -> dict[str,
         "Verdict": status.last_verdict and describe_verdict(history, status.last_verdict),
         "Target": _target_line(config, history, status.champion),
         "Baselines": status.baselines and format_scores(status.baselines),
+        "Text": status.passes and f"{describe_passes(status.passes)}, in a trial of the champion",
         "Trials": ", ".join(f"{count} {state}" for state, count in status.trials.items() if count) or "none",
         "Imported": f"{status.imported:,} trials, which only guide the proposers" if status.imported else None,
         "In flight": _running_trials(history),

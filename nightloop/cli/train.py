@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 DEFAULT_SECONDS = 3600.0
-PREVIEW_LENGTH = 50
+PREVIEW_LENGTH = 40
 
 
 def _recipe_option(text: str) -> Any:
@@ -46,6 +46,11 @@ def train(
     embedding_lr: Annotated[float | None, _recipe_option("That of all else.")] = None,
     momentum: Annotated[float | None, _recipe_option("Muon's, and AdamW's first.")] = None,
     weight_decay: Annotated[float | None, _recipe_option("On the hidden matrices.")] = None,
+    decay: Annotated[str | None, _recipe_option("Its kind: plain or cautious.")] = None,
+    table_decay: Annotated[float | None, _recipe_option("The weight decay of the tables.")] = None,
+    dropout: Annotated[float | None, _recipe_option("On what is read from the tables.")] = None,
+    order: Annotated[str | None, _recipe_option("Of the windows: random or shuffled.")] = None,
+    growth: Annotated[float | None, _recipe_option("The share of the budget in which windows grow.")] = None,
     warmup: Annotated[float | None, _recipe_option("A share of the budget.")] = None,
     decay_all: Annotated[bool, typer.Option("--decay-all", help="Decay tables and vectors too.")] = False,
     accumulate: Annotated[int, typer.Option(metavar="N", help="Passes in one step.")] = 1,
@@ -145,6 +150,7 @@ def _validation_line(training: "TrainingRun", share: float, validation: Mapping[
     columns = [
         f"{share:>4.0%}",
         f"{compact(validation['tokens']):>5} tokens",
+        f"{training.passes:>4.1f} passes",
         f"{format_duration(int(training.cursor.seconds)):>6}",
         f"perplexity {validation['perplexity']:>6.2f}",
         f"{validation['bits_per_byte']:.4f} bits/byte{star}",
@@ -158,7 +164,9 @@ def _print_outcome(training: "TrainingRun", out: Path, as_json: bool) -> None:
     steps = training.cursor.steps
     best = next((entry for entry in record.entries if entry.get("validation_loss") == record.best), None)
     if as_json:
-        print_json({"finished": record.finished, "steps": steps, "best": best, "folder": str(out)})
+        print_json(
+            {"finished": record.finished, "steps": steps, "passes": training.passes, "best": best, "folder": str(out)}
+        )
     elif record.finished and best:
         say(f"Finished: {best['bits_per_byte']:.4f} bits per byte at best. Next: `nightloop eval {out}`.")
     else:

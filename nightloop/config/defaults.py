@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from nightloop.config.budget import Budget
-from nightloop.config.fitting import fitted_recipe, space_around
-from nightloop.config.recipe import Params
+from nightloop.config.fitting import fitted_batch, regularised, space_around
+from nightloop.config.recipe import Params, Recipe
 from nightloop.config.space import DEFAULT_RECIPE, DEFAULT_SPACE, Choices, Range, Space
 
 Sizes = Mapping[str, tuple[int, ...]]
 """By field, the values that the walk may give it beyond those of its own domain."""
 STRONG_STARTS = "strong"
+_QUICK_LEARNING: Params = {"positions": "all", "order": "shuffled", "growth": 0.5, "first_window": 64}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,9 @@ class Defaults:
     recipe: Params
     space: Space
     larger_sizes: Sizes
+    tuned: Recipe
+    """What a fitted recipe has, whatever the budget and the text."""
+    most_step_tokens: int
     tokens_per_second: float
     """Roughly what one worker trains on. It is not measured, so that a loop.yaml gives the same search anywhere."""
     is_fitted: bool = False
@@ -41,10 +45,16 @@ class Defaults:
     def fitted(self, budget: Budget, context: int, training_tokens: float) -> "Defaults":
         """This device's defaults for trials of that budget, on a training text of that length."""
         tokens = self.tokens_in(budget)
-        base = BY_DEVICE[self.device].recipe
-        return self.starting_from(fitted_recipe(base, context, tokens, passes=tokens / training_tokens))
+        batch = fitted_batch(tokens, context, self.most_step_tokens)
+        recipe = regularised(
+            self.tuned.model_copy(update={"batch": batch}),
+            passes=tokens / training_tokens,
+            steps_per_pass=training_tokens / (batch * context),
+        )
+        return self.starting_from(recipe.params)
 
 
+# As they stand, these two are the Q protocol's.
 FOR_CPU = Defaults(
     device="cpu",
     data="builtin",
@@ -52,7 +62,9 @@ FOR_CPU = Defaults(
     recipe=DEFAULT_RECIPE,
     space=DEFAULT_SPACE,
     larger_sizes={},
-    tokens_per_second=50_000,
+    tuned=Recipe(lr=0.012, momentum=0.85, weight_decay=0.05, **_QUICK_LEARNING),
+    most_step_tokens=2**13,
+    tokens_per_second=60_000,
 )
 FOR_GPU = Defaults(
     device="gpu",
@@ -72,6 +84,8 @@ FOR_GPU = Defaults(
         "mlp.hidden_dim": (1024, 1536, 2048),
         "moe.hidden_dim": (384, 512),
     },
+    tuned=Recipe(lr=0.008, momentum=0.9, weight_decay=0.05, **_QUICK_LEARNING),
+    most_step_tokens=2**16,
     tokens_per_second=3_000_000,
 )
 BY_DEVICE = {defaults.device: defaults for defaults in (FOR_CPU, FOR_GPU)}

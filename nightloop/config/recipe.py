@@ -29,6 +29,8 @@ class Recipe(Section):
     growth: Annotated[Real, Field(ge=0, le=1)] = 0.0
     first_window: Annotated[Whole, Field(ge=1, le=2**20)] = 32
     decay: Word[Literal["plain", "cautious"]] = "plain"
+    table_decay: Annotated[Real, Field(ge=0, le=1e6)] = 0.0
+    dropout: Annotated[Real, Field(ge=0, le=0.9)] = 0.0
 
     @classmethod
     def from_params(cls, params: Params) -> Self:

@@ -21,6 +21,7 @@ from nightloop.runs.views import format as wording
 from nightloop.runs.views.candidate import LineageStep, lineage_of
 from nightloop.runs.views.diff import diff_from_parent
 from nightloop.runs.views.leaderboard import Row, leaderboard
+from nightloop.runs.views.passes import describe_passes, passes_of
 from nightloop.runs.views.read import SearchState
 from nightloop.runs.workspace import Workspace
 from nightloop.search.verdicts.comparison import Entry
@@ -53,6 +54,7 @@ class _ChampionSections:
 
     candidate: Candidate
     score: str
+    passes: float | None
     reigns: list[findings.Reign]
     all_won_on_seeds: bool
     """Whether every champion's trials differed by their seeds."""
@@ -133,6 +135,7 @@ def _jinja() -> Environment:
         "score": wording.format_score,
         "seeds": wording.describe_seeds,
         "short_id": wording.short_id,
+        "passes": describe_passes,
         "standing": wording.describe_standing,
     }
     return jinja
@@ -146,6 +149,7 @@ def _champion_sections(workspace: Workspace, search: SearchState, rows: list[Row
     return _ChampionSections(
         candidate=champion,
         score=wording.describe_score(history, rows[0]),
+        passes=passes_of(search, champion.id),
         reigns=reigns,
         all_won_on_seeds=all(map(history.takes_seed, champions)),
         progress_chart=charts.champion_over_time(history, reigns, search.metadata.baselines),

@@ -9,9 +9,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from nightloop.config.recipe import Recipe
 from nightloop.training.cuda_graph import GraphedSteps
 from nightloop.training.device import Hardware
-from nightloop.training.optimizer import Optimizer
+from nightloop.training.dropout import add_dropout
+from nightloop.training.optimizer import Optimizer, make_optimizers
 from nightloop.training.scoring import target_nats
 
 GRADIENT_NORM = 1.0
@@ -77,6 +79,12 @@ class LocalLearner:
         self._losses: list[Tensor] = []
         self.graphed = GraphedSteps(model, hardware.device) if hardware.device.type == "cuda" else None
         model.train()
+
+    @classmethod
+    def following(cls, recipe: Recipe, model: nn.Module, hardware: Hardware, vocab_size: int) -> typing.Self:
+        """A learner with the recipe's optimizers and dropout, for a model that is on the device already."""
+        add_dropout(model, recipe.dropout)
+        return cls(model, make_optimizers(model, recipe, hardware.precision, vocab_size), hardware, vocab_size)
 
     def step(self, windows: Tensor, output: int, rate: float) -> None:
         if self.graphed:

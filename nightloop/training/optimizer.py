@@ -29,12 +29,11 @@ class Optimizer(Protocol):
 
 
 class AdamW:
-    """AdamW on torch's fused kernel. Each group has its `params`, `lr` and `weight_decay`."""
+    """AdamW on torch's fused kernel. Each group has its `params`, `lr` and `weight_decay`, and may be `cautious`."""
 
-    def __init__(self, groups: list[dict[str, Any]], beta1: float, beta2: float, cautious: bool = False) -> None:
+    def __init__(self, groups: list[dict[str, Any]], beta1: float, beta2: float) -> None:
         self.param_groups = groups
         self.state: dict[Tensor, dict[str, Tensor]] = {}
-        self._cautious = cautious
         self._settings: dict[str, Any] = {
             "beta1": beta1,
             "beta2": beta2,
@@ -58,6 +57,7 @@ class AdamW:
         steps = [state["step"] for state in states]
         means = [state["exp_avg"] for state in states]
         decay = group["weight_decay"]
+        cautious = group.get("cautious", False)
         torch._foreach_add_(steps, 1)
         torch._fused_adamw_(
             weights,
@@ -67,10 +67,10 @@ class AdamW:
             max_exp_avg_sqs=[],
             state_steps=steps,
             lr=group["lr"],
-            weight_decay=0.0 if self._cautious else decay,
+            weight_decay=0.0 if cautious else decay,
             **self._settings,
         )
-        if self._cautious and decay:
+        if cautious and decay:
             decay_cautiously(weights, means, kept=1 - group["lr"] * decay)
 
     def _state_of(self, weight: Tensor) -> dict[str, Tensor]:
@@ -82,20 +82,24 @@ class AdamW:
         return state
 
 
-def _hidden_matrices(model: nn.Module, vocab_size: int) -> dict[int, Tensor]:
-    """The trained matrices of the linear maps, by their ids, without the tables and the head."""
+def _tables(model: nn.Module, vocab_size: int) -> dict[int, Tensor]:
+    """The weights of the embeddings and of the head, by their ids."""
     modules = list(model.modules())
-    tables = [module for module in modules if isinstance(module, nn.Embedding)]
+    embeddings = [module for module in modules if isinstance(module, nn.Embedding)]
     maps_to_vocabulary = [
         module for module in modules if isinstance(module, nn.Linear) and module.out_features == vocab_size
     ]
     head = maps_to_vocabulary[-1:]
-    outer = {id(module.weight) for module in (*head, *tables)}
+    return {id(module.weight): module.weight for module in (*embeddings, *head)}
 
+
+def _hidden_matrices(model: nn.Module, vocab_size: int) -> dict[int, Tensor]:
+    """The trained matrices of the linear maps, by their ids, without the tables."""
+    tables = _tables(model, vocab_size)
     matrices: dict[int, Tensor] = {}
-    for module in filter(_is_linear_map, modules):
+    for module in filter(_is_linear_map, model.modules()):
         for weight in module.parameters(recurse=False):
-            if weight.ndim > 1 and weight.requires_grad and id(weight) not in outer:
+            if weight.ndim > 1 and weight.requires_grad and id(weight) not in tables:
                 matrices[id(weight)] = weight
     return matrices
 
@@ -126,20 +130,25 @@ def make_optimizers(
 ) -> list[Optimizer]:
     """The optimizers that between them update every trained weight once.
 
-    Hidden matrices take `lr`. Tables, the head and vectors take `embedding_lr`, and no decay unless `decay_all`.
+    Hidden matrices take `lr` and `weight_decay`. Tables, the head and vectors take `embedding_lr`, and that decay only
+    with `decay_all`. A `table_decay` is for the tables and the head alone.
     """
     hidden = _hidden_matrices(model, vocab_size)
     stated = _stated_multiples(model)
+    decayed_tables = _tables(model, vocab_size) if recipe.table_decay else {}
     usual = (1.0, 1.0) if decay_all else (1.0, 0.0)
     others: dict[Multiples, list[Tensor]] = {usual: []}
     for weight in model.parameters():
-        if id(weight) not in hidden and weight.requires_grad:
+        if id(weight) not in hidden and id(weight) not in decayed_tables and weight.requires_grad:
             multiples = stated.get(id(weight), usual)
             others.setdefault(multiples, []).append(weight)
     groups = [
         {"params": weights, "lr": rate * recipe.embedding_lr, "weight_decay": decay * recipe.weight_decay}
         for (rate, decay), weights in others.items()
     ]
+    if decayed_tables:
+        tables = list(decayed_tables.values())
+        groups.append({"params": tables, "lr": recipe.embedding_lr, "weight_decay": recipe.table_decay})
 
     matrices = list(hidden.values())
     cautious = recipe.decay == "cautious"
@@ -148,5 +157,5 @@ def make_optimizers(
         rounds = QUICK if recipe.batch <= SMALL_BATCH else THOROUGH
         optimizers.append(Muon(matrices, recipe.lr, recipe.momentum, recipe.weight_decay, precision, rounds, cautious))
     else:
-        groups.append({"params": matrices, "lr": recipe.lr, "weight_decay": recipe.weight_decay})
-    return [*optimizers, AdamW(groups, recipe.momentum, beta2, cautious)]
+        groups.append({"params": matrices, "lr": recipe.lr, "weight_decay": recipe.weight_decay, "cautious": cautious})
+    return [*optimizers, AdamW(groups, recipe.momentum, beta2)]

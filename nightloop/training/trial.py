@@ -23,7 +23,6 @@ from nightloop.training.job import HEARTBEAT_SECONDS, ModelFile, Outcome, Progre
 from nightloop.training.leaks import FoulError
 from nightloop.training.learner import Learner, LocalLearner, ModelError
 from nightloop.training.model_file.client import model_process
-from nightloop.training.optimizer import make_optimizers
 from nightloop.training.scoring import score_batches
 from nightloop.training.sizes import size_breach, sizes_of_setting
 from nightloop.training.trainer import Cursor, train
@@ -100,8 +99,7 @@ def _run_setting(setting: Setting, job: TrainingJob, hardware: Hardware) -> Step
 
     torch.manual_seed(job.seed)
     model = build(setting, job.graph).to(hardware.device)
-    optimizers = make_optimizers(model, recipe, hardware.precision, corpus.vocab_size)
-    learner = LocalLearner(model, optimizers, hardware, corpus.vocab_size)
+    learner = LocalLearner.following(recipe, model, hardware, corpus.vocab_size)
     outcome = yield from _Trial(learner, job, corpus, hardware).run()
     if outcome.state is State.DONE:
         diagnostics = diagnose(model, corpus.scored_windows(job.split, job.window_shape))

@@ -11,7 +11,6 @@ from nightloop.training.data.corpus import WindowShape
 from nightloop.training.device import Hardware
 from nightloop.training.job import TrialBudget
 from nightloop.training.learner import LocalLearner
-from nightloop.training.optimizer import make_optimizers
 from nightloop.training.trainer import Cursor, train
 
 
@@ -20,8 +19,7 @@ def tokens_per_second(
 ) -> float:
     """How fast `llama` trains here."""
     model = build(load(ANCHORS["llama"].path, vocab_size=vocab_size)).to(hardware.device)
-    optimizers = make_optimizers(model, recipe, hardware.precision, vocab_size)
-    learner = LocalLearner(model, optimizers, hardware, vocab_size)
+    learner = LocalLearner.following(recipe, model, hardware, vocab_size)
     stream = np.random.default_rng(0).integers(vocab_size, size=16 * window_shape.window)
     *_, last = train(learner, stream, window_shape, recipe, budget, Cursor.at(0))
     assert last

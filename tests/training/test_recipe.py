@@ -1,4 +1,4 @@
-"""Learning every position, growing windows, and cautious decay."""
+"""Which windows a recipe learns from, and its regularisers."""
 
 import numpy as np
 import pytest
@@ -15,7 +15,9 @@ from nightloop.training.device import Hardware
 from nightloop.training.job import TrialBudget
 from nightloop.training.learner import LocalLearner
 from nightloop.training.optimizer import make_optimizers
+from nightloop.training.python_state import python_state
 from nightloop.training.trainer import Cursor, train
+from nightloop.training.windows import ShuffledText, step_shapes
 from tests.support import graph_for
 
 CPU = Hardware(torch.device("cpu"), torch.float32)
@@ -58,6 +60,7 @@ def test_windows_double_in_equal_stages():
     st.builds(
         Recipe,
         positions=st.sampled_from(["output", "all"]),
+        order=st.sampled_from(["random", "shuffled"]),
         growth=st.floats(0, 1),
         first_window=st.integers(1, 200),
         batch=st.integers(1, 3),
@@ -76,7 +79,7 @@ def test_any_growth_keeps_the_budget_and_has_few_shapes(prefix, output, recipe):
 def test_every_anchor_learns_from_windows_of_any_length(name):
     setting = load(ANCHORS[name].path, vocab_size=300)
     model = build(setting, graph_for(setting))
-    learner = LocalLearner(model, make_optimizers(model, Recipe(), torch.float32, 300), CPU, 300)
+    learner = LocalLearner.following(Recipe(dropout=0.1, table_decay=0.1), model, CPU, 300)
     for inputs in (1, 15):
         learner.step(torch.randint(300, (2, inputs + 1)), inputs, rate=0.1)
     assert 0 < learner.mean_loss() < 20
@@ -101,3 +104,38 @@ def test_cautious_decay_spares_the_weights_that_a_step_makes_larger(monkeypatch,
     grows = (undecayed - before) * before > 0
     assert 0.4 < grows.float().mean() < 0.6
     torch.testing.assert_close(cautious, torch.where(grows, undecayed, plain), atol=2e-4, rtol=0)
+
+
+@given(st.integers(1, 12), st.integers(0, 63), st.integers(0, 3), st.integers(0, 2**63 - 1))
+def test_a_shuffled_pass_reads_all_but_the_ends_of_the_text_once(eighths, rest, stage, seed):
+    shapes = step_shapes(WindowShape(1, 64, 0), Recipe(batch=1, growth=0.5, first_window=8))
+    shape = shapes[stage]
+    blocks = 8 * eighths
+    text = ShuffledText(64 * blocks + rest + 1, shapes[-1], seed)
+    for first_step in (0, blocks):
+        reads = np.zeros(64 * blocks + rest, int)
+        for step in range(first_step, first_step + blocks):
+            for start in text.starts(step, shape):
+                reads[start + np.arange(shape.inputs)] += 1
+        assert (reads[64:-128] == 1).all()
+
+
+def test_dropout_acts_only_in_training_and_keeps_no_state_that_a_cuda_graph_would_freeze():
+    model = torch.nn.Sequential(torch.nn.Embedding(300, 300))
+    learner = LocalLearner.following(Recipe(dropout=0.25), model, CPU, 300)
+    ids = torch.arange(300)[None]
+    state = python_state(model)
+    with torch.random.fork_rng([]):  # on a GPU it draws from the card's generator, which a graph advances
+        assert (model(ids) == 0).float().mean() == pytest.approx(0.25, abs=0.01)
+    assert python_state(model) == state
+    assert torch.equal(learner.logits(ids, 300)[0], model[0].weight)
+
+
+def test_table_decay_shrinks_the_embedding_and_the_head_alone():
+    model = torch.nn.Sequential(torch.nn.Embedding(300, 8), torch.nn.Linear(8, 8), torch.nn.Linear(8, 300))
+    for weight in model.parameters():
+        torch.nn.init.ones_(weight)
+        weight.grad = torch.zeros_like(weight)
+    for optimizer in make_optimizers(model, Recipe(embedding_lr=0.1, table_decay=5), torch.float32, 300):
+        optimizer.step()
+    assert [weight.mean().item() for weight in model.parameters()] == [0.5, 1, 1, 0.5, 1]

@@ -3,14 +3,15 @@
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate
 from nightloop.runs.views.candidate import CandidateView, TrialOutputs, candidate_view
+from nightloop.runs.views.read import SearchState
 from nightloop.runs.workspace import Workspace
 from nightloop.tasks.command.outputs import Outputs
 
 
-def look_up(workspace: Workspace, history: History, name: str) -> CandidateView:
+def look_up(workspace: Workspace, search: SearchState, name: str) -> CandidateView:
     """Describe the candidate that has this name or id, or the start of this id, or that is the `champion`."""
-    candidate = history.find(name)
-    return candidate_view(workspace, history, candidate, outputs_of(workspace, history, candidate))
+    candidate = search.history.find(name)
+    return candidate_view(workspace, search, candidate, outputs_of(workspace, search.history, candidate))
 
 
 def outputs_of(workspace: Workspace, history: History, candidate: Candidate) -> TrialOutputs | None:

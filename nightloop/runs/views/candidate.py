@@ -7,6 +7,8 @@ from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate
 from nightloop.runs.views.diff import diff_from_parent
 from nightloop.runs.views.leaderboard import Row, row_of
+from nightloop.runs.views.passes import passes_of
+from nightloop.runs.views.read import SearchState
 from nightloop.runs.views.trial import TrialView, VerdictView, trial_view, verdict_view
 from nightloop.runs.workspace import Workspace
 
@@ -44,6 +46,8 @@ class CandidateView:
 
     candidate: Candidate
     row: Row | None
+    passes: float | None
+    """Over the training text, in one of its trials."""
     lineage: list[LineageStep]
     """From the start candidate down to this one."""
     verdicts: list[VerdictView]
@@ -61,6 +65,7 @@ class CandidateView:
         return {
             **asdict(self.candidate),
             **row,
+            "passes": self.passes,
             "lineage": [step.as_json() for step in self.lineage],
             "verdicts": [verdict.as_json() for verdict in self.verdicts],
             "diff": self.diff,
@@ -70,12 +75,14 @@ class CandidateView:
 
 
 def candidate_view(
-    workspace: Workspace, history: History, candidate: Candidate, outputs: TrialOutputs | None
+    workspace: Workspace, search: SearchState, candidate: Candidate, outputs: TrialOutputs | None
 ) -> CandidateView:
+    history = search.history
     verdicts = [verdict for verdict in history.verdicts if candidate.id in (verdict.challenger, verdict.champion)]
     return CandidateView(
         candidate=candidate,
         row=row_of(history, candidate),
+        passes=passes_of(search, candidate.id),
         lineage=lineage_of(history, candidate),
         verdicts=[verdict_view(history, verdict) for verdict in verdicts],
         diff=diff_from_parent(workspace, history, candidate),

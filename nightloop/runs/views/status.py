@@ -9,6 +9,7 @@ from nightloop.runs.switch import Switch
 from nightloop.runs.views.agent import AgentStatus, agent_status
 from nightloop.runs.views.format import cautions
 from nightloop.runs.views.leaderboard import Row, Standing, leaderboard
+from nightloop.runs.views.passes import passes_of
 from nightloop.runs.views.read import SearchState
 from nightloop.runs.views.trial import VerdictView, verdict_view
 from nightloop.runs.workspace import Workspace, service_running
@@ -70,6 +71,8 @@ class Status:
     last_verdict: VerdictView | None
     walk: WalkStatus | None
     target: float | None
+    passes: float | None
+    """Over the training text, in a trial of the champion."""
     wiring: str | None
     warnings: dict[str, str]
     """By their subject. JSON has only the sentences."""
@@ -90,6 +93,7 @@ def status_of(workspace: Workspace, search: SearchState, switch: Switch) -> Stat
     rows = leaderboard(history, top=ROWS_NEEDED)
     agent = agent_status(workspace)
     rounds = switch.rounds if is_the_loops_search(workspace, switch) else 0
+    champion = next((row for row in rows if row.champion), None)
     return Status(
         name=config.name,
         goal=config.goal,
@@ -103,11 +107,12 @@ def status_of(workspace: Workspace, search: SearchState, switch: Switch) -> Stat
         elapsed=search.metadata.elapsed,
         stopped=search.why_stopped,
         baselines=search.metadata.baselines or None,
-        champion=next((row for row in rows if row.champion), None),
+        champion=champion,
         leader=next((row for row in rows if row.standing is Standing.LEADER), None),
         last_verdict=_last_verdict(history),
         walk=_walk_status(search),
         target=config.target,
+        passes=passes_of(search, champion.candidate) if champion else None,
         wiring=search.metadata.wiring,
         warnings=_warnings(search),
         loop=_loop_status(workspace, switch),

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from nightloop.config.fitting import FEW_PASSES
 from nightloop.config.kinds.lm import LmSection
 from nightloop.connectome.graph import read_graph
 from nightloop.errors import InputError
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Role, State, Trial
+from nightloop.runs.views.passes import describe_passes
 from nightloop.runs.workspace import Workspace
 from nightloop.tasks.base import ReadyTask, Report
 from nightloop.tasks.lm.job import LmJob
@@ -20,6 +22,7 @@ from nightloop.training.job import ModelFile, TrialBudget
 
 RESCORE_SECONDS = 15.0
 """The time for the longer audit that a candidate has to pass before it can be champion."""
+_REGULARISERS = ("train.table_decay", "train.dropout")
 _DECIDING_ROLES = (Role.VERDICT, Role.MEASURE)
 
 
@@ -60,24 +63,37 @@ class ReadyLm(ReadyTask):
         )
 
     def remarks(self) -> list[str]:
-        return remarks_on(self.workspace, self.corpus)
+        return [*remarks_on(self.workspace, self.corpus), self._remark_on_passes()]
 
     def warning(self, finished: Sequence[Trial]) -> str | None:
-        """Warn if a trial has learned the training text more than once."""
+        """Warn if a trial has read the training text often, and the search has no regulariser to try."""
         longest = max(finished, key=lambda trial: trial.tokens)
-        epochs = self.epochs(longest.tokens)
-        if epochs <= 1:
+        passes = self.passes(longest.tokens)
+        if passes <= FEW_PASSES or self._regularises:
             return None
         return (
-            f"Trial {longest.id} went through the training text {epochs:.1f} times. Repeated text favours models that "
-            "resist memorising it: bring more in task.data, or shorten the trials."
+            f"Trial {longest.id} made {describe_passes(passes)}, and may have learned it by heart. "
+            "Bring more in task.data, shorten the trials, or add train.table_decay and train.dropout to `space`."
         )
 
-    def epochs(self, tokens_read: int) -> float:
-        """Return how often a trial that read so many tokens has learned the training text. A prefix is only read."""
-        inputs_per_window = self.window_shape.window - 1
-        tokens_learned = tokens_read * self.window_shape.output / inputs_per_window
-        return tokens_learned / self.corpus.count("train")
+    def passes(self, tokens: float) -> float:
+        """Return how often a trial that reads so many tokens goes through the training text."""
+        return tokens / self.corpus.count("train")
+
+    @property
+    def _regularises(self) -> bool:
+        config = self.workspace.config
+        return any(name in config.space or config.usual_params.get(name) for name in _REGULARISERS)
+
+    def _remark_on_passes(self) -> str:
+        config = self.workspace.config
+        passes = describe_passes(self.passes(config.defaults.tokens_in(config.budget)))
+        remark = f"A trial makes {passes}."
+        if config.budget.is_timed:
+            remark = f"A trial of a quick model makes about {passes}."
+        if config.usual_params.get("train.table_decay"):
+            remark += " So the recipe starts with regularisers, lest the text be learned by heart."
+        return remark
 
 
 def _needs_longer_audit(history: History, trial: Trial) -> bool:

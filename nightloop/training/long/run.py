@@ -19,6 +19,7 @@ from nightloop.runs.ledger.records import Point
 from nightloop.training.data.corpus import Corpus, WindowShape
 from nightloop.training.device import Hardware
 from nightloop.training.diagnostics.diagnose import diagnose
+from nightloop.training.dropout import add_dropout
 from nightloop.training.job import TrialBudget
 from nightloop.training.learner import LocalLearner
 from nightloop.training.long import checkpoint
@@ -98,6 +99,7 @@ class TrainingRun:
         self._options = options
         self._hardware = hardware
         self._model: nn.Module = trained.model.to(hardware.device)
+        add_dropout(self._model, recipe.dropout)
         self._optimizers = make_optimizers(
             self._model,
             recipe,
@@ -146,6 +148,11 @@ class TrainingRun:
             yield TrainProgress(share=share, point=point, validation=validation)
             if stop:
                 return
+
+    @property
+    def passes(self) -> float:
+        """How often it has gone through the training text."""
+        return self.cursor.tokens / self._corpus.count("train")
 
     @property
     def _step_windows(self) -> int:

@@ -15,7 +15,6 @@ from nightloop.config.recipe import Params, Recipe
 from nightloop.training.device import Hardware
 from nightloop.training.learner import LocalLearner, ModelError
 from nightloop.training.model_file.loader import explain, load_build_function
-from nightloop.training.optimizer import make_optimizers
 from nightloop.training.warmup import warm_up
 
 FILE = Path("model.py").resolve()
@@ -41,8 +40,7 @@ class Server:
         if not isinstance(model, torch.nn.Module):
             raise ModelError(f"build must return a torch.nn.Module, and returned {type(model).__name__}")
         model.to(self._hardware.device)
-        optimizers = make_optimizers(model, Recipe.from_params(params), self._hardware.precision, vocab_size)
-        self._learner = LocalLearner(model, optimizers, self._hardware, vocab_size)
+        self._learner = LocalLearner.following(Recipe.from_params(params), model, self._hardware, vocab_size)
         return self._learner.parameters
 
     def __getattr__(self, method: str) -> Any:

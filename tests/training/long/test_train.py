@@ -12,6 +12,7 @@ from nightloop.errors import InputError, NightloopError
 from nightloop.orchestrator.commands import train as long_training
 from nightloop.runs.mirror.client import load_mlflow, tracking_uri
 from nightloop.runs.workspace import Workspace
+from nightloop.tasks.lm.ready import prepare_task
 from nightloop.training.long.run import cosine
 from tests.fake_search import search
 from tests.support import ATTENTION, BIGRAM, MOE, background, graph_file, make_workspace, mt_lnn, nightloop, stack
@@ -39,6 +40,25 @@ def same_weights(one, other):
 def here(tmp_path):
     shutil.copy(graph_file(400, 3000), tmp_path / "small.graph")
     return make_workspace(tmp_path, task={"wiring": "small.graph"})
+
+
+def test_a_fitted_recipe_resumes_exactly_and_outlives_a_change_of_defaults(tmp_path, cli, no_mlflow, monkeypatch):
+    make_workspace(tmp_path, task={"defaults": "auto"})
+    command = ["train", "tiny.json", "--tokens", 3000, "--context", 150, "--dropout", 0.2, "--table-decay", 1]
+    command += [*QUICK, "--json", "--out"]
+    whole = json.loads(cli(tmp_path, *command, "whole"))
+    corpus = prepare_task(Workspace(tmp_path), report=lambda text: None).corpus
+    assert whole["passes"] == whole["best"]["tokens"] / corpus.count("train")
+    plan = load_model(tmp_path / "whole").card.plan
+    assert (plan["train.order"], plan["train.growth"] > 0) == ("shuffled", True)
+
+    with monkeypatch.context() as patch:
+        run = long_training.TrainingRun.run
+        patch.setattr(long_training.TrainingRun, "run", lambda own, _, *rest: run(own, lambda: own.cursor.steps == 3))
+        assert not json.loads(cli(tmp_path, *command, "broken"))["finished"]
+    make_workspace(tmp_path, task={"defaults": "q"})
+    cli(tmp_path, *command, "broken")
+    assert same_weights(weights(tmp_path / "whole"), weights(tmp_path / "broken"))
 
 
 @pytest.mark.parametrize("kind", SETTINGS)
