@@ -1,6 +1,6 @@
 """What a stream of submissions costs, and how the trials are shared with the tuner, in simulated searches.
 
-    python -m benchmarks.ideas [SEARCHES]    # 200 for each row of the first table, and a tenth of that for the second
+    python -m benchmarks.ideas [SEARCHES]    # 200 for each row of the first table, and an eighth of that for the second
 
 An agent sends its next idea as soon as the last has its verdict, or after a pause. Each is an edit to the champion's
 code. Scores are in standard deviations of one trial.
@@ -11,7 +11,8 @@ import random
 import sys
 from collections import Counter
 from dataclasses import dataclass, replace
-from statistics import fmean
+from statistics import fmean, stdev
+from unittest import mock
 
 from benchmarks.replay import replay
 from benchmarks.search import print_header, print_row
@@ -30,8 +31,7 @@ NIGHT_TRIALS = 169
 TASK = {"kind": "command", "run": "train {seed}", "metric": "loss", "direction": "minimize"}
 SPACE = {"lr": {"low": 1e-4, "high": 1e-1, "log": True}}
 GOOD_SHARE = 1 / 6
-HARMFUL_SHARE = 0.5
-"""One idea in six is a gain. Of the others half do nothing, and half cost 1 to 5 standard deviations."""
+FIRST_RATE = 0.003
 CURVATURE = 12
 """What a rate costs that is ten times too high or too low."""
 
@@ -49,17 +49,22 @@ class Idea:
 class Agent:
     """Sends ideas into a search, and knows their true scores.
 
-    `pause` is how many trials fit into the time that it thinks. A share `shifting` of its ideas moves the best rate.
+    One idea in six gains `gain`. Of the others a share `harmful` costs 1 to 5, and the rest do nothing. A share
+    `shifting` of all ideas moves the best rate. `pause` is how many trials fit into the time that it thinks.
     """
 
-    def __init__(self, noise, seed, *, gain=3.0, pause=0, shifting=0.0, first_rate_error=0.0):
+    def __init__(
+        self, noise, seed, *, gain=3.0, harmful=0.5, pause=0, shifting=0.0, first_rate_error=0.0, most_ideas=math.inf
+    ):
         self.rng = random.Random(repr((noise, seed, gain)))
         self.luck = Luck(noise, seed, NIGHT_TRIALS)
         self.gain = gain
+        self.harmful = harmful
         self.pause = pause
         self.shifting = shifting
-        self.start = Design(Code(id="start", snapshot=""), {"lr": 0.003})
-        self.ideas = {"start": Idea(level=0.0, best_rate=0.003 * 10**first_rate_error)}
+        self.most_ideas = most_ideas
+        self.start = Design(Code(id="start", snapshot=""), {"lr": FIRST_RATE})
+        self.ideas = {"start": Idea(level=0.0, best_rate=FIRST_RATE * 10**first_rate_error)}
         self.turns_thought = 0
 
     def truth(self, candidate) -> float:
@@ -76,6 +81,8 @@ class Agent:
         for submission in list(amendments(history, situation.config.space)):
             history.submissions[submission.id - 1] = submission
         if waiting(history) or history.champion_verdict is None:
+            return strategy.propose(situation)
+        if len(history.submissions) >= self.most_ideas:
             return strategy.propose(situation)
         if self.turns_thought < self.pause and (proposal := strategy.propose(situation)):
             self.turns_thought += 1
@@ -106,11 +113,11 @@ class Agent:
         gain = 0.0
         if self.rng.random() < GOOD_SHARE:
             gain = self.gain
-        elif self.gain and self.rng.random() < HARMFUL_SHARE:
+        elif self.rng.random() < self.harmful:
             gain = -self.rng.uniform(1, 5)
         best_rate = parent.best_rate
         if self.rng.random() < self.shifting:  # so far that its gain is hidden at the champion's rate
-            direction = 1 if best_rate < 0.003 else -1
+            direction = 1 if best_rate < FIRST_RATE else -1
             best_rate *= 10 ** (direction * math.sqrt(self.gain / CURVATURE))
         return Idea(level=parent.level - gain, best_rate=best_rate, gain=gain)
 
@@ -124,11 +131,11 @@ def search(agent: Agent, seed: int, *, tuner: str, trials: int):
     return history
 
 
-def rulings(noise: str, gain: float, searches: int) -> Counter:
-    """How many ideas were judged, how many of those were gains, and so on. A `gain` of 0 makes all ideas nil."""
-    counts = Counter()
+def rulings(noise: str, searches: int, **traits) -> Counter:
+    """How many ideas were judged, how many of those were gains, and so on."""
+    counts = Counter(searches=searches)
     for seed in range(searches):
-        agent = Agent(noise, seed, gain=gain)
+        agent = Agent(noise, seed, **traits)
         history = search(agent, seed, tuner="none", trials=TRIALS)
         counts["searches that promoted"] += history.promotions > 0
         for submission in history.submissions:
@@ -141,52 +148,61 @@ def rulings(noise: str, gain: float, searches: int) -> Counter:
 
 
 def cost_row(noise: str, searches: int) -> list[str]:
-    three = rulings(noise, 3.0, searches)
-    two = rulings(noise, 2.0, searches // 2)
-    nil = rulings(noise, 0.0, searches)
+    harmful = rulings(noise, searches // 2, harmful=1)
+    three = rulings(noise, searches // 2)
+    two = rulings(noise, searches // 4, gain=2)
+    nil = rulings(noise, searches * 2, gain=0, harmful=0)
     return [
-        f"{three['judged'] / searches:.1f}",
+        f"{harmful['judged'] / harmful['searches']:.1f}",
+        f"{three['judged'] / three['searches']:.1f}",
         f"{three['gains better'] / three['gains']:.0%}",
         f"{two['gains better'] / two['gains']:.0%}",
-        f"{nil['searches that promoted'] / searches:.1%}",
+        f"{nil['searches that promoted'] / nil['searches']:.1%}",
     ]
 
 
+NEVER_RESTS = ("tuner_rests", False)
+NO_TURN = ("is_tuners_turn", False)
+NO_RETUNING = ("retuning_trial", None)
+"""The rules of sharing, by their functions in `strategy`, each with the answer that switches it off."""
 NIGHTS = {
-    "The rate is right, and the agent is slow": {"pause": 12},
-    "The rate is far off, and the queue is never empty": {"first_rate_error": 1.2},
-    "Half of the ideas need another rate": {"pause": 2, "shifting": 0.5},
+    "The rate is right, and the agent is slow": (NEVER_RESTS, {"pause": 12}),
+    "The rate is far off, and the queue is never empty": (NO_TURN, {"first_rate_error": 1.2}),
+    "Half of the ideas need another rate": (NO_RETUNING, {"pause": 12, "shifting": 0.5}),
+    "The same, with only 30 ideas": (NO_RETUNING, {"pause": 12, "shifting": 0.5, "most_ideas": 30}),
 }
 
 
 def sharing_row(night: str, searches: int) -> list[str]:
-    tuned = []
-    ideas = []
-    gains = []
-    for seed in range(searches):
-        agent = Agent("Gaussian", seed, **NIGHTS[night])
-        history = search(agent, seed, tuner="auto", trials=NIGHT_TRIALS)
-        own = [candidate for candidate in history.candidates.values() if candidate.proposer != Role.SUBMIT]
-        tuned.append(len(own) - 1)
-        ideas.append(len(history.submissions))
-        gains.append(agent.truth(history.candidates[agent.start.id]) - agent.truth(history.champion()))
-    return [f"{fmean(tuned):.0f}", f"{fmean(ideas):.0f}", with_error(gains)]
+    """Each figure with the rule that matters on this night, and without it."""
+    (rule, answer_if_off), traits = NIGHTS[night]
+    with_rule = [night_of(traits, seed) for seed in range(searches)]
+    with mock.patch.object(strategy, rule, return_value=answer_if_off):
+        without = [night_of(traits, seed) for seed in range(searches)]
+    cells = [
+        " / ".join(f"{fmean(result[figure] for result in side):.0f}" for side in (with_rule, without))
+        for figure in ("tuned", "ideas", "gain")
+    ]
+    differences = [first["gain"] - second["gain"] for first, second in zip(with_rule, without, strict=True)]
+    return [*cells, f"{fmean(differences):+.1f} ± {stdev(differences) / math.sqrt(searches):.1f}"]
 
 
-def with_error(values: list[float]) -> str:
-    mean = fmean(values)
-    error = math.sqrt(fmean((value - mean) ** 2 for value in values) / (len(values) - 1))
-    return f"{mean:.1f} ± {error:.1f}"
+def night_of(traits: dict, seed: int) -> dict[str, float]:
+    agent = Agent("Gaussian", seed, **traits)
+    history = search(agent, seed, tuner="auto", trials=NIGHT_TRIALS)
+    tuned = [candidate for candidate in history.candidates.values() if candidate.proposer not in tuple(Role)]
+    gain = agent.truth(history.candidates[agent.start.id]) - agent.truth(history.champion())
+    return {"tuned": len(tuned), "ideas": len(history.submissions), "gain": gain}
 
 
 def main() -> None:
     searches = int(sys.argv[1]) if sys.argv[1:] else 200
-    print_header("Noise", "Judged", "3 sd", "2 sd", "False promotion")
+    print_header("Noise", "Judged, all others harmful", "Judged, half nil", "3 sd", "2 sd", "False promotion")
     for noise in NOISES:
         print_row(noise, *cost_row(noise, searches))
-    print_header("Night", "The tuner's candidates", "Ideas", "Gain, sd")
+    print_header("Night", "The tuner's candidates", "Ideas", "Gain, sd", "Difference")
     for night in NIGHTS:
-        print_row(night, *sharing_row(night, searches // 10))
+        print_row(night, *sharing_row(night, searches // 8))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """How often a promotion is luck, and how often a real gain is missed, in simulated searches of 200 trials.
 
-    python -m benchmarks.verdicts [SEARCHES]    # 1,000 for each cell: five minutes on two cores
+    python -m benchmarks.verdicts [SEARCHES]    # 500, and a fifth of that for "2 sd" and "Behind"
 
 Scores are in standard deviations of one trial. The searches have 1, 2 or 4 workers.
 """
@@ -37,8 +37,8 @@ NOISES = {
 COLUMNS = {
     "False promotion": "{false:.1%}",
     "Keep-if-better": "{keep_if_better:.0%}",
+    "2 sd": "{two:.0%}",
     "3 sd": "{three:.0%}",
-    "4 sd": "{four:.0%}",
     "Behind, sd": "{behind:.1f}",
     "Reruns: mean, most": "{mean_reruns:.0%}, {most_reruns:.0%}",
     "Bias, sd": "{bias:+.2f}",
@@ -173,20 +173,20 @@ def simulate(noise: str, scenario: str | float, seed: int) -> Result:
 def summary(noise: str, searches: int, each=map) -> dict[str, float]:
     """The figures of one row, by their names in COLUMNS. A figure that nothing measured is NaN."""
 
-    def simulated(scenario):
-        return list(each(partial(simulate, noise, scenario), range(searches)))
+    def simulated(scenario, count):
+        return list(each(partial(simulate, noise, scenario), range(count)))
 
-    equal = simulated("equal")
-    three = simulated(3.0)
-    four = simulated(4.0)
-    improving = simulated("improving")
-    everything = equal + three + four + improving
+    equal = simulated("equal", searches)
+    two = simulated(2.0, searches // 5)
+    three = simulated(3.0, searches)
+    improving = simulated("improving", searches // 5)
+    everything = equal + two + three + improving
     measured = [result for result in everything if result.error is not None]
     return {
         "false": fmean(result.promotions > 0 for result in equal),
         "keep_if_better": fmean(result.keep_if_better for result in equal),
         "three": fmean(result.behind == 0 for result in three),
-        "four": fmean(result.behind == 0 for result in four),
+        "two": fmean(result.behind == 0 for result in two),
         "behind": fmean(result.behind for result in improving),
         "most_reruns": max(result.reruns for result in everything) / TRIALS,
         "mean_reruns": fmean(result.reruns for result in everything) / TRIALS,
@@ -196,7 +196,7 @@ def summary(noise: str, searches: int, each=map) -> dict[str, float]:
 
 
 def main() -> None:
-    searches = int(sys.argv[1]) if sys.argv[1:] else 1000
+    searches = int(sys.argv[1]) if sys.argv[1:] else 500
     print_header("Noise", *COLUMNS)
     with ProcessPoolExecutor() as pool:
         for noise in NOISES:

@@ -17,8 +17,9 @@ from nightloop.search.verdicts.noise import LOOK_BACK
 RETUNING = ("auto", "optuna")
 """The strategies that retune. The others keep to their own points."""
 RETUNE_TRIALS = 3
+"""The most that one idea gets: a step down, a step up, and one more."""
 RETUNE_WINDOW = 24
-"""Among so many of the latest trials, only one idea is retuned, and it has to be one that was judged in them."""
+"""Among so many of the latest trials, only one idea is retuned, and a near miss has to be one that was judged in them."""
 
 
 def retuning_trial(situation: Situation) -> Proposal | None:
@@ -32,25 +33,33 @@ def retuning_trial(situation: Situation) -> Proposal | None:
         idea = _idea_to_retune(history)
         return retune(situation, idea) if idea else None
 
-    family = _retuned_family(history, steps[0])
-    is_awaited = any(not history.trials_of(step.id)[-1].state.finished for step in family[1:])
-    if len(family) > RETUNE_TRIALS or (is_awaited and len(family) == RETUNE_TRIALS):
-        return None  # the last step goes on from whichever of the others was better
+    family = _family(history, steps[0])
+    idea = family[0]
+    if len(family) < RETUNE_TRIALS:
+        return retune(situation, idea)
+
+    # The last step goes on from one of the others, if that was a step in the right direction.
+    is_awaited = any(not history.trials_of(step.id)[-1].state.finished for step in family)
     best = _best(history, family)
-    return retune(situation, best) if best else None
+    if len(family) > RETUNE_TRIALS or is_awaited or best is None or best is idea:
+        return None
+    return retune(situation, best)
 
 
 def _idea_to_retune(history: History) -> Candidate | None:
-    """The best of the ideas that have just won or nearly won, and have only met the champion's parameters."""
+    """The best of the latest near misses, or else a champion that has lasted, if it has met no other parameters."""
     oldest = len(history.trials) - RETUNE_WINDOW
-    ideas = []
-    for verdict in history.verdicts[-RETUNE_WINDOW:]:
-        idea = history.candidates.get(verdict.challenger)
-        if idea is None or idea.proposer != Role.SUBMIT or verdict.trials <= oldest:
-            continue
-        if idea is crowned_champion(history) or _is_near_miss(history, verdict):
-            ideas.append(idea)
-    return _best(history, [idea for idea in ideas if not _has_met_other_parameters(history, idea)])
+    recent = [verdict for verdict in history.verdicts[-RETUNE_WINDOW:] if verdict.trials > oldest]
+    near_misses = [verdict.challenger for verdict in recent if _is_near_miss(history, verdict)]
+    crowning = history.champion_verdict
+    lasting = [crowning.challenger] if crowning and crowning.trials <= oldest else []
+
+    for group in (near_misses, lasting):
+        ideas = [history.candidates[idea] for idea in group]
+        untuned = [idea for idea in ideas if idea.proposer == Role.SUBMIT and len(_family(history, idea)) == 1]
+        if untuned:
+            return _best(history, untuned)
+    return None
 
 
 def _is_near_miss(history: History, verdict: Verdict) -> bool:
@@ -81,13 +90,9 @@ def _usual_effect_of_parameters(history: History) -> float:
     return median(effects) if effects else 0.0
 
 
-def _has_met_other_parameters(history: History, idea: Candidate) -> bool:
-    return any(other.setting_id == idea.setting_id and other is not idea for other in history.candidates.values())
-
-
-def _retuned_family(history: History, step: Candidate) -> list[Candidate]:
-    """The idea that a step retunes, and then all of its steps."""
-    return [candidate for candidate in history.candidates.values() if candidate.setting_id == step.setting_id]
+def _family(history: History, member: Candidate) -> list[Candidate]:
+    """The candidates with this one's setting or code: first the idea, and then its steps."""
+    return [candidate for candidate in history.candidates.values() if candidate.setting_id == member.setting_id]
 
 
 def _best(history: History, candidates: list[Candidate]) -> Candidate | None:

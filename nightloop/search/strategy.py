@@ -68,7 +68,7 @@ def _ahead_of_the_queue(situation: Situation) -> Proposal | None:
     proposer = PROPOSERS.get(situation.config.search.strategy)
     if proposer is None or not waiting(situation.history) or not is_tuners_turn(situation):
         return None
-    proposal = rerun(situation) or retuning_trial(situation)
+    proposal = rerun(situation)
     if proposal is None and tuner_pays(situation):
         return proposer(situation)
     return proposal

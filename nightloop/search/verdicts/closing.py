@@ -7,7 +7,7 @@ the lead: a huge one is proven by the fewest pairs, and a narrow one gets the wh
 import math
 
 from nightloop.runs.ledger.history import History
-from nightloop.runs.ledger.records import Candidate, Role
+from nightloop.runs.ledger.records import Candidate, Role, Verdict
 from nightloop.search.proposal import Proposal, Situation, unused_seed
 from nightloop.search.verdicts.champion import is_failing, measurement
 from nightloop.search.verdicts.evidence import pairs_to_win
@@ -20,7 +20,7 @@ from nightloop.search.verdicts.paired_test import (
     seeds_to_borrow,
     trials_for_pairs,
 )
-from nightloop.search.verdicts.screen import Lead, best_guess, screening_trial
+from nightloop.search.verdicts.screen import MARGIN, Lead, best_guess, screening_trial
 
 SHORTEST_TEST = FEWEST_PAIRS * TRIALS_PER_PAIR
 SHORTEST_SEARCH = 10
@@ -29,6 +29,8 @@ MOST_RESERVED = 24
 """The closing takes at most so many trials, and at most half of a search's."""
 ROOM_TO_SCREEN = 16
 """With fewer trials left, the best guess goes straight to its test."""
+OVERWHELMING = 9.0
+"""The effect for which the fewest pairs are enough. With a smaller one, a single odd score would undo their test."""
 TRIALS_PER_SPARE = 30
 """For every so many trials that a search has, its test begins one sooner: it can the better afford to be safe."""
 TRIALS_TO_LEND = 2
@@ -52,20 +54,24 @@ def closing_trial(situation: Situation, champion: Candidate) -> Proposal | None:
     """The rerun that the end of the search calls for, or None if there is still time for a new candidate."""
     history = situation.history
     left = trials_left(situation)
+    last_test = _closing_test(situation)
     noise = noise_of(history, champion.id)
-    guess = best_guess(situation, champion, noise, margin=0, safely_feasible=True)
+    # The best guess is tested however narrow its lead. A runner-up has to look as good as any other challenger.
+    guess = best_guess(situation, champion, noise, margin=MARGIN if last_test else 0, safely_feasible=True)
     if guess is None or not has_room_for_a_test(situation, guess.candidate, champion):
         return _last_measurement(situation, champion)
+
     trials_to_prove = _trials_to_prove(history, guess, champion, noise)
     if left > trials_to_prove + situation.horizon // TRIALS_PER_SPARE:
         return None
-    if _has_just_won(situation) and left < trials_to_prove:  # a second test is held only if it is likely to finish
-        return _last_measurement(situation, champion)
+    if last_test and last_test.ruling.crowns and left < trials_to_prove:
+        return _last_measurement(situation, champion)  # which is worth more than a test that is likely to be cut off
 
     challenger = guess.candidate
     if len(seeds_to_borrow(history, challenger, champion)) < TRIALS_TO_LEND and not is_failing(history, champion):
         return Proposal(champion, Role.MEASURE, seed=unused_seed(situation, champion.id, challenger.id))
-    if left >= ROOM_TO_SCREEN and not guess.is_screened(noise):
+    has_room_to_screen = left >= ROOM_TO_SCREEN or (last_test is not None and left > SHORTEST_TEST)
+    if has_room_to_screen and not guess.is_screened(noise):
         return screening_trial(history, challenger)
     return begin_test(situation, challenger, champion)
 
@@ -83,12 +89,11 @@ def _reserve(horizon: float) -> float:
     return min(MOST_RESERVED, max(horizon / 2, SHORTEST_TEST))
 
 
-def _has_just_won(situation: Situation) -> bool:
-    """Whether the champion won its verdict in the closing, so that the best guess has been tested."""
-    crowning = situation.history.champion_verdict
-    if crowning is None or crowning.champion is None:
-        return False
-    return situation.horizon - crowning.trials <= _reserve(situation.horizon)
+def _closing_test(situation: Situation) -> Verdict | None:
+    """The latest verdict, if it came of a test in the closing."""
+    verdict = situation.history.verdicts[-1]
+    is_in_the_closing = situation.horizon - verdict.trials <= _reserve(situation.horizon)
+    return verdict if verdict.seeds and is_in_the_closing else None
 
 
 def _trials_to_prove(history: History, guess: Lead, champion: Candidate, noise: Noise) -> float:
@@ -97,4 +102,5 @@ def _trials_to_prove(history: History, guess: Lead, champion: Candidate, noise: 
         return math.inf
     effect = (guess.mean - guess.error) / math.hypot(noise.at_most, max(noise.at_most, guess.spread))
     pairs = math.ceil(min(pairs_to_win(effect, history.challengers_met + 1), MOST_PAIRS))
-    return trials_for_pairs(history, guess.candidate, champion, max(pairs, FEWEST_PAIRS))
+    fewest = FEWEST_PAIRS if effect >= OVERWHELMING else FEWEST_PAIRS + 1
+    return trials_for_pairs(history, guess.candidate, champion, max(pairs, fewest))

@@ -29,15 +29,10 @@ from nightloop.search.verdicts.closing import (
 from nightloop.search.verdicts.noise import noise_of
 from nightloop.search.verdicts.paired_test import BORROWING_AGE, begin_test, continue_test
 from nightloop.search.verdicts.repeat_check import may_repeat, repeat_check
-from nightloop.search.verdicts.screen import HUGE_LEAD, SCREEN_SEEDS, best_guess, screening_trial
+from nightloop.search.verdicts.screen import HUGE_LEAD, MARGIN, SCREEN_SEEDS, best_guess, screening_trial
 from nightloop.search.verdicts.submissions import has_senders
 from nightloop.search.verdicts.target import target_in_sight
 
-MARGIN = 0.7
-"""How far ahead a challenger must look on its first seed, in standard deviations of one trial.
-
-By the third seed that has risen to 1.2. Each test raises the bar for the next challenger, so a test is not spent on one that is barely ahead.
-"""
 IDLE_MARGIN = MARGIN / 2
 """The margin when few challengers are still to come."""
 RERUN_SHARE = 1 / 3

@@ -20,7 +20,7 @@ from nightloop.search.verdicts.screen import best_untested
 from nightloop.stats import interval
 from nightloop.units import count_seeds
 
-HOPELESS = 0.1
+HOPELESS = 0.05
 """The evidence below which a challenger is dropped."""
 FEWEST_GAINS_TO_DROP = 2
 """A single gain says nothing about the noise, so no challenger is dropped for it."""

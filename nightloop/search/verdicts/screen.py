@@ -4,12 +4,10 @@ The estimates here are rough, and may be: they only choose who is tested, and wh
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from statistics import fmean
-
-import numpy as np
 
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate, Role
@@ -21,6 +19,12 @@ from nightloop.search.verdicts.noise import LOOK_BACK, Noise
 
 SCREEN_SEEDS = 3
 """On how many seeds a challenger is screened at most, its first trial included."""
+MARGIN = 0.7
+"""How far ahead a challenger must look on its first seed, in standard deviations of one trial.
+
+By the third seed that has risen to 1.2. Each test raises the bar for the next challenger, so a test is not spent on one
+that is barely ahead.
+"""
 HUGE_LEAD = 5.0
 """A lead of so many standard deviations of one trial is no luck, and needs no screen."""
 CONTENDERS = 6
@@ -53,28 +57,42 @@ class Lead:
 
 
 def lead_of(history: History, candidate: Candidate, champion: Candidate, noise: Noise) -> Lead | None:
-    """The candidate's lead, if both sides have a score.
+    """The candidate's lead, if both sides have a score."""
+    return next(_leads(history, [candidate], champion, noise), None)
+
+
+def _leads(history: History, candidates: list[Candidate], champion: Candidate, noise: Noise) -> Iterator[Lead]:
+    """The leads of those candidates that have a score.
 
     A script's seed may move every candidate's score alike, as when it picks the data. Means over different seeds then
     mislead, so only the seeds that both have met count, if there are any.
     """
-    gains = history.gains(candidate.id, champion.id) if noise.by_seed else []
-    if gains:
-        error = noise.deviation * math.sqrt(2 / len(gains))
-        spread = _spread(gains) / math.sqrt(2)
-        return Lead(candidate=candidate, mean=fmean(gains), error=error, seeds=len(gains), spread=spread, by_seed=True)
-
-    losses = history.losses(history.comparable_trials(candidate.id))
     champion_losses = history.losses(reference_trials(history, champion))
-    if not (losses and champion_losses):
-        return None
-    error = noise.deviation * math.sqrt(1 / len(losses) + 1 / len(champion_losses))
-    mean = fmean(champion_losses) - fmean(losses)
-    return Lead(candidate=candidate, mean=mean, error=error, seeds=len(losses), spread=_spread(losses))
+    for candidate in candidates:
+        gains = history.gains(candidate.id, champion.id) if noise.by_seed else []
+        losses = history.losses(history.comparable_trials(candidate.id))
+        if gains:
+            yield Lead(
+                candidate=candidate,
+                mean=fmean(gains),
+                error=noise.deviation * math.sqrt(2 / len(gains)),
+                seeds=len(gains),
+                spread=_spread(gains) / math.sqrt(2),
+                by_seed=True,
+            )
+        elif losses and champion_losses:
+            yield Lead(
+                candidate=candidate,
+                mean=fmean(champion_losses) - fmean(losses),
+                error=noise.deviation * math.sqrt(1 / len(losses) + 1 / len(champion_losses)),
+                seeds=len(losses),
+                spread=_spread(losses),
+            )
 
 
 def _spread(values: list[float]) -> float:
-    return float(np.std(values, ddof=1)) if len(values) > 1 else 0.0
+    """The standard deviation of a sample, or 0 of a single value. `statistics.stdev` takes twenty times as long."""
+    return math.dist(values, [fmean(values)] * len(values)) / math.sqrt(max(len(values) - 1, 1))
 
 
 def best_guess(
@@ -109,8 +127,8 @@ def _best_of(
         best = contenders[0]
         return Lead(candidate=best, mean=0.0, error=math.inf, seeds=len(history.scores(best.id)))
 
-    leads = (lead_of(history, candidate, champion, noise) for candidate in contenders)
-    ahead = [lead for lead in leads if lead and lead.mean > margin * noise.deviation * _rise(lead)]
+    leads = _leads(history, contenders, champion, noise)
+    ahead = [lead for lead in leads if lead.mean > margin * noise.deviation * _rise(lead)]
     if not ahead:
         return None
     top = max(lead.mean for lead in ahead)
