@@ -19,7 +19,7 @@ RETUNING = ("auto", "optuna")
 RETUNE_TRIALS = 3
 """The most that one idea gets: a step down, a step up, and one more."""
 RETUNE_WINDOW = 24
-"""Among so many of the latest trials, only one idea is retuned, and a near miss has to be one that was judged in them."""
+"""Among so many of the latest trials, only one idea is retuned, and only a near miss among them counts."""
 
 
 def retuning_trial(situation: Situation) -> Proposal | None:

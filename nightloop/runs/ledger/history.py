@@ -92,6 +92,8 @@ class History:
         self._starved_ranking = Ranking()
         self._repeated_scores: dict[str, set[float]] = defaultdict(set)
         """By the id of a command's code: each score that one of its candidates got again and again."""
+        self._repeated_branches: set[tuple[str, ...]] = set()
+        """The branches of the space in which those candidates lie."""
         self._noisy_code: set[str] = set()
         """The ids of the code of which some candidate got two different scores."""
 
@@ -176,6 +178,7 @@ class History:
             self._noisy_code.add(code)
         elif len(self.scores(candidate)) > 1 and not self.has_failed(candidate):
             self._repeated_scores[code] |= scores
+            self._repeated_branches.add(self._branch(candidate))
 
     # Counts
 
@@ -367,16 +370,23 @@ class History:
         """Whether a rerun would only give its score again: that is declared, or has been seen of it or of its code.
 
         One candidate does not speak for its code, as it may be at chance on every seed. Two that differ do, and
-        two equal scores of each are then enough.
+        two equal scores of each are then enough. They do not speak for another branch, such as another kind of model.
         """
         if self.objective.exact or self._has_repeated(candidate):
             return True
+        if self._branch(candidate) not in self._repeated_branches:
+            return False
         code = self.candidates[candidate].setting_id
         return len(self._repeated_scores.get(code, ())) > 1 and code not in self._noisy_code
 
     def takes_seed(self, candidate: str) -> bool:
         """Whether a candidate's trials differ by their seeds, for all that we know."""
         return self.seed_use(candidate).reaches and not self.repeats(candidate)
+
+    def _branch(self, candidate: str) -> tuple[str, ...]:
+        """A candidate's code and the names of its parameters, which differ where the space has conditions."""
+        record = self.candidates[candidate]
+        return (record.setting_id, *sorted(record.params))
 
     def _has_repeated(self, candidate: str) -> bool:
         if not self.traits.may_ignore_seed:

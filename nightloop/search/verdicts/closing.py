@@ -6,7 +6,6 @@ the lead: a huge one is proven by the fewest pairs, and a narrow one gets the wh
 
 import math
 
-from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate, Role, Verdict
 from nightloop.search.proposal import Proposal, Situation, unused_seed
 from nightloop.search.verdicts.champion import is_failing, measurement
@@ -31,6 +30,8 @@ ROOM_TO_SCREEN = 16
 """With fewer trials left, the best guess goes straight to its test."""
 OVERWHELMING = 9.0
 """The effect for which the fewest pairs are enough. With a smaller one, a single odd score would undo their test."""
+AFFORDS_A_PAIR = 50
+"""A search of so many trials leaves room for one pair more than that."""
 TRIALS_PER_SPARE = 30
 """For every so many trials that a search has, its test begins one sooner: it can the better afford to be safe."""
 TRIALS_TO_LEND = 2
@@ -61,7 +62,7 @@ def closing_trial(situation: Situation, champion: Candidate) -> Proposal | None:
     if guess is None or not has_room_for_a_test(situation, guess.candidate, champion):
         return _last_measurement(situation, champion)
 
-    trials_to_prove = _trials_to_prove(history, guess, champion, noise)
+    trials_to_prove = _trials_to_prove(situation, guess, champion, noise)
     if left > trials_to_prove + situation.horizon // TRIALS_PER_SPARE:
         return None
     if last_test and last_test.ruling.crowns and left < trials_to_prove:
@@ -96,11 +97,16 @@ def _closing_test(situation: Situation) -> Verdict | None:
     return verdict if verdict.seeds and is_in_the_closing else None
 
 
-def _trials_to_prove(history: History, guess: Lead, champion: Candidate, noise: Noise) -> float:
+def _trials_to_prove(situation: Situation, guess: Lead, champion: Candidate, noise: Noise) -> float:
     """How many trials the test would take if the lead is on the low side, and the noise on the high side."""
+    history = situation.history
     if not noise.at_most or is_failing(history, champion):
         return math.inf
     effect = (guess.mean - guess.error) / math.hypot(noise.at_most, max(noise.at_most, guess.spread))
     pairs = math.ceil(min(pairs_to_win(effect, history.challengers_met + 1), MOST_PAIRS))
-    fewest = FEWEST_PAIRS if effect >= OVERWHELMING else FEWEST_PAIRS + 1
+    fewest = FEWEST_PAIRS
+    if effect < OVERWHELMING:
+        fewest += 1
+    if situation.horizon >= AFFORDS_A_PAIR:
+        fewest += 1
     return trials_for_pairs(history, guess.candidate, champion, max(pairs, fewest))

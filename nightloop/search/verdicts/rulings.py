@@ -47,30 +47,27 @@ def next_ruling(history: History, starts_done: bool) -> Verdict | None:
 def _first_champion(history: History) -> Verdict | None:
     """The verdict that gives a champion to a search that has none, or whose champion cheated or is infeasible."""
     former_champions = [verdict.challenger for verdict in history.verdicts if verdict.ruling.crowns]
+    feasible = [candidate for candidate in history.ranked() if not history.is_infeasible(candidate.id)]
+    breach = history.breach(former_champions[-1]) if former_champions else None
+    if breach and feasible:  # the champion before it may be far behind the rest, as the start is
+        reason = f"the last champion breaks a constraint ({breach}), and it leads the rest, which may be luck"
+        return Decision(Ruling.FIRST, reason).to_verdict(history, feasible[0].id)
+
     fit = [former for former in former_champions if not (former in history.fouls or history.is_infeasible(former))]
     if fit:
-        return Decision(Ruling.FIRST, _why_vacant(history, former_champions[-1])).to_verdict(history, fit[-1])
+        return Decision(Ruling.FIRST, "the champion that had replaced it was rejected").to_verdict(history, fit[-1])
 
-    ranked = [candidate for candidate in history.ranked() if not history.is_infeasible(candidate.id)]
-    starts = [candidate for candidate in ranked if candidate.proposer == Role.START]
-    entrants = starts or ranked
+    starts = [candidate for candidate in feasible if candidate.proposer == Role.START]
+    entrants = starts or feasible
     if not entrants:
         return None
-    reason = "the search begins with it"
     if len(entrants) > 1:
         reason = f"it had the best score of the first {len(entrants)} candidates, which may be luck"
-    if former_champions:
-        reason = f"{_why_vacant(history, former_champions[-1])}, and it leads the rest, which may be luck"
     elif history.objective.constraints and not starts:
         reason = "it is the first that keeps the constraints"
+    else:
+        reason = "the search begins with it"
     return Decision(Ruling.FIRST, reason).to_verdict(history, entrants[0].id)
-
-
-def _why_vacant(history: History, last_champion: str) -> str:
-    breach = history.breach(last_champion)
-    if breach:
-        return f"the last champion breaks a constraint ({breach})"
-    return "the last champion was rejected"
 
 
 def _promotion_without_test(history: History) -> Verdict | None:

@@ -193,6 +193,7 @@ def _contenders(history: History, champion: Candidate, is_barred: Callable[[Cand
 
 def _champion_and_tested(history: History, champion: Candidate) -> set[str]:
     """The ids of the champion, and of the candidates whose verdict against it stands."""
-    verdicts = (verdict for verdict in history.verdicts if verdict.champion == champion.id)
-    tested = {verdict.challenger for verdict in verdicts if history.stands(verdict)}
+    crowning = history.champion_verdict
+    verdicts = history.verdicts[crowning.id :] if crowning else []  # those of an earlier reign of its own are past
+    tested = {verdict.challenger for verdict in verdicts if verdict.champion == champion.id and history.stands(verdict)}
     return {champion.id} | tested
