@@ -19,6 +19,8 @@ CATEGORY = math.sqrt(0.5)
 """The feature of a value that is no number, which puts any two such values at a distance of 1."""
 NUMBER_AS_CATEGORY = 0.4
 """Each listed number is also a category, with this weight, since 96 need not score between 64 and 128."""
+OVERHANG = 1.0
+"""A value from an earlier space lies at most so many widths outside its range, or it would outweigh all others."""
 DIGITS = 4
 """A proposed number has enough digits to tell a ten-thousandth of its range apart."""
 
@@ -115,7 +117,7 @@ def _coordinate(dimension: Range | Choices, value: Value) -> float:
         return dimension.index(dimension.nearest(value))
     if not _has_position(dimension, value):
         return math.nan
-    return float(_position_of(dimension, value))
+    return min(max(float(_position_of(dimension, value)), -OVERHANG), 1 + OVERHANG)
 
 
 def _has_position(bounds: Range, value: Value) -> bool:
