@@ -218,7 +218,7 @@ def ackley(x):
     return 20 + math.e - 20 * math.exp(-0.2 * math.sqrt((x**2).mean())) - math.exp(np.cos(2 * math.pi * x).mean())
 
 
-# The bounds of Levy and Ackley are lopsided, so that no method gains by trying the middle of the space.
+# The bounds of Levy and Ackley are lopsided, so that the middle of the space is not the optimum.
 FUNCTIONS = {
     "branin": (branin, [(-5, 10), (0, 15)], 0.397887),
     "hartmann3": (hartmann3, [(0, 1)] * 3, -3.86278),

@@ -100,7 +100,7 @@ def _sweeps(history: History, space: Space) -> dict[str, _Sweep]:
     )
     for _ in range(FITS):
         process.refit()
-    best = np.lexsort([process.fitted, is_infeasible])[0]
+    best = np.lexsort((process.fitted, np.array(is_infeasible)))[0]
 
     sweeps = {}
     for column, (name, dimension) in enumerate(space.items()):

@@ -123,8 +123,8 @@ class GaussianProcess:
     def _misfit_of_warp(self, warp: Warp) -> float:
         """The negative log likelihood of the losses themselves, with K at whichever scale suits this warp best."""
         whitened = self._whitener @ warp(self._losses)
-        scale = max(whitened @ whitened, LEAST_VARIANCE)
-        return len(whitened) / 2 * math.log(scale) + np.log(warp.loss_per_unit(self._losses)).sum()
+        scale = max(float(whitened @ whitened), LEAST_VARIANCE)
+        return len(whitened) / 2 * math.log(scale) + float(np.log(warp.loss_per_unit(self._losses)).sum())
 
     def _factorise(self) -> None:
         """Compute what all predictions share: L⁻¹ and K⁻¹·y."""

@@ -58,7 +58,7 @@ class Points(NamedTuple):
     novelty: Array
     """Each point's sum of squares over the features that have no column, as no observation has them."""
 
-    def take(self, rows: Sequence[int] | Array) -> "Points":
+    def take(self, rows: list[int]) -> "Points":
         return Points(*(part[rows] for part in self))
 
     def join(self, other: "Points") -> "Points":

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import log_ndtr as log_normal_cdf
 
-from nightloop.config.constraints import Constraint
+from nightloop.config.constraints import SIZE_METRICS, Constraint
 from nightloop.runs.ledger.records import Candidate
 from nightloop.search.design import Design
 from nightloop.search.model.encoding import Array
@@ -22,7 +22,6 @@ from nightloop.search.model.warp import BENDS, STRAIGHT
 from nightloop.search.proposal import Situation
 from nightloop.search.proposers.layout import Layout
 from nightloop.search.proposers.observations import Observation, observe
-from nightloop.search.walk.moves import SIZE_METRICS
 
 REFIT_GROWTH = 1.1
 REFIT_TRIALS = 96
@@ -83,7 +82,7 @@ class Surrogate:
         champion = situation.history.champion()
         self._is_exact = champion is not None and situation.history.repeats(champion.id)
         estimates = self._process.y if self._is_exact else self._process.fitted
-        order = np.lexsort([estimates, [not seen.feasible for seen in scored]])
+        order = np.lexsort((estimates, np.array([not seen.feasible for seen in scored])))
         if focus:
             order = order[[scored[index].candidate in focus for index in order]]
         self.best_first = [scored[index] for index in order]
