@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from statistics import fmean, linear_regression
+from typing import NamedTuple
 
 from nightloop.config.objective import Objective
 from nightloop.runs.ledger.history import History
@@ -24,21 +26,49 @@ FEWEST_STEPS = 2
 """The first value often comes before any training, so it decides nothing."""
 PEERS = 128
 """So many of the latest trials set the bars."""
+FITTED_TRIALS = 8
+"""The forecast is fitted to so many of the best trials. Among these, an early lead counts for less than among all."""
+SLOPE_POWER = 0.4
+USUAL_WEIGHT = 3
+"""A lead usually keeps the share of the curve that has passed, to this power. That counts as much as so many trials."""
+MARGIN = 0.0
+"""A trial goes on if its forecast is within so many standard errors of the leader's score."""
 _ROLES = frozenset(Role)
 
 CurveOf = Callable[[Trial], Sequence[Point]]
 
 
+class _Standing(NamedTuple):
+    """An earlier trial's best loss by a checkpoint, and its last, which is infinite if it was pruned."""
+
+    so_far: float
+    final: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Line:
+    """A straight line that rises."""
+
+    slope: float
+    intercept: float
+
+    def __call__(self, x: float) -> float:
+        return self.intercept + self.slope * x
+
+    def inverse(self, y: float) -> float:
+        return (y - self.intercept) / self.slope
+
+
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    """A point at which a trial is judged. Both figures are losses, so lower is better."""
+    """A point at which a trial is judged. Its figures are losses, so lower is better."""
 
     steps: int
     """How many values the trial has reported by then."""
     bar: float
     """A trial whose best so far is above this is hopeless."""
-    gain_to_come: float
-    """How much the leader gained after this point."""
+    forecast: Line
+    """Gives the final loss that follows from the best so far."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +94,7 @@ class Pruning:
         loss = best_loss(curve, checkpoint.steps, self.objective)
         if loss <= checkpoint.bar:
             return None
-        return self.objective.loss(loss - checkpoint.gain_to_come)
+        return self.objective.loss(checkpoint.forecast(loss))
 
 
 def pruning_for(history: History, trial: Trial, curve_of: CurveOf) -> Pruning | None:
@@ -76,27 +106,53 @@ def pruning_for(history: History, trial: Trial, curve_of: CurveOf) -> Pruning | 
         return None
     code = history.candidates[trial.candidate].setting_id
     leader = _leading_trial(history, code)
-    if leader is None or leader.score is None or not can_guide_pruning(leader, curve_of(leader)):
+    if leader is None or not can_guide_pruning(leader, curve_of(leader)):
         return None
 
     objective = history.objective
-    leaders_curve = curve_of(leader)
-    curves = [curve_of(peer) for peer in islice(_peers(history, code, leader.curve_source), PEERS)]
+    length = length_of(curve_of(leader))
+    peers = [peer for peer in islice(_peers(history, code, leader.curve_source), PEERS) if peer is not leader]
     checkpoints = []
-    for steps in _checkpoint_steps(length_of(leaders_curve)):
-        leaders_loss = best_loss(leaders_curve, steps, objective)
-        losses = sorted(best_loss(curve, steps, objective) for curve in curves if length_of(curve) >= steps)
-        places = max(1, (len(losses) + 1) // ONE_IN)
-        checkpoint = Checkpoint(
-            steps=steps,
-            bar=max([leaders_loss, *losses[:places]]),
-            gain_to_come=leaders_loss - objective.loss(leader.score),
-        )
-        checkpoints.append(checkpoint)
-    last_steps = int(NEARLY_DONE_SHARE * length_of(leaders_curve))
+    for steps in _checkpoint_steps(length):
+        reached = [peer for peer in (leader, *peers) if length_of(curve_of(peer)) >= steps]
+        standings = [_Standing(best_loss(curve_of(peer), steps, objective), _final(peer, objective)) for peer in reached]
+        if math.isfinite(standings[0].so_far):
+            checkpoints.append(_checkpoint(steps, steps / length, standings))
     return Pruning(
-        source=leader.curve_source, checkpoints=tuple(checkpoints), objective=objective, last_steps=last_steps
+        source=leader.curve_source,
+        checkpoints=tuple(checkpoints),
+        objective=objective,
+        last_steps=int(NEARLY_DONE_SHARE * length),
     )
+
+
+def _checkpoint(steps: int, share: float, standings: Sequence[_Standing]) -> Checkpoint:
+    """The checkpoint that follows from where earlier trials stood at it. The leader is the first of them."""
+    leader = standings[0]
+    finished = [standing for standing in standings if math.isfinite(standing.so_far + standing.final)]
+    best = sorted(finished, key=lambda standing: standing.final)[:FITTED_TRIALS]
+    forecast = _fit(best, usual_slope=share**SLOPE_POWER)
+    error = math.sqrt(fmean((standing.final - forecast(standing.so_far)) ** 2 for standing in best))
+
+    losses = sorted(standing.so_far for standing in standings)
+    last_of_the_best_third = losses[max(1, (len(losses) + 1) // ONE_IN) - 1]
+    last_with_a_chance = forecast.inverse(leader.final + MARGIN * error)
+    bar = max(leader.so_far, last_of_the_best_third, last_with_a_chance)
+    return Checkpoint(steps=steps, bar=bar, forecast=forecast)
+
+
+def _fit(standings: Sequence[_Standing], usual_slope: float) -> Line:
+    """The line from a trial's loss so far to its final loss. With few trials, its slope stays near the usual one."""
+    so_far, final = zip(*standings, strict=True)
+    slope = usual_slope
+    if len(set(so_far)) > 1:
+        fitted = min(max(linear_regression(so_far, final).slope, 0.0), 1.0)
+        slope = fmean([usual_slope, fitted], weights=[USUAL_WEIGHT, len(standings) - 1])
+    return Line(slope=slope, intercept=fmean(final) - slope * fmean(so_far))
+
+
+def _final(trial: Trial, objective: Objective) -> float:
+    return math.inf if trial.score is None else objective.loss(trial.score)
 
 
 def can_guide_pruning(trial: Trial, curve: Sequence[Point]) -> bool:

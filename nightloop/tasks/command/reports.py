@@ -7,7 +7,6 @@ from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
-from nightloop.config.space import is_number
 from nightloop.runs.capped_log import Sink
 from nightloop.runs.ledger.records import Point
 from nightloop.runs.secrets import Mask
@@ -16,7 +15,7 @@ from nightloop.system.change_time import change_time_ns
 from nightloop.tasks.command.isolation.project_view import ProjectView
 from nightloop.tasks.command.job import CommandJob
 from nightloop.tasks.command.metrics.messages import Messages
-from nightloop.tasks.command.metrics.others import OtherMetrics
+from nightloop.tasks.command.metrics.others import OtherMetrics, plain_name
 from nightloop.tasks.command.metrics.reader import Score
 from nightloop.tasks.command.metrics.readings import MetricError
 from nightloop.tasks.command.metrics.result_file import curve_in_file, metrics_in_file, read_result_file
@@ -45,7 +44,7 @@ class Reports:
         self._began = time.time_ns()
         self._messages = Messages(name=task.metric, pattern=task.pattern, mask=mask)
         self._printed = Printed(task.metric, task.pattern, maximize=task.direction == "maximize")
-        self._others = OtherMetrics(task.metric, task.constraints, mask)
+        self._others = OtherMetrics(task.metric, task.constraints, mask, parameters=job.params)
         self.feed_output = _to_both(self._printed.output.feed, self._others.feed_output)
         self.feed_errors = _to_both(self._printed.errors.feed, self._others.feed_errors)
 
@@ -98,8 +97,8 @@ class Reports:
         """Whether it is neither the score, nor a parameter that the program only echoes."""
         if name in self._job.task.constraints:
             return name != self._job.task.metric
-        given = self._job.params.get(name, self._job.params.get(name.rpartition(".")[2]))
-        return name != self._job.task.metric and not (is_number(given) and given == value)
+        given = [own for parameter, own in self._job.params.items() if plain_name(parameter) == plain_name(name)]
+        return name != self._job.task.metric and value not in given
 
     def _curve_in_file(self) -> list[Point]:
         result = self._job.task.result

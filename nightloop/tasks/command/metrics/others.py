@@ -22,6 +22,7 @@ from nightloop.tasks.command.metrics.streams import Printed
 MOST_NAMES_TRIED = 2 * MOST_METRICS
 MOST_CHARACTERS_READ = 2**22
 """Over all names, since each reads its lines anew."""
+_FLAG_IN_A_DICT = re.compile(r"""["']: (?:True|False|None|true|false|null)\b""")
 _COUNTER = re.compile(r"(?i)(?:global[ _])?(?:epoch|step|iter|iteration|round|batch|fold|class|seed)|v_num")
 
 
@@ -31,9 +32,10 @@ class OtherMetrics:
     The names in `required` are looked for in all of the output, as the score is. The rest are found in its digest.
     """
 
-    def __init__(self, score_name: str, required: Iterable[str], mask: Mask) -> None:
+    def __init__(self, score_name: str, required: Iterable[str], mask: Mask, parameters: Iterable[str] = ()) -> None:
         self._score_name = score_name
         self._mask = mask
+        self._parameters = set(map(plain_name, parameters))
         self._digest = Digest()
         self._required = {name: _reader_of(name) for name in required if name != score_name}
         self.feed_output = partial(self._feed, is_error=False)
@@ -57,7 +59,11 @@ class OtherMetrics:
         as_printed = self._digest.lines()
         lines = [line._replace(text=with_units_in_names(self._mask(line.text))) for line in as_printed]
         names_by_line = [names_in_line(line.text, self._score_name) for line in lines]
-        in_lines = _in_their_latest_units(names_by_line, as_printed)
+        reported = [
+            [] if self._lists_settings(line.text, names) else names
+            for line, names in zip(lines, names_by_line, strict=True)
+        ]
+        in_lines = _in_their_latest_units(reported, as_printed)
         in_tables = dict.fromkeys(names_in_tables([line.text for line in lines]))
         names = list(filter(self._is_a_metric, dict.fromkeys([*in_tables, *in_lines])))
 
@@ -75,6 +81,11 @@ class OtherMetrics:
             metrics |= self._last_value(name, _reader_of(name, its_lines))
         return metrics
 
+    def _lists_settings(self, line: str, names: Sequence[str]) -> bool:
+        """Whether it is the like of `print(vars(args))`: a dict with a parameter and some flags, but no score."""
+        has_a_parameter = not self._parameters.isdisjoint(map(plain_name, names))
+        return has_a_parameter and self._score_name not in line and bool(_FLAG_IN_A_DICT.search(line))
+
     def _is_a_metric(self, name: str) -> bool:
         is_fit_to_show = 0 < len(name) <= LONGEST_METRIC_NAME and name.isprintable() and MASK not in name
         return is_fit_to_show and name != self._score_name and not _COUNTER.fullmatch(name)
@@ -83,6 +94,11 @@ class OtherMetrics:
         with suppress(MetricError):
             return {name: reader.score(Messages(name, pattern=None, mask=self._mask), sample="").value}
         return {}
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name as a program may echo it: `model.n-embd` as `n_embd`."""
+    return name.rpartition(".")[2].replace("-", "_")
 
 
 def _in_their_latest_units(names_by_line: Sequence[Sequence[str]], as_printed: Sequence[KeptLine]) -> list[str]:

@@ -150,9 +150,11 @@ class MetricReader:
         if len(report.readings) > 1:
             return
         reading = report.readings[0]
-        is_redrawn = report.certainty is Certainty.RUNNING and self.last and self.last.readings[0].text == reading.text
-        if is_redrawn:  # a progress bar shows the last epoch's value as often as time allows
-            return
+        if self.last and self.last.readings[0].text == reading.text:
+            is_redrawn = report.certainty is Certainty.RUNNING
+            is_quoted = report.certainty is not self.last.certainty  # as in `loss 0.3 is the best so far`
+            if is_redrawn or is_quoted:
+                return
         if reading.value is not None:
             self.curve.add(reading.value)
         elif _NOT_FINITE.match(reading.text):
