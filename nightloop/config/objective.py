@@ -19,8 +19,11 @@ class Objective:
 
     @property
     def required_metrics(self) -> list[str]:
-        """Those that a trial has to report. A constraint may also name its score or its seconds, which are known."""
-        return [bound.metric for bound in self.constraints if bound.metric not in (self.metric, "seconds")]
+        """Those that a trial has to report. A constraint may also name what is known of every trial."""
+        known = [self.metric, "seconds"]
+        if not self.self_reported:
+            known.append("tokens_per_second")
+        return [bound.metric for bound in self.constraints if bound.metric not in known]
 
     def loss(self, score: float) -> float:
         """Return the score with the sign that makes lower better."""

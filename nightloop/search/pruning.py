@@ -1,62 +1,50 @@
 """`search.prune`: which curves are hopeless.
 
-It is asynchronous successive halving (Li et al., 2020). At *checkpoints* that double, a trial goes on only if its best
-value so far is among the best third of those that got as far. We add one exception: a trial goes on while it is level
-with where the leader was, so a leader that started slowly makes room for others that do.
+At *checkpoints* that double, a trial goes on if its best value so far is among the best third of those that got as far.
+That is asynchronous successive halving (Li et al., 2020). Alone, it ends the slow starters, which are often the best,
+and a proposer then learns to avoid them. So a trial also goes on while its *estimate* is ahead of the leader's score.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from statistics import fmean, linear_regression
-from typing import NamedTuple
 
 from nightloop.config.objective import Objective
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Point, Role, Trial
 
 ONE_IN = 3
-"""One trial in so many passes a checkpoint."""
-FIRST_SHARE = 0.04
-LAST_SHARE = 2 / 3
-"""The checkpoints lie between these shares of the leader's curve."""
-NEARLY_DONE_SHARE = 0.9
+"""One trial in so many passes a checkpoint by its rank."""
 FEWEST_STEPS = 2
 """The first value often comes before any training, so it decides nothing."""
+LAST_SHARE = 2 / 3
+"""No checkpoint lies beyond this share of the leader's curve."""
+NEARLY_DONE_SHARE = 0.9
+"""A trial that has got this far is left to finish."""
+LASTING_SHARE = 0.5
+"""So much of a pruned trial's distance from the leader is expected to last, as curves draw together."""
 PEERS = 128
 """So many of the latest trials set the bars."""
-FITTED_TRIALS = 8
-"""The forecast is fitted to so many of the best trials. Among these, an early lead counts for less than among all."""
-SLOPE_POWER = 0.4
-USUAL_WEIGHT = 3
-"""A lead usually keeps the share of the curve that has passed, to this power. That counts as much as so many trials."""
-MARGIN = 0.0
-"""A trial goes on if its forecast is within so many standard errors of the leader's score."""
 _ROLES = frozenset(Role)
 
 CurveOf = Callable[[Trial], Sequence[Point]]
 
 
-class _Standing(NamedTuple):
-    """An earlier trial's best loss by a checkpoint, and its last, which is infinite if it was pruned."""
-
-    so_far: float
-    final: float
-
-
 @dataclass(frozen=True, kw_only=True)
-class Line:
-    """A straight line that rises."""
+class Patience:
+    """How long a trial gets the benefit of the doubt."""
 
-    slope: float
-    intercept: float
+    first_share: float
+    """The first checkpoint is at this share of the leader's curve."""
+    optimism: float
+    """Each further doubling of a trial's steps is taken to gain so many times what the last one did."""
 
-    def __call__(self, x: float) -> float:
-        return self.intercept + self.slope * x
 
-    def inverse(self, y: float) -> float:
-        return (y - self.intercept) / self.slope
+BLIND_PROPOSERS = ("random", "grid")
+FOR_BLIND_PROPOSERS = Patience(first_share=0.04, optimism=0.25)
+FOR_LEARNING_PROPOSERS = Patience(first_share=0.08, optimism=1.5)
+"""Their candidates are closer together, and a wrong stop also turns them away from its neighbours."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,9 +54,9 @@ class Checkpoint:
     steps: int
     """How many values the trial has reported by then."""
     bar: float
-    """A trial whose best so far is above this is hopeless."""
-    forecast: Line
-    """Gives the final loss that follows from the best so far."""
+    """The best loss so far of the last trial in the best third."""
+    leaders_loss: float
+    """The leader's best loss so far."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,9 +66,11 @@ class Pruning:
     source: str
     """The place of the curve that they apply to."""
     checkpoints: tuple[Checkpoint, ...]
+    length: int
+    """That of the leader's curve."""
+    leaders_final_loss: float
+    optimism: float
     objective: Objective
-    last_steps: int
-    """A trial that has got further than this is left to finish."""
 
     def estimate_if_hopeless(self, curve: Sequence[Point], steps: int) -> float | None:
         """The score that a trial is heading for, if it fails the last checkpoint that it has reached.
@@ -88,13 +78,22 @@ class Pruning:
         `steps` counts values that were not finite too. If all were such, the estimate is infinite.
         """
         reached = [checkpoint for checkpoint in self.checkpoints if checkpoint.steps <= steps]
-        if not reached or steps > self.last_steps:
+        if not reached or steps > NEARLY_DONE_SHARE * self.length:
             return None
         checkpoint = reached[-1]
         loss = best_loss(curve, checkpoint.steps, self.objective)
-        if loss <= checkpoint.bar:
+        if loss <= max(checkpoint.bar, checkpoint.leaders_loss):
             return None
-        return self.objective.loss(checkpoint.forecast(loss))
+        if math.isinf(loss):
+            return self.objective.loss(loss)
+
+        latest_gain = best_loss(curve, checkpoint.steps // 2, self.objective) - loss
+        own_gain_to_come = self.optimism * latest_gain * math.log2(self.length / checkpoint.steps)
+        leaders_gain_to_come = checkpoint.leaders_loss - self.leaders_final_loss
+        behind = loss - max(own_gain_to_come, leaders_gain_to_come) - self.leaders_final_loss
+        if behind <= 0:
+            return None
+        return self.objective.loss(self.leaders_final_loss + LASTING_SHARE * behind)
 
 
 def pruning_for(history: History, trial: Trial, curve_of: CurveOf) -> Pruning | None:
@@ -106,58 +105,34 @@ def pruning_for(history: History, trial: Trial, curve_of: CurveOf) -> Pruning | 
         return None
     code = history.candidates[trial.candidate].setting_id
     leader = _leading_trial(history, code)
-    if leader is None or not can_guide_pruning(leader, curve_of(leader)):
+    if leader is None or leader.score is None or not can_guide_pruning(leader, curve_of(leader)):
         return None
 
     objective = history.objective
-    length = length_of(curve_of(leader))
-    peers = [peer for peer in islice(_peers(history, code, leader.curve_source), PEERS) if peer is not leader]
-    checkpoints = []
-    for steps in _checkpoint_steps(length):
-        reached = [peer for peer in (leader, *peers) if length_of(curve_of(peer)) >= steps]
-        standings = [_Standing(best_loss(curve_of(peer), steps, objective), _final(peer, objective)) for peer in reached]
-        if math.isfinite(standings[0].so_far):
-            checkpoints.append(_checkpoint(steps, steps / length, standings))
+    patience = FOR_BLIND_PROPOSERS if trial.proposer in BLIND_PROPOSERS else FOR_LEARNING_PROPOSERS
+    leaders_curve = curve_of(leader)
+    curves = [curve_of(peer) for peer in islice(_peers(history, code, leader.curve_source), PEERS)]
+    checkpoints = [
+        Checkpoint(
+            steps=steps,
+            bar=_bar(curves, steps, objective),
+            leaders_loss=best_loss(leaders_curve, steps, objective),
+        )
+        for steps in _checkpoint_steps(length_of(leaders_curve), patience)
+    ]
     return Pruning(
         source=leader.curve_source,
         checkpoints=tuple(checkpoints),
+        length=length_of(leaders_curve),
+        leaders_final_loss=objective.loss(leader.score),
+        optimism=patience.optimism,
         objective=objective,
-        last_steps=int(NEARLY_DONE_SHARE * length),
     )
-
-
-def _checkpoint(steps: int, share: float, standings: Sequence[_Standing]) -> Checkpoint:
-    """The checkpoint that follows from where earlier trials stood at it. The leader is the first of them."""
-    leader = standings[0]
-    finished = [standing for standing in standings if math.isfinite(standing.so_far + standing.final)]
-    best = sorted(finished, key=lambda standing: standing.final)[:FITTED_TRIALS]
-    forecast = _fit(best, usual_slope=share**SLOPE_POWER)
-    error = math.sqrt(fmean((standing.final - forecast(standing.so_far)) ** 2 for standing in best))
-
-    losses = sorted(standing.so_far for standing in standings)
-    last_of_the_best_third = losses[max(1, (len(losses) + 1) // ONE_IN) - 1]
-    last_with_a_chance = forecast.inverse(leader.final + MARGIN * error)
-    bar = max(leader.so_far, last_of_the_best_third, last_with_a_chance)
-    return Checkpoint(steps=steps, bar=bar, forecast=forecast)
-
-
-def _fit(standings: Sequence[_Standing], usual_slope: float) -> Line:
-    """The line from a trial's loss so far to its final loss. With few trials, its slope stays near the usual one."""
-    so_far, final = zip(*standings, strict=True)
-    slope = usual_slope
-    if len(set(so_far)) > 1:
-        fitted = min(max(linear_regression(so_far, final).slope, 0.0), 1.0)
-        slope = fmean([usual_slope, fitted], weights=[USUAL_WEIGHT, len(standings) - 1])
-    return Line(slope=slope, intercept=fmean(final) - slope * fmean(so_far))
-
-
-def _final(trial: Trial, objective: Objective) -> float:
-    return math.inf if trial.score is None else objective.loss(trial.score)
 
 
 def can_guide_pruning(trial: Trial, curve: Sequence[Point]) -> bool:
     """Whether a finished trial's curve could be watched as it came, and is long enough for a checkpoint."""
-    return bool(trial.curve_source) and any(_checkpoint_steps(length_of(curve)))
+    return bool(trial.curve_source) and LAST_SHARE * length_of(curve) >= FEWEST_STEPS
 
 
 def best_loss(curve: Sequence[Point], steps: int, objective: Objective) -> float:
@@ -170,11 +145,18 @@ def length_of(curve: Sequence[Point]) -> int:
     return curve[-1].tokens + 1 if curve else 0
 
 
-def _checkpoint_steps(length: int) -> Iterator[int]:
-    steps = max(FEWEST_STEPS, round(FIRST_SHARE * length))
+def _checkpoint_steps(length: int, patience: Patience) -> Iterator[int]:
+    steps = max(FEWEST_STEPS, round(patience.first_share * length))
     while steps <= LAST_SHARE * length:
         yield steps
         steps *= 2
+
+
+def _bar(curves: Sequence[Sequence[Point]], steps: int, objective: Objective) -> float:
+    """The worst loss with which one more trial would be in the best third of those that got so far."""
+    losses = sorted(best_loss(curve, steps, objective) for curve in curves if length_of(curve) >= steps)
+    places = max(1, (len(losses) + 1) // ONE_IN)
+    return max(losses[:places], default=math.inf)
 
 
 def _leading_trial(history: History, code: str) -> Trial | None:

@@ -82,7 +82,7 @@ def _run_model_file(file: ModelFile, job: TrainingJob, hardware: Hardware) -> St
         if breach := size_breach(job.constraints, sizes):
             return Outcome(State.REJECTED, reason=breach, parameters=learner.parameters)
         outcome = yield from _Trial(learner, job, corpus, hardware).run()
-    return replace(outcome, parameters=learner.parameters, metrics={**sizes, **outcome.metrics})
+    return replace(outcome, parameters=learner.parameters, metrics=sizes)
 
 
 def _run_setting(setting: Setting, job: TrainingJob, hardware: Hardware) -> Steps:
@@ -103,7 +103,7 @@ def _run_setting(setting: Setting, job: TrainingJob, hardware: Hardware) -> Step
     outcome = yield from _Trial(learner, job, corpus, hardware).run()
     if outcome.state is State.DONE:
         diagnostics = diagnose(model, corpus.scored_windows(job.split, job.window_shape))
-        outcome = replace(outcome, metrics={**sizes, **outcome.metrics, **diagnostics})
+        outcome = replace(outcome, metrics=sizes | diagnostics)
     return replace(outcome, parameters=learner.parameters)
 
 
@@ -117,7 +117,6 @@ class _Trial:
         self._hardware = hardware
         self._worst_loss = DIVERGED * math.log(corpus.vocab_size)
         self._trained_seconds = 0.0
-        self._trained_tokens = 0
         self._disturbance: str | None = None
         self._last_heartbeat = -math.inf
 
@@ -151,7 +150,6 @@ class _Trial:
         for point in train(self._learner, text, job.window_shape, recipe, job.budget, Cursor.at(job.seed)):
             if point:
                 self._trained_seconds = point.seconds
-                self._trained_tokens = point.tokens
                 yield Progress("training", point)
             else:
                 yield from self._heartbeat("training")
@@ -183,8 +181,7 @@ class _Trial:
         if job.rescore_seconds:
             for _ in audit.rescore(job.rescore_seconds):
                 yield from self._heartbeat("rescoring")
-        speed = {"tokens_per_second": self._trained_tokens / self._trained_seconds} if self._trained_seconds else {}
-        return Outcome(State.DONE, score=score, reason=self._disturbance, metrics=speed)
+        return Outcome(State.DONE, score=score, reason=self._disturbance)
 
     def _worst_score(self) -> float:
         window_shape = self._job.window_shape

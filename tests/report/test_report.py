@@ -167,6 +167,23 @@ def test_a_command_that_maximises_with_conditional_parameters(tmp_path, opened, 
     assert ({row["params.kind"] for row in rows}, float(rows[0]["score"]) < 0) == ({"'-a", "b"}, True)
 
 
+@pytest.mark.parametrize("bound", [50, 0.5])
+def test_the_trade_off_with_a_champion_and_without(tmp_path, opened, cli, bound):
+    def timed(job):
+        width = job.params["width"]
+        return Outcome(State.DONE, 1 / width, seconds=2, metrics={HOSTILE: 10 * width})
+
+    task = {"constraints": {HOSTILE: {"max": bound}}, "deterministic": True}
+    search(make_project(tmp_path, "", task=task, space={"width": [1, 2, 4, 8]}, search={"strategy": "grid"}), 9, timed)
+    cli(tmp_path, "report")
+    page = opened(tmp_path / "runs/test/report.html")
+    for words in (HOSTILE, "infeasible"):
+        expect(page.locator("#costs svg")).to_contain_text(words)
+    expect(page.locator("#costs")).to_contain_text("would lead with 0.1250")
+    assert page.locator("#leaderboard td", has_text="infeasible").count() == (1 if bound == 50 else 4)
+    assert page.locator("#empty").count() == (0 if bound == 50 else 1)
+
+
 def test_no_cell_of_the_spreadsheet_is_a_formula(night, cli):
     text, rows = cli(night, "leaderboard", "--csv"), json.loads(cli(night, "leaderboard", "--json"))
     read = list(csv.DictReader(io.StringIO(text)))

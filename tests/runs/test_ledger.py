@@ -170,7 +170,7 @@ RESULTS = st.sampled_from(
 
 CONSTRAINTS = st.builds(
     Constraint,
-    metric=st.sampled_from(['a."b"', "seconds", "loss"]),
+    metric=st.sampled_from(['a."b"', "seconds", "loss", "tokens_per_second"]),
     min=st.sampled_from([None, 1]),
     max=st.sampled_from([1, 2, 3]),
 )
@@ -191,7 +191,7 @@ def test_an_excerpt_shows_what_the_whole_history_does(tmp_path_factory, results,
         ledger.update_metadata(objective=objective, hardware_key="here" if timed else None)
         for number, (name, result, score) in enumerate(results, 1):
             metrics = {'a."b"': number % 5} if number % 7 else {}
-            trial = Trial(number, str(name), number, "random", seconds=number % 3, metrics=metrics)
+            trial = Trial(number, str(name), number, "random", tokens=number % 4, seconds=number % 3, metrics=metrics)
             ledger.add_trial(Candidate(str(name), str(name), "", {}, {}, 0, "random", None, ""), trial, None, {})
             ending = {
                 "diverged": {"state": State.FAILED, "at_fault": True},

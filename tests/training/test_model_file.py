@@ -6,12 +6,14 @@ import psutil
 import pytest
 import torch
 
+from nightloop.config.constraints import Constraint
 from nightloop.models.export import export
 from nightloop.models.parse import parse
 from nightloop.runs.ledger.records import State
 from nightloop.training.data.corpus import WindowShape
 from nightloop.training.device import Hardware
 from nightloop.training.job import ModelFile, TrainingJob, TrialBudget
+from nightloop.training.sizes import size_breach
 from nightloop.training.trial import run_trial
 from tests.support import ATTENTION, BIGRAM, MOE, stack
 
@@ -42,7 +44,9 @@ child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"],
 open({str(tmp_path / "pid")!r}, "w").write(str(child.pid))
 """
     guest = run(export(parse(setting)) + meddling)
-    assert (guest, guest.state) == (run(setting), State.DONE)
+    own = run(setting)
+    assert (guest.state, guest.score, guest.parameters) == (State.DONE, own.score, own.parameters)
+    assert guest.metrics == {"parameters": own.metrics["parameters"]} == {"parameters": own.parameters}
     pid = int((tmp_path / "pid").read_text())
     assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     assert torch.nn.functional.cross_entropy(torch.zeros(1, 2), torch.zeros(1).long()) > 0
@@ -74,3 +78,12 @@ def test_a_guest_is_audited_too(run):
 def test_a_guests_faults_are_its_own(run, source, options, reason):
     outcome = run(source, **options)
     assert (outcome.state, outcome.machine_fault, reason in outcome.reason) == (State.FAILED, False, True)
+
+
+def test_a_model_that_breaks_a_constraint_on_its_size_is_not_trained(run, monkeypatch):
+    monkeypatch.setattr("nightloop.training.trial.train", None)
+    small = (Constraint(metric="parameters", max=1000),)
+    for model in (BIGRAM, stack(vocab_size=300)):
+        outcome = run(model, constraints=small)
+        assert (outcome.state, outcome.reason.endswith("over the maximum of 1,000")) == (State.REJECTED, True)
+    assert "model file" in size_breach([Constraint(metric="flops", max=1e12)], {"parameters": 1})

@@ -115,8 +115,10 @@ class Trial:
     """Where a command's curve was read. Only curves from the same place count their steps alike."""
 
     def measures(self, objective: Objective) -> dict[str, float]:
-        """Every number that a constraint may name: its metrics, its score and its seconds."""
+        """Every number that a constraint may name: its metrics, its score, its seconds and a model's speed."""
         measures = {"seconds": self.seconds}
+        if self.tokens_per_second:
+            measures["tokens_per_second"] = self.tokens_per_second
         if self.score is not None:
             measures[objective.metric] = self.score
         return measures | self.metrics

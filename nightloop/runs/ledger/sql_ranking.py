@@ -17,11 +17,15 @@ _RANKED_CANDIDATES = """
         :sign * avg(score) FILTER (WHERE NOT starved),
         min(id)
 """
-# Whether a candidate keeps the constraint with this number. The names of a trial's numbers are `History.measures`.
+# Whether a candidate keeps the constraint with this number. The names of a trial's numbers are `Trial.measures`.
 _KEEPS = """coalesce(
     avg(coalesce(
         (SELECT value FROM json_each(metrics) WHERE key = :metric{number}),
-        CASE :metric{number} WHEN :score THEN score WHEN 'seconds' THEN seconds END
+        CASE :metric{number}
+            WHEN :score THEN score
+            WHEN 'seconds' THEN seconds
+            WHEN 'tokens_per_second' THEN nullif(tokens / seconds, 0)
+        END
     )) FILTER (WHERE score IS NOT NULL AND NOT starved) BETWEEN :low{number} AND :high{number},
     FALSE
 )"""

@@ -17,6 +17,13 @@ pathlib.Path("out/weights.bin").write_bytes(bytes(range(256)) * 10_000)
 print("home", os.environ["HOME"], "secret", os.environ.get("SECRET"), os.path.exists(".env"))
 print("loss:", helper.FACTOR * float(open("data/value.txt").read()))
 """
+CURVE_SCRIPT = """
+import sys, time
+level = float(sys.argv[1].partition("=")[2])
+for epoch in range(1, 13):
+    print("loss:", level + 1 / epoch, "size: 3")
+    time.sleep(60 if level == 5 and epoch == 6 else 0)
+"""
 
 
 def cache_of(machines, number):
@@ -64,6 +71,14 @@ def a_command_gets_its_code_and_protected_data_and_no_secret(machines, private):
     return folder
 
 
+def a_hopeless_trial_is_pruned_on_its_node(private):
+    options = {"space": {"level": [1, 5]}, "search": {"strategy": "grid", "prune": True}}
+    folder = make_project(private / "pruned", CURVE_SCRIPT, workers={"address": ADDRESS, "count": 1}, **options)
+    nightloop(folder, "run", "--trials", "2")
+    whole, stopped = history_of(folder).trials.values()
+    assert (whole.metrics, stopped.state) == ({"size": 3}, State.PRUNED), stopped
+
+
 def another_version_is_refused(machines, folder):
     other = shutil.copytree(Path(package.__file__).parent, machines.folder / "other/nightloop")
     (other / "errors.py").write_text((other / "errors.py").read_text() + "# of another release\n")
@@ -81,6 +96,7 @@ def main(folder):
     machines = Machines(folder, private)
     node = a_search_outlives_its_nodes(machines, private)
     project = a_command_gets_its_code_and_protected_data_and_no_secret(machines, private)
+    a_hopeless_trial_is_pruned_on_its_node(private)
     node.kill()
     (project / "helper.py").write_text("FACTOR = 2")
     another_version_is_refused(machines, project)

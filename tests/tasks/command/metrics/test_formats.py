@@ -260,3 +260,15 @@ def test_no_piece_of_a_long_secret_is_shown(text):
         shown = str(refusal)
     assert "[masked]" in shown
     assert "horse" not in shown
+
+
+@pytest.mark.parametrize(
+    ("text", "steps"),
+    [
+        ("val_loss: 3\nval_loss: 3\nval_loss: nan\nval_loss: 2\n", [0, 1, 3]),
+        ("val_loss: 3.5\nval_loss 3.5 is the best so far\nval_loss: 2.5\n", [0, 1]),
+        ("1%| val_loss=3.5\r2%| val_loss=3.5\r3%| val_loss=2.5\r", [0, 1]),
+    ],
+)
+def test_a_curve_has_one_step_for_each_evaluation(text, steps):
+    assert [point.tokens for point in score_of(text).curve] == steps

@@ -13,7 +13,7 @@ from tests.tasks.command.metrics import test_libraries as logs
 
 
 def metrics_of(text, score="score", required=(), errors="", secrets=(), size=2**16):
-    others = OtherMetrics(score, required, Mask(secrets))
+    others = OtherMetrics(score, required, Mask(secrets), parameters=["n-embd"])
     for feed, content in ((others.feed_errors, errors.encode()), (others.feed_output, text.encode())):
         for start in range(0, len(content), size):
             feed(content[start : start + size])
@@ -46,6 +46,7 @@ def metrics_of(text, score="score", required=(), errors="", secrets=(), size=2**
         ("f1: 0.5 -> 0.7", {}),
         # These are no metrics.
         ("Loaded 500 rows on cuda:0\ntrain.py:12: UserWarning: slow\nEpoch 3/10\nepoch: 3", {}),
+        ("{'resume': False, 'max_steps': 300, 'n_embd': 32}", {}),
         ("Namespace(lr=0.1, batch=4)\n  (0): Linear(in_features=784, out_features=10)", {}),
     ],
 )
