@@ -61,7 +61,7 @@ class Night:
 def test_only_the_best_third_goes_on(sign):
     night = Night(*map(falling, range(6)), sign=sign)
     assert night.stop(falling(1)) is None
-    assert night.stop(falling(1.5)) == (2, pytest.approx(sign * falling(1.5)[-1]))
+    assert night.stop(falling(1.5)) == (2, pytest.approx(sign * falling(0.75)[-1]))
 
 
 def test_a_trial_that_stalls_or_diverges_is_stopped_at_a_later_checkpoint():
@@ -77,6 +77,13 @@ def test_neither_the_first_value_nor_one_bad_epoch_decides():
 def test_a_leader_that_started_slowly_makes_room_for_its_like():
     slow = [5] * 9 + [0, 0, 0]
     assert Night(*[falling(1)] * 5, slow).stop(slow) is None
+
+
+def test_a_trial_whose_pace_would_catch_the_leader_goes_on():
+    steep = [3 - 0.9 * math.log2(epoch) for epoch in range(1, EPOCHS + 1)]
+    night = Night(*[falling(0)] * 5)
+    assert night.stop(steep, proposer="gp") is None
+    assert night.stop([loss + 3 for loss in steep], proposer="gp")[0] == 2
 
 
 def test_the_infeasible_set_no_bar():
@@ -124,6 +131,6 @@ def test_a_real_program_is_stopped_wherever_it_reports(tmp_path, cli, place):
     whole, stopped = history.trials.values()
     assert (whole.state, stopped.state, stopped.curve_source) == (State.DONE, State.PRUNED, place), stopped.reason
     assert whole.metrics == ({"cost.ms": 3} if place == "wandb" else {})
-    assert stopped.estimate == pytest.approx(5 + 1 / 12)
+    assert stopped.estimate == pytest.approx(3 + 1 / 12)
     assert not (stopped.at_fault or stopped.spoiled)
     assert [row["params"] for row in json.loads(cli(tmp_path, "leaderboard", "--json"))] == [{"level": 1}]
