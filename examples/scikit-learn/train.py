@@ -7,7 +7,7 @@ from sklearn.ensemble import ExtraTreesClassifier, RandomForestClassifier
 from sklearn.model_selection import train_test_split
 
 FORESTS = {"random_forest": RandomForestClassifier, "extra_trees": ExtraTreesClassifier}
-TIMINGS = 5
+TIMINGS = 20
 
 # A worker runs this once, and every trial finds the data loaded.
 IMAGES, DIGITS = load_digits(return_X_y=True)
@@ -25,12 +25,14 @@ def objective(params, seed):
     forest.fit(train_images, train_digits)
     return {
         "accuracy": forest.score(test_images, test_digits),
-        "latency_ms": min(milliseconds_to_predict(forest, test_images[:1]) for _ in range(TIMINGS)),
+        "latency_ms": milliseconds_to_predict(forest, test_images[:1]),
         "nodes": sum(tree.tree_.node_count for tree in forest.estimators_),
     }
 
 
 def milliseconds_to_predict(forest, images):
-    began = time.perf_counter()
-    forest.predict(images)
-    return 1000 * (time.perf_counter() - began)
+    """Count CPU time, since other trials and programs share the machine."""
+    began = time.process_time()
+    for _ in range(TIMINGS):
+        forest.predict(images)
+    return 1000 * (time.process_time() - began) / TIMINGS
