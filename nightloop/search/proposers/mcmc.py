@@ -107,7 +107,12 @@ def _load_state(situation: Situation) -> WalkState:
 def _epoch(situation: Situation) -> list[Any]:
     config = situation.config
     history = situation.history
-    epoch = [walk_options_key(config.search), history.hardware_key, situation.start_ids, space_key(config.space)]
+    epoch: list[Any] = [
+        walk_options_key(config.search),
+        history.hardware_key,
+        situation.start_ids,
+        space_key(config.space),
+    ]
     if history.inputs:  # version 0 is not stored
         epoch.append(history.inputs)
     return epoch + [str(constraint) for constraint in history.objective.constraints]
