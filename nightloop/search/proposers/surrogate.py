@@ -34,26 +34,39 @@ RECENT_TRIALS = 8
 
 A failure leaves the loss unknown, so a region that fails would otherwise never cease to tempt.
 """
+LIKELY = math.log(0.25)
+"""A design whose log chance is less sets no level for others to beat."""
 BOLDNESS = 1.25
 """A factor on the standard deviations. With fitted hyperparameters, a process is surer than it has reason to be."""
 
 
-class _Limit(NamedTuple):
-    """A quantity that has to lie between two bounds, either of which may be infinite."""
+class _Bounded(NamedTuple):
+    """A metric whose mean has to lie between two bounds, either of which may be infinite."""
 
     process: GaussianProcess
     low: float
     high: float
-    power: float = 1.0
-    """The chance is raised to this."""
 
     def log_chance(self, points: Points) -> Array:
-        """The logarithm of the chance that a trial at each point keeps to them."""
+        """The logarithm of the chance that it does at each point."""
         mean, variance = self.process.predict(points)
-        deviation = np.sqrt(variance + self.process.noise)
+        deviation = np.sqrt(variance)
         low, high = self.process.warp(np.array([self.low, self.high]))
         # Taking the two bounds as independent is close enough, and does not underflow.
-        return self.power * (log_normal_cdf((high - mean) / deviation) + log_normal_cdf((mean - low) / deviation))
+        return log_normal_cdf((high - mean) / deviation) + log_normal_cdf((mean - low) / deviation)
+
+
+class _Failures(NamedTuple):
+    """Where trials fail, as a process that has learnt 1 for a failure and 0 for a score."""
+
+    process: GaussianProcess
+    aversion: float
+
+    def log_chance(self, points: Points) -> Array:
+        """The logarithm of the chance that a trial at each point does not fail, times the aversion."""
+        mean, variance = self.process.predict(points)
+        halfway = self.process.warp(np.array(0.5))
+        return self.aversion * log_normal_cdf((halfway - mean) / np.sqrt(variance + self.process.noise))
 
 
 class Surrogate:
@@ -78,7 +91,10 @@ class Surrogate:
 
         scored = [seen for seen in self.observations if seen.losses]
         self._process = self._learn(LOSS, [seen.losses for seen in self.observations])
-        self._limits = self._learn_limits()
+        self._bounded = self._learn_constraints()
+        self._risks: list[_Bounded | _Failures] = list(self._bounded)
+        if any(seen.failed for seen in self.observations):
+            self._risks.append(self._learn_failures())
         champion = situation.history.champion()
         self._is_exact = champion is not None and situation.history.repeats(champion.id)
         estimates = self._process.y if self._is_exact else self._process.fitted
@@ -126,10 +142,7 @@ class Surrogate:
         mean, variance = process.predict(points)
         if self._is_exact:  # what the fit calls noise is then a roughness, from which a new point may gain
             variance += process.noise
-        return log_expected_improvement(best, mean, BOLDNESS * np.sqrt(variance)) + self._log_chance(points)
-
-    def _log_chance(self, points: Points) -> Array:
-        return sum((limit.log_chance(points) for limit in self._limits), np.zeros(len(points.features)))
+        return log_expected_improvement(best, mean, BOLDNESS * np.sqrt(variance)) + _log_chance(self._risks, points)
 
     @cached_property
     def _outlook(self) -> tuple[GaussianProcess, float]:
@@ -148,33 +161,37 @@ class Surrogate:
             mean, _ = process.predict(points)
             process = process.supposing(points, mean)
             if not self._focus:
-                likely_to_count = self._log_chance(points) > math.log(0.25)
+                likely_to_count = _log_chance(self._risks, points) > LIKELY
                 best = mean[likely_to_count].min(initial=best)
         return process, best
 
     def _to_be_beaten(self) -> float:
-        for seen, estimate in zip(self.best_first, self._estimates, strict=True):
-            if seen.could_win:
+        """The estimate of the best candidate that could win, and that did not keep the constraints by mere luck."""
+        is_likely_feasible = np.ones(len(self.best_first), bool)
+        if self._bounded:
+            points = self.layout.points([seen.design for seen in self.best_first])
+            is_likely_feasible = _log_chance(self._bounded, points) > LIKELY
+        for seen, estimate, is_likely in zip(self.best_first, self._estimates, is_likely_feasible, strict=True):
+            if seen.could_win and is_likely:
                 return estimate
-        if self.best_first[0].feasible:
+        if self.best_first[0].feasible and is_likely_feasible[0]:
             return self._estimates[0]
         return self._estimates.max()  # any feasible design would be a gain
 
-    def _learn_limits(self) -> list[_Limit]:
-        limits = []
+    def _learn_constraints(self) -> list[_Bounded]:
+        bounded = []
         for constraint in _constraints_to_learn(self._situation):
             values = [seen.measures.get(constraint.metric) for seen in self.observations]
-            if all(value is None for value in values):
-                continue
             samples = [[] if value is None else [value] for value in values]
-            limits.append(_Limit(self._learn(f"metric {constraint.metric}", samples), *constraint.allowed))
-        if any(seen.failed for seen in self.observations):
-            failures = [[float(seen.failed)] for seen in self.observations]
-            process = self._learn(FAILURE, failures, bends=[STRAIGHT])
-            recent = islice(reversed(self._situation.history.trials.values()), RECENT_TRIALS)
-            recent_failures = [trial for trial in recent if trial.at_fault]
-            limits.append(_Limit(process, low=-math.inf, high=0.5, power=2 ** (1 + len(recent_failures))))
-        return limits
+            if any(samples):
+                bounded.append(_Bounded(self._learn(f"metric {constraint.metric}", samples), *constraint.allowed))
+        return bounded
+
+    def _learn_failures(self) -> _Failures:
+        process = self._learn(FAILURE, [[float(seen.failed)] for seen in self.observations], bends=[STRAIGHT])
+        recent = islice(reversed(self._situation.history.trials.values()), RECENT_TRIALS)
+        recent_failures = [trial for trial in recent if trial.at_fault]
+        return _Failures(process, aversion=2 ** (1 + len(recent_failures)))
 
     def _learn(self, key: str, samples: Sequence[Sequence[float]], bends: Sequence[float] = BENDS) -> GaussianProcess:
         """The process of a quantity, given each observation's values of it. It is fitted anew if that is due."""
@@ -198,6 +215,11 @@ def surrogate_of(situation: Situation) -> Surrogate:
         with one_thread():
             situation.memo["surrogate"] = Surrogate(situation)
     return situation.memo["surrogate"]
+
+
+def _log_chance(risks: Sequence[_Bounded | _Failures], points: Points) -> Array:
+    """The logarithm of the chance that each point escapes all these risks."""
+    return sum((risk.log_chance(points) for risk in risks), np.zeros(len(points.features)))
 
 
 def _constraints_to_learn(situation: Situation) -> list[Constraint]:

@@ -118,6 +118,17 @@ def test_it_learns_the_boundary_of_a_constraint(name, bound):
     assert median(params["z"] for params in points[30:]) < 0.45  # the scores alone lead to 0.86
 
 
+def test_a_candidate_that_keeps_a_noisy_constraint_by_luck_does_not_draw_auto_past_the_boundary():
+    rng = random.Random(0)
+
+    def result(x):
+        return {"score": -x, "metrics": {"latency": x + rng.gauss(0, 0.03)}}
+
+    tuner = Tuner(space={"x": UNIT}, constraints={"latency": {"max": 0.6}})
+    points = tuner.run(45, result)
+    assert median(params["x"] for params in points[20:]) == pytest.approx(0.6, abs=0.02)
+
+
 @learning
 def test_it_finds_a_small_feasible_region_far_from_the_best_scores(name):
     def result(x, y, z):
