@@ -4,7 +4,7 @@ from pathlib import Path
 
 TABLE = Path(__file__).with_name("table.csv")
 LOOP_YAML = """
-task: {kind: lm, vocab_size: 512, prefix: 16, output: 48, score_tokens: 4096}
+task: {kind: lm, defaults: q, vocab_size: 512, prefix: 16, output: 48, score_tokens: 4096}
 budget: {trial: 0.6s}
 """
 DOMAINS = {

@@ -33,6 +33,7 @@ TASKS = {
     "lm": {
         "task": {
             "kind": "lm",
+            "defaults": "q",
             "data": "text.txt",
             "start": "tiny.json",
             "prefix": 16,

@@ -80,7 +80,7 @@ def race_defaults(hardware: Hardware) -> None:
             [f"`{data}`", f"`{anchor}`", device, *trial_cells(Path(folder), data, anchor, recipe, hardware)]
             for data, anchor, device, recipe in entries
         )
-        headers = ["Text", "Anchor", "Recipe", "Passes", "Training text", "Validation text"]
+        headers = ["Text", "Anchor", "Recipe", "Times learned", "Training text", "Validation text"]
         print_table("Bits per byte after one trial.", headers, rows)
 
 
@@ -94,7 +94,8 @@ def trial_cells(folder: Path, data: str, anchor: str, recipe: Params, hardware: 
     last = [event.point for event in progress if event.point][-1]
     bytes_per_token = task.corpus.count("train", "bytes") / task.corpus.count("train")
     on_training_text = last.loss / math.log(2) / bytes_per_token
-    return [f"{task.passes(last.tokens):.1f}", f"{on_training_text:.3f}", f"{outcome.score:.3f}"]
+    times_learned = task.passes(last.tokens) * task.window_shape.output / (task.window_shape.window - 1)
+    return [f"{times_learned:.1f}", f"{on_training_text:.3f}", f"{outcome.score:.3f}"]
 
 
 def main() -> None:

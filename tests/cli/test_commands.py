@@ -26,7 +26,7 @@ def searched(tmp_path_factory):
 
 def test_init_writes_a_file_that_works_and_never_overwrites_one(tmp_path, cli):
     cli(tmp_path / "new", "init")
-    anchors = [one["name"] for one in json.loads(cli(tmp_path, "anchors", "--json")) if one["group"] == "q"]
+    anchors = [one["name"] for one in json.loads(cli(tmp_path, "anchors", "--json")) if one["group"] == "strong"]
     assert [name for name, _ in search_plan(Workspace(tmp_path / "new")).starts] == anchors
     with pytest.raises(InputError, match="exists already"):
         cli(tmp_path / "new", "init")

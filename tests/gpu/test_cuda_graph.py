@@ -16,7 +16,6 @@ from nightloop.models.parse import parse
 from nightloop.training.cuda_graph import EAGER_STEPS
 from nightloop.training.device import Hardware
 from nightloop.training.learner import LocalLearner
-from nightloop.training.optimizer import make_optimizers
 from tests.models.drawn import documents
 from tests.support import graph_for
 
@@ -29,7 +28,7 @@ def train(make_model, hardware, graphed, vocab_size=1024, lengths=(48,), **recip
     model = make_model().to(hardware.device)
     start = nn.utils.parameters_to_vector(model.parameters()).detach()
     recipe = Recipe(lr=1e-3, embedding_lr=1e-3, weight_decay=0.1, **recipe)
-    learner = LocalLearner(model, make_optimizers(model, recipe, hardware.precision, vocab_size), hardware, vocab_size)
+    learner = LocalLearner.following(recipe, model, hardware, vocab_size)
     if not graphed:
         learner.graphed = None
     generator = torch.Generator().manual_seed(0)
@@ -69,6 +68,12 @@ def test_so_is_cautious_decay(optimizer, gpu):
 @pytest.mark.parametrize("name", ["llama", "deepseek-v4"])
 def test_so_is_each_length_of_growing_windows(name, gpu):
     assert why_eager(lambda: build(load(ANCHORS[name].path)), gpu, lengths=(4, 48, 160)) is None
+
+
+def test_so_are_the_regularisers(gpu):
+    learner, losses, _ = train(lambda: build(load(ANCHORS["llama"].path)), gpu, True, dropout=0.3, table_decay=1)
+    assert torch.tensor(losses).isfinite().all()
+    assert learner.graphed.why_eager is None
 
 
 @settings(max_examples=30)
