@@ -14,6 +14,8 @@ _OPENING = re.compile(r"(?P<label>[^`]*?)(?P<fence>`{3,}|^\s*~{3,})(?P<info>[^`]
 _ON_ONE_LINE = re.compile(r"```(json)?[ \t]*(\{[^`\n]*)", re.IGNORECASE)
 _STRING = r'"(?:[^"\\]|\\.)*+"?'
 _COMMENT = re.compile(rf"({_STRING})|(?://|#)[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_BARE_MEMBER = re.compile(r'"\w+"\s*:')
+"""The start of an object that has lost its braces."""
 _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[}}\]])", re.DOTALL)
 
 
@@ -68,6 +70,8 @@ def fenced(text: str, info: str = "") -> str:
 def read_json(text: str) -> Any:
     """Read the JSON value that a text begins with. Comments, trailing commas and Python's spelling are allowed."""
     without_comments = _COMMENT.sub(r"\1", text).strip()
+    if _BARE_MEMBER.match(without_comments):
+        without_comments = f"{{{without_comments}}}"
     try:
         value, _ = json.JSONDecoder(strict=False).raw_decode(_TRAILING_COMMA.sub(r"\1", without_comments))
     except json.JSONDecodeError as error:

@@ -29,6 +29,7 @@ LR = {"train.lr": 0.01}
         (f"Here it is: ```json\n{WRAPPED}```", LR),
         (f"```\n{WRAPPED}", LR),
         (f"~~~json\n[{WRAPPED}]\n~~~", LR),
+        (f"```json\n{WRAPPED[1:-1]}\n```", LR),
         (f"My idea is {WRAPPED} and that's all.", LR),
         (f"Wider.\n```json\n{S}\n```", {}),
         (f"Wider. ```json {S} ```", {}),

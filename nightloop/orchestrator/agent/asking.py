@@ -27,7 +27,6 @@ REFUSALS_TO_STOP = 3
 LOCAL_CONTEXT = 4096
 """What a server on this machine is assumed to have. It is Ollama's least default, and Ollama cuts prompts silently."""
 SHRINKAGE = 0.75
-JSON_MODE = {"response_format": {"type": "json_object"}}
 
 
 class StopError(NightloopError):
@@ -57,17 +56,18 @@ class Asker:
         self._client = ChatClient(agent.url, agent.model, key, patience=loop.deadline)
         self._has_connected = False
 
-    def ask(self, round_number: int, messages: Sequence[Message], only_json: bool) -> tuple[Exchange, Completion]:
+    def ask(
+        self, round_number: int, messages: Sequence[Message], hints: Mapping[str, Any]
+    ) -> tuple[Exchange, Completion]:
         """Return a reply, with its record. After a ContextError, `context` is smaller.
 
-        With `only_json`, an endpoint that can do so lets the model write nothing else.
+        `hints` are more fields for the request. They are left out after a refusal, which may not name its cause.
         """
         refusals = 0
         for failures in count():
             self._tell(Activity(Phase.ASKING, f"round {round_number}: asking {self._agent.model}"))
-            hints = JSON_MODE if only_json and not refusals else {}  # a refusal may not name the field that it is for
             try:
-                return self._ask_once(round_number, messages, hints)
+                return self._ask_once(round_number, messages, {} if refusals else hints)
             except AccessError as error:
                 raise StopError(f"{error}. Check the key, the url and the model in loop.agent") from None
             except ContextError:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from nightloop.agent.activity import Activity, Phase
 from nightloop.agent.limits import bar_to_a_round
 from nightloop.agent.prompt import TooLargeError, repair_messages
+from nightloop.agent.schema import reply_format
 from nightloop.config.chat_agent import ChatAgent
 from nightloop.errors import InputError
 from nightloop.hooks.rounds import count_submissions, has_champion
@@ -101,6 +102,9 @@ class Rounds:
 
     def _ask(self, number: int, bench: Bench, refused: tuple[str, str] | None) -> tuple[Exchange, Completion]:
         """Ask with ever shorter prompts until one fits. `refused` is this round's last reply, and its error."""
+        hints = {}
+        if refused and not bench.takes_code:  # a first reply is left free, so that the model may think aloud
+            hints["response_format"] = reply_format(self._workspace.config)
         while True:
             context = self._asker.context
             prompt = bench.prompt(self._last_error, context)
@@ -108,7 +112,7 @@ class Rounds:
             if refused:
                 messages = repair_messages(self._workspace.config, prompt, *refused, context)
             try:
-                return self._asker.ask(number, messages, only_json=refused is not None and not bench.takes_code)
+                return self._asker.ask(number, messages, hints)
             except ContextError:
                 continue
 

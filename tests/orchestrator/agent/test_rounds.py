@@ -4,6 +4,7 @@ import json
 from contextlib import contextmanager
 
 import pytest
+from jsonschema import Draft202012Validator
 
 from nightloop.agent.access import agent_key
 from nightloop.agent.activity import Phase
@@ -182,10 +183,12 @@ def test_a_reply_that_is_cut_off_after_its_json_counts_unless_edits_could_follow
 
 
 @pytest.mark.parametrize("complaint", ["'response_format.type' must be 'text'", "Invalid request"])
-def test_a_repair_asks_for_json_mode_where_the_endpoint_has_it(tmp_path, server, complaint):
+def test_a_repair_has_a_schema_where_the_endpoint_takes_one(tmp_path, server, complaint):
     server.plan = ["Hm.", (400, {}, complaint), '{"x": 2}']
     assert play(project(tmp_path, server))
     assert ["response_format" in request for request in server.seen] == [False, True, False]
+    schema = Draft202012Validator(server.seen[1]["response_format"]["json_schema"]["schema"])
+    assert [schema.is_valid({"hypothesis": "", "params": {"x": x}}) for x in (2, 9)] == [True, False]
 
 
 def test_an_outage_spends_no_round_and_no_token(tmp_path, server):
