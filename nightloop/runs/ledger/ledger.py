@@ -28,6 +28,7 @@ NEAR_TIES = 8
 _CANDIDATES_OF_AN_EXCERPT = """
     SELECT value FROM json_each(?)
     UNION SELECT candidate FROM trials WHERE state = 'running'
+    UNION SELECT candidate FROM (SELECT candidate FROM trials WHERE proposer = 'screen' ORDER BY id LIMIT 4)
     UNION SELECT challenger FROM verdicts WHERE ruling IN ('first', 'better') OR id = (SELECT max(id) FROM verdicts)
 """
 

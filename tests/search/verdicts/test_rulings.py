@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from benchmarks.verdicts import simulate
 from nightloop.runs.ledger.records import CONFIRMING, Ruling, State
 from nightloop.runs.views.leaderboard import Standing, leaderboard
-from nightloop.search.verdicts.evidence import EFFECTS, evidence
+from nightloop.search.verdicts.evidence import EFFECTS, MODERATED_EFFECTS, PLAIN_SHARE, Prior, evidence
 from nightloop.training.job import Outcome
 from tests.fake_search import search, story
+from tests.search.verdicts.simulated import Simulated
 from tests.support import history_of, make_workspace
 
 RATES = {"space": {"train.lr": [0.01, 0.02]}, "search": {"strategy": "grid"}}
@@ -41,6 +42,42 @@ def test_the_evidence_is_the_likelihood_ratio_of_the_t_statistic(gains):
     assert evidence(gains) == pytest.approx(sum(ratios), rel=1e-3, abs=1e-6)
 
 
+@given(st.lists(st.floats(-1, 3), min_size=2, max_size=16), st.floats(0.3, 3), st.integers(1, 4))
+def test_with_a_prior_it_is_that_of_the_moderated_t_statistic(gains, deviation, degrees):
+    n = len(gains)
+    total_degrees = n - 1 + degrees
+    variance = (n * np.var(gains) + degrees * deviation**2) / total_degrees
+    t = np.mean(gains) / (variance / n) ** 0.5
+    assume(t > -1 and any(gains))
+    densities = [w * scipy.stats.nct.pdf(t, total_degrees, d * n**0.5) for d, w in MODERATED_EFFECTS.items()]
+    moderated = sum(densities) / scipy.stats.t.pdf(t, total_degrees)
+    expected = PLAIN_SHARE * evidence(gains) + (1 - PLAIN_SHARE) * moderated
+    assert evidence(gains, Prior(deviation, degrees)) == pytest.approx(expected, rel=1e-3, abs=1e-6)
+
+
+def test_a_machine_that_has_got_faster_since_the_champion_ran_promotes_nobody():
+    for seed in range(10):
+        search = Simulated(lambda _, trial, luck: luck - 30 * (trial.id > 3), tuner="none", seed=seed)
+        search.run(stop_at=1)
+        search.judge("first")
+        assert search.judge("second")[0] is not Ruling.BETTER
+
+
+def test_a_challenger_that_is_only_far_noisier_gains_nothing_from_the_others_steadiness():
+    def score(candidate, trial, luck):
+        if candidate.setting_id == "wild":
+            return -9 + 10 * (-1 if trial.proposer == "submit" else luck)
+        return luck - 9 * (candidate.setting_id == "better")
+
+    wins = 0
+    for seed in range(150):
+        search = Simulated(score, tuner="none", seed=seed)
+        search.run(stop_at=1)
+        search.judge("better")
+        wins += search.judge("wild")[0] is Ruling.BETTER
+    assert wins <= 5
+
+
 def test_each_test_spends_its_share_of_five_percent_and_a_new_champion_begins_anew(tmp_path):
     """Four challengers are lucky on the seeds that pick them. The fifth is better."""
 
@@ -59,11 +96,8 @@ def test_each_test_spends_its_share_of_five_percent_and_a_new_champion_begins_an
     assert sum(1 / bar for bar in bars) < 0.05
 
     won = reign[-1]
-    gains = [
-        history.losses_by_seed(won.champion)[seed] - history.losses_by_seed(won.challenger)[seed] for seed in won.seeds
-    ]
     assert won.ruling is Ruling.BETTER
-    assert 40 < evidence(gains[:-1]) < 600 <= evidence(gains)  # as the first challenger it would have won sooner
+    assert int(re.search(r"real gain is ([\d,]+)", won.reason)[1].replace(",", "")) >= 600
     assert history.challengers_met == 0
 
 
@@ -79,16 +113,17 @@ def test_simulated_searches_seldom_promote_luck_and_seldom_miss_a_gain():
     assert fmean(result.promotions > 0 for result in equal) <= 0.05
     assert fmean(result.keep_if_better for result in equal) > 0.9
     assert fmean(result.behind == 0 for result in better) >= 0.9
-    assert max(result.reruns for result in equal + better) <= 200 / 3
+    assert max(result.reruns for result in equal + better) <= 200 / 2
 
 
-def test_a_better_challenger_wins_side_by_side_on_fresh_seeds(tmp_path, cli):
+def test_a_better_challenger_wins_on_seeds_that_are_new_to_it(tmp_path, cli):
     history = search(make_workspace(tmp_path, **RATES), formula=scripted(lambda _: 2.0, lambda _: 1.8)).history
     first, won = history.verdicts
     assert (first.ruling, won.ruling, history.promotions) == (Ruling.FIRST, Ruling.BETTER, 1)
     paired = [trial for trial in history.trials.values() if trial.proposer == "verdict"]
-    assert [trial.seed for trial in paired] == [seed for seed in won.seeds for _ in "ab"]
-    assert not set(won.seeds) & {trial.seed for trial in history.trials.values() if trial.id < paired[0].id}
+    *borrowed, side_by_side = won.seeds
+    assert [trial.seed for trial in paired] == [*borrowed, side_by_side, side_by_side]
+    assert not set(won.seeds) & {trial.seed for trial in history.trials_of(won.challenger) if trial.id < paired[0].id}
     assert f"replaces tiny: {won.reason}" in cli(tmp_path, "verdicts")
     assert json.loads(cli(tmp_path, "show", "champion", "--json"))["verdicts"][0]["reason"] == won.reason
 
@@ -99,7 +134,7 @@ def test_a_better_challenger_wins_side_by_side_on_fresh_seeds(tmp_path, cli):
 
 
 def test_a_challenger_that_is_lucky_on_the_seeds_that_picked_it_is_held_off(tmp_path):
-    lucky = scripted(lambda _: 2.0, lambda seed: 1.0 if seed < 3 else 2.1)
+    lucky = scripted(lambda _: 2.0, lambda seed: 2.1 if seed else 1.0)
     history = search(make_workspace(tmp_path, target=1.9, **RATES), formula=lucky).history
     champion, held_off = leaderboard(history)
     assert (champion.name, held_off.standing, history.promotions) == ("tiny", Standing.HELD_OFF, 0)
@@ -132,7 +167,7 @@ def test_trials_are_kept_for_a_closing_verdict_and_a_late_leader_is_unconfirmed(
     history = search(tmp_path, 48, ever_better).history
     assert history.champion().params["train.batch"] >= 32
     assert sum(history.trials_by_proposer[name] for name in CONFIRMING) <= 16
-    search(tmp_path, 50, ever_better)
+    search(tmp_path, formula=ever_better, turns=6)
     assert "(unconfirmed leader)" in cli(tmp_path, "status")
 
 

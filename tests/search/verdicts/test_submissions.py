@@ -129,7 +129,7 @@ def test_the_screen_is_paired_by_seed(tmp_path_factory, draw, gain):
     assert (verdict_of(folder, receipt)["verdict"] == "better") == (gain > 0)
     if gain < 0:
         seeds = history.losses_by_seed(receipt.candidate.id).keys()
-        assert len(seeds) == 2
+        assert len(seeds) == 1
         assert seeds <= history.losses_by_seed(history.champion().id).keys()
 
 
