@@ -1,6 +1,6 @@
 """What a stream of submissions costs, and how the trials are shared with the tuner, in simulated searches.
 
-    python -m benchmarks.ideas [SEARCHES]    # 200 for each row of the first table, and an eighth of that for the second
+    python -m benchmarks.ideas [SEARCHES]    # 300 for false promotions, and fewer for the other figures
 
 An agent sends its next idea as soon as the last has its verdict, or after a pause. Each is an edit to the champion's
 code. Scores are in standard deviations of one trial.
@@ -148,10 +148,10 @@ def rulings(noise: str, searches: int, **traits) -> Counter:
 
 
 def cost_row(noise: str, searches: int) -> list[str]:
-    harmful = rulings(noise, searches // 2, harmful=1)
-    three = rulings(noise, searches // 2)
-    two = rulings(noise, searches // 4, gain=2)
-    nil = rulings(noise, searches * 2, gain=0, harmful=0)
+    harmful = rulings(noise, searches // 6, harmful=1)
+    three = rulings(noise, searches // 6)
+    two = rulings(noise, searches // 12, gain=2)
+    nil = rulings(noise, searches, gain=0, harmful=0)
     return [
         f"{harmful['judged'] / harmful['searches']:.1f}",
         f"{three['judged'] / three['searches']:.1f}",
@@ -196,13 +196,13 @@ def night_of(traits: dict, seed: int) -> dict[str, float]:
 
 
 def main() -> None:
-    searches = int(sys.argv[1]) if sys.argv[1:] else 200
+    searches = int(sys.argv[1]) if sys.argv[1:] else 300
     print_header("Noise", "Judged, all others harmful", "Judged, half nil", "3 sd", "2 sd", "False promotion")
     for noise in NOISES:
         print_row(noise, *cost_row(noise, searches))
     print_header("Night", "The tuner's candidates", "Ideas", "Gain, sd", "Difference")
     for night in NIGHTS:
-        print_row(night, *sharing_row(night, searches // 8))
+        print_row(night, *sharing_row(night, searches // 20))
 
 
 if __name__ == "__main__":

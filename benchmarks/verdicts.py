@@ -1,6 +1,6 @@
 """How often a promotion is luck, and how often a real gain is missed, in simulated searches of 200 trials.
 
-    python -m benchmarks.verdicts [SEARCHES]    # 500, and a fifth of that for "2 sd" and "Behind"
+    python -m benchmarks.verdicts [SEARCHES]    # 300, and a fifth of that for "2 sd" and "Behind"
 
 Scores are in standard deviations of one trial. The searches have 1, 2 or 4 workers.
 """
@@ -196,7 +196,7 @@ def summary(noise: str, searches: int, each=map) -> dict[str, float]:
 
 
 def main() -> None:
-    searches = int(sys.argv[1]) if sys.argv[1:] else 500
+    searches = int(sys.argv[1]) if sys.argv[1:] else 300
     print_header("Noise", *COLUMNS)
     with ProcessPoolExecutor() as pool:
         for noise in NOISES:

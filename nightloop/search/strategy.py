@@ -19,6 +19,7 @@ from nightloop.search.proposal import Proposal, Situation, proposal_of
 from nightloop.search.proposers.registry import PROPOSERS
 from nightloop.search.sharing import is_tuners_turn, tuner_pays, tuner_rests
 from nightloop.search.verdicts import submission_trials
+from nightloop.search.verdicts.closing import awaits_results
 from nightloop.search.verdicts.reruns import rerun
 from nightloop.search.verdicts.submissions import waiting
 from nightloop.search.verdicts.target import target_in_sight
@@ -92,7 +93,7 @@ def _confirm_or_explore(situation: Situation) -> Proposal | None:
     has_queue = bool(waiting(history))  # no other verdict may hold up a submission's out of turn
     proposal = None if has_queue else rerun(situation)
     proposal = proposal or retuning_trial(situation)
-    if proposal or tuner_rests(situation):
+    if proposal or tuner_rests(situation) or awaits_results(situation):
         return proposal
     if has_queue:
         return proposer(situation)

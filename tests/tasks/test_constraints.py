@@ -62,6 +62,7 @@ def test_a_changed_constraint_judges_the_earlier_trials_again(tmp_path, cli):
     assert champion_under({"latency_ms": {"max": 5}}) is None
     assert "No candidate so far keeps" in cli(tmp_path, "status")
     assert champion_under({"loss": {"min": 0.75}}) == 1
+    assert champion_under({}) == 4
     with pytest.raises(InputError, match=r"latency: no trial of test has reported it: there is `latency_ms`"):
         champion_under({"latency": {"max": 20}})
 

@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import FRESH_SEEDS, Candidate
-from nightloop.search.verdicts.noise import last_rerun
+from nightloop.search.verdicts.noise import last_rerun, with_allowance
 
 DOUBTFUL_ERRORS = 2.0
 """A metric is in doubt while its mean is within so many standard errors of a bound."""
@@ -24,9 +24,13 @@ class BoundNoise:
             for constraint in history.objective.constraints
         }
 
+    @property
+    def is_noisy(self) -> bool:
+        return any(self._shares.values())
+
     def is_in_doubt(self, candidate: Candidate) -> bool:
         """Whether another trial may well take the candidate across a bound. The mean of three trials settles it."""
-        if not any(self._shares.values()):
+        if not self.is_noisy:
             return False
         trials = [trial for trial in self._history.comparable_trials(candidate.id) if trial.sound]
         if len(trials) >= FRESH_SEEDS:
@@ -47,10 +51,13 @@ class BoundNoise:
 
 
 def _relative_deviation(history: History, metric: str) -> float:
+    """The standard deviation of a metric as a share of its size, on the high side while few reruns show it."""
     shares = []
+    degrees = 0
     for candidate in last_rerun(history):
         measures = (history.measures(trial) for trial in history.comparable_trials(candidate) if trial.sound)
         values = [measure[metric] for measure in measures if metric in measure]
         if len(values) > 1 and any(values):
             shares.append(stdev(values) / fmean(map(abs, values)))
-    return fmean(shares) if shares else 0.0
+            degrees += len(values) - 1
+    return with_allowance(fmean(shares), degrees) if shares else 0.0

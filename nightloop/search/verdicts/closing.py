@@ -8,6 +8,7 @@ import math
 
 from nightloop.runs.ledger.records import Candidate, Role, Verdict
 from nightloop.search.proposal import Proposal, Situation, unused_seed
+from nightloop.search.verdicts.bounds import BoundNoise
 from nightloop.search.verdicts.champion import is_failing, measurement
 from nightloop.search.verdicts.evidence import pairs_to_win
 from nightloop.search.verdicts.noise import Noise, noise_of
@@ -51,6 +52,17 @@ def has_room_for_a_test(situation: Situation, challenger: Candidate, champion: C
     return trials_left(situation) >= trials_for_pairs(situation.history, challenger, champion, FEWEST_PAIRS)
 
 
+def awaits_results(situation: Situation) -> bool:
+    """Whether the trials that are left are only just enough for a test, which a running trial may yet call for."""
+    history = situation.history
+    champion = history.champion()
+    if history.objective.exact or (champion and history.repeats(champion.id)):
+        return False
+    if not is_closing(situation) or trials_left(situation) > SHORTEST_TEST or _closing_test(situation):
+        return False
+    return history.finished < len(history.trials)
+
+
 def closing_trial(situation: Situation, champion: Candidate) -> Proposal | None:
     """The rerun that the end of the search calls for, or None if there is still time for a new candidate."""
     history = situation.history
@@ -92,6 +104,8 @@ def _reserve(horizon: float) -> float:
 
 def _closing_test(situation: Situation) -> Verdict | None:
     """The latest verdict, if it came of a test in the closing."""
+    if not situation.history.verdicts:
+        return None
     verdict = situation.history.verdicts[-1]
     is_in_the_closing = situation.horizon - verdict.trials <= _reserve(situation.horizon)
     return verdict if verdict.seeds and is_in_the_closing else None
@@ -109,4 +123,7 @@ def _trials_to_prove(situation: Situation, guess: Lead, champion: Candidate, noi
         fewest += 1
     if situation.horizon >= AFFORDS_A_PAIR:
         fewest += 1
-    return trials_for_pairs(history, guess.candidate, champion, max(pairs, fewest))
+    trials = trials_for_pairs(history, guess.candidate, champion, max(pairs, fewest))
+    if BoundNoise(history).is_noisy:  # it may yet turn out infeasible, and then the runner-up needs its turn
+        trials += FEWEST_PAIRS
+    return trials

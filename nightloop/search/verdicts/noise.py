@@ -44,10 +44,13 @@ class Noise:
 
     @property
     def at_most(self) -> float:
-        """A deviation that the true one exceeds about one time in five. It is infinite if nothing has been rerun."""
-        if not self.gaps:
-            return math.inf
-        return self.deviation * (1 + 2.5 / self.gaps)
+        """The deviation on the high side. It is infinite if nothing has been rerun."""
+        return with_allowance(self.deviation, self.gaps) if self.gaps else math.inf
+
+
+def with_allowance(deviation: float, gaps: int) -> float:
+    """A deviation that the true one exceeds about one time in five, given an estimate from so many gaps."""
+    return deviation * (1 + 2.5 / gaps)
 
 
 def noise_of(history: History, champion: str) -> Noise:

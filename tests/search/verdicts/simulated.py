@@ -23,10 +23,10 @@ class Simulated:
     """`outcome(candidate, trial, luck)` gives a score, or the fields of the finished trial. `luck` is N(0, 1)."""
 
     def __init__(self, outcome, *, space=None, start=None, tuner="grid", seed=0, **task):
-        space = space or {"x": list(range(500))}
+        space = space or {"x": {"low": 0, "high": 299}}
         self.config = Config(task=TASK | task, space=space, search={"strategy": tuner, "seed": seed})
         self.start = Design(Code(id="start", snapshot=""), start or {"x": 0})
-        self.history = History(objective=self.config.task.objective)
+        self.history = History(objective=self.config.objective)
         self.agent_is_active = False
         self._moves = Moves(self.config.search.locks, [self.start], context=0, space=self.config.space)
         self._outcome = outcome

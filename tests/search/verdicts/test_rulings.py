@@ -70,12 +70,12 @@ def test_a_challenger_that_is_only_far_noisier_gains_nothing_from_the_others_ste
         return luck - 9 * (candidate.setting_id == "better")
 
     wins = 0
-    for seed in range(150):
+    for seed in range(100):
         search = Simulated(score, tuner="none", seed=seed)
         search.run(stop_at=1)
         search.judge("better")
         wins += search.judge("wild")[0] is Ruling.BETTER
-    assert wins <= 5
+    assert wins <= 3
 
 
 def test_each_test_spends_its_share_of_five_percent_and_a_new_champion_begins_anew(tmp_path):
