@@ -10,7 +10,7 @@ from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import FRESH_SEEDS, Candidate
 from nightloop.search.verdicts.noise import last_rerun, with_allowance
 
-DOUBTFUL_ERRORS = 2.0
+DOUBTFUL_ERRORS = 1.5
 """A metric is in doubt while its mean is within so many standard errors of a bound."""
 
 

@@ -29,6 +29,8 @@ MOST_RESERVED = 24
 """The closing takes at most so many trials, and at most half of a search's."""
 ROOM_TO_SCREEN = 16
 """With fewer trials left, the best guess goes straight to its test."""
+ROOM_TO_SETTLE = 8
+"""With fewer trials left, a candidate that noise may take across a constraint gives way to one that is safe."""
 OVERWHELMING = 9.0
 """The effect for which the fewest pairs are enough. With a smaller one, a single odd score would undo their test."""
 AFFORDS_A_PAIR = 50
@@ -69,8 +71,10 @@ def closing_trial(situation: Situation, champion: Candidate) -> Proposal | None:
     left = trials_left(situation)
     last_test = _closing_test(situation)
     noise = noise_of(history, champion.id)
+    can_settle_a_doubt = left >= ROOM_TO_SETTLE
     # The best guess is tested however narrow its lead. A runner-up has to look as good as any other challenger.
-    guess = best_guess(situation, champion, noise, margin=MARGIN if last_test else 0, safely_feasible=True)
+    margin = MARGIN if last_test else 0
+    guess = best_guess(situation, champion, noise, margin, safely_feasible=not can_settle_a_doubt)
     if guess is None or not has_room_for_a_test(situation, guess.candidate, champion):
         return _last_measurement(situation, champion)
 
@@ -81,6 +85,8 @@ def closing_trial(situation: Situation, champion: Candidate) -> Proposal | None:
         return _last_measurement(situation, champion)  # which is worth more than a test that is likely to be cut off
 
     challenger = guess.candidate
+    if can_settle_a_doubt and BoundNoise(history).is_in_doubt(challenger):
+        return screening_trial(history, challenger)
     if len(seeds_to_borrow(history, challenger, champion)) < TRIALS_TO_LEND and not is_failing(history, champion):
         return Proposal(champion, Role.MEASURE, seed=unused_seed(situation, champion.id, challenger.id))
     has_room_to_screen = left >= ROOM_TO_SCREEN or (last_test is not None and left > SHORTEST_TEST)
@@ -125,5 +131,5 @@ def _trials_to_prove(situation: Situation, guess: Lead, champion: Candidate, noi
         fewest += 1
     trials = trials_for_pairs(history, guess.candidate, champion, max(pairs, fewest))
     if BoundNoise(history).is_noisy:  # it may yet turn out infeasible, and then the runner-up needs its turn
-        trials += FEWEST_PAIRS
+        trials += SHORTEST_TEST
     return trials

@@ -107,17 +107,17 @@ def test_with_a_fixed_seed_and_jitter_luck_cannot_win_and_nothing_claims_fresh_s
     assert "unconfirmed across seeds" in outputs[0]
 
 
-@pytest.mark.parametrize(("run", "reruns"), [("python train.py {args}", 1), ("python train.py {args} {seed}", 2)])
-def test_identical_scores_get_no_reruns(tmp_path, cli, run, reruns):
+@pytest.mark.parametrize("run", ["python train.py {args}", "python train.py {args} {seed}"])
+def test_identical_scores_get_no_reruns(tmp_path, cli, run):
     space = {"x": {"low": 0.0, "high": 1.0}}
     make_project(
         tmp_path, "print(abs(x - 0.9))", committed=False, task={"run": run}, space=space, search={"strategy": "random"}
     )
     history = search(tmp_path, 40, in_process).history
-    assert history.promotions > 1
+    assert history.promotions > 0
     assert history.champion() is history.leader()
     trials = Counter(trial.candidate for trial in history.trials.values())
-    assert [count - 1 for count in trials.values() if count > 1] == [reruns, reruns]  # to find that out
+    assert [count - 1 for count in trials.values() if count > 1] == [1, 1]  # to find that out
     assert "NIGHTLOOP_SEED" in cli(tmp_path, "leaderboard")
 
     (tmp_path / "train.py").write_text("print(abs(x - 0.9) + 1)")
