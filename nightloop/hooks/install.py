@@ -51,7 +51,7 @@ def install(client: Client, root: Path, headless: bool = False) -> list[Path]:
     """Adds our hook and MCP server to a client's project settings. Returns the files that changed."""
     entry = client.hook_entry(hook_command(client, root))
     server = {"command": sys.executable, "args": [*PROGRAM, "-C", str(root), "mcp"]} | client.mcp_options()
-    edits = [
+    edits: list[tuple[str, Edit]] = [
         (client.hook_file, partial(with_hook, client=client, entry=entry)),
         (client.mcp_file, _server_edit(client, server)),
         (client.rules_file, partial(with_rules, client=client, may_edit=headless)),
@@ -61,7 +61,7 @@ def install(client: Client, root: Path, headless: bool = False) -> list[Path]:
 
 def uninstall(client: Client, root: Path) -> list[Path]:
     """Takes them out again. Returns the files that changed."""
-    edits = [
+    edits: list[tuple[str, Edit]] = [
         (client.hook_file, partial(without_hook, client=client)),
         (client.mcp_file, _server_edit(client, None)),
         (client.rules_file, partial(without_rules, client=client)),
