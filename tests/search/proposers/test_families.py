@@ -3,18 +3,20 @@
 import math
 import random
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.families import search as search_in_memory
+from nightloop.models.parse import parse
 from nightloop.models.size import size
 from nightloop.report.findings import _new_edits
 from nightloop.runs.ledger.records import Role
 from nightloop.search.design import Design
 from nightloop.search.proposers.families import family_of
 from nightloop.search.proposers.walk_offers import best_of_each_setting
-from tests.fake_search import search
+from tests.fake_search import landscape, search
 from tests.support import make_workspace
 
 ELMAN = {"elman"}
@@ -75,8 +77,11 @@ def test_a_setting_is_ranked_by_its_best_recipe():
 
 @pytest.mark.parametrize("strategy", ["auto", "mcmc"])
 def test_no_trial_goes_to_a_setting_that_is_too_large(tmp_path, strategy):
+    def reporting_its_size(job):
+        return replace(landscape(job), metrics={"parameters": size(parse(job.model), 31).parameters})
+
     task = {"constraints": {"parameters": {"max": "25k"}}}
-    history = search(make_workspace(tmp_path, task=task, search={"strategy": strategy}), trials=14).history
+    history = search(make_workspace(tmp_path, task=task, search={"strategy": strategy}), 14, reporting_its_size).history
     settings = {Design.of(candidate).setting for candidate in proposed(history)}
     assert len(settings) >= 4
     assert max(size(setting, 31).parameters for setting in settings) <= 25_000

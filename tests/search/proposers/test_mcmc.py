@@ -68,9 +68,11 @@ def test_a_kill_inside_a_lock_group_resumes_exactly(tmp_path):
 def test_the_walk_never_stands_where_a_metric_breaks_its_constraint(tmp_path):
     def biases_are_better_but_slow(job):
         has_bias = "bias" in repr(job.model)
-        return Outcome(State.DONE, 1.0 if has_bias else 2.0, metrics={"latency": 9 if has_bias else 1})
+        return Outcome(State.DONE, 1.0 if has_bias else 2.0, metrics={"tokens_per_second": 1 if has_bias else 9})
 
-    folder = walking(tmp_path, {"mlp.*": "free", "lm_head.*": "free"}, task={"constraints": {"latency": {"max": 5}}})
+    folder = walking(
+        tmp_path, {"mlp.*": "free", "lm_head.*": "free"}, task={"constraints": {"tokens_per_second": {"min": 5}}}
+    )
     history = search(folder, 20, biases_are_better_but_slow).history
     assert any(history.is_infeasible(candidate.id) for candidate in walked(history))
     assert not any(history.is_infeasible(candidate.parent) for candidate in walked(history))
