@@ -62,7 +62,7 @@ def test_everything_about_a_trial_is_there(original):
     assert_mirrored(original)
     first, second, failed = mlflow_runs(original)[1]
     assert second.data.tags["parent"] == first.data.tags["candidate"]
-    assert (second.data.tags["proposer"], second.data.tags["hardware.device"]) == ("mcmc", "abacus")
+    assert (second.data.tags["proposer"], second.data.tags["hardware.device"]) == ("graft", "abacus")
     assert (second.data.params["train.optimizer"], second.data.params["seed"]) == ("muon", "0")
     assert second.data.metrics["tokens_per_second"] == 100
     assert failed.data.tags["reason"] == "diverged"
