@@ -1,4 +1,4 @@
-"""How fast a score is read, beside how fast Python can print the same log.
+"""How fast a score and the other metrics are read, beside how fast Python can print the same log.
 
 python -m benchmarks.speed.scores
 """
@@ -11,6 +11,7 @@ import time
 from nightloop.runs.capped_log import PIECE_BYTES
 from nightloop.runs.secrets import Mask
 from nightloop.tasks.command.metrics.messages import Messages
+from nightloop.tasks.command.metrics.others import OtherMetrics
 from nightloop.tasks.command.metrics.streams import Printed
 
 KILOBYTE = 10**3
@@ -20,9 +21,9 @@ EVALUATION = "step 250: train loss 2.4293, val loss 2.4447\n"
 BAR = "\rEpoch 2: 100%|██████████| 2/2 [00:00<00:00, 249.51it/s, train loss=1.900, val loss=1.450]"
 LOGS = [
     ("the metric on one line in 100", [STEP] * 99 + [EVALUATION], 100 * KILOBYTE),
-    ("the metric on one line in 100", [STEP] * 99 + [EVALUATION], 1000 * MEGABYTE),
-    ("a progress bar that shows the metric", [BAR], 100 * MEGABYTE),
-    ("one line without an end", ["." * 1000], 1000 * MEGABYTE),
+    ("the metric on one line in 100", [STEP] * 99 + [EVALUATION], 100 * MEGABYTE),
+    ("a progress bar that shows the metric", [BAR], 10 * MEGABYTE),
+    ("one line without an end", ["." * 1000], 100 * MEGABYTE),
 ]
 
 
@@ -31,8 +32,11 @@ def seconds_to_read(lines: list[str], size: int) -> float:
     piece = block * (PIECE_BYTES // len(block))
     began = time.process_time()
     printed = Printed("val loss", None, maximize=False)
+    others = OtherMetrics("val loss", required=(), mask=Mask())
     for part in [*itertools.repeat(piece, round(size / len(piece))), b"\n" + EVALUATION.encode(), b""]:
         printed.output.feed(part)
+        others.feed_output(part)
+    assert others.read()["train loss"] == 2.4293
     assert printed.score(Messages("val loss", None, Mask()), sample="").value == 2.4447
     return time.process_time() - began
 

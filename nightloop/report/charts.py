@@ -213,7 +213,7 @@ def _fit_metric_axis(axes: Axes, values: np.ndarray, constraint: Constraint | No
         axes.xaxis.set_major_locator(LogLocator(subs=ticks_in_a_decade))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter(NullFormatter())
-    if shown.max() > 1000:
+    if shown.max() > 1000 and not 0 < shown.min() < 1:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     if constraint is None:
         return

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nightloop.config.constraints import Constraint
+from nightloop.config.constraints import Constraint, first_breach
 from nightloop.runs.ledger.history import History
 from nightloop.runs.views.leaderboard import Row
 
@@ -19,6 +19,8 @@ class TradeOff:
     label: str
     constraint: Constraint | None
     points: list[tuple[float, Row]]
+    contenders: list[tuple[float, Row]]
+    """Those of the points that keep every other constraint."""
 
 
 def trade_offs(history: History, rows: Sequence[Row]) -> list[TradeOff]:
@@ -28,7 +30,14 @@ def trade_offs(history: History, rows: Sequence[Row]) -> list[TradeOff]:
 
     def trade_off(metric: str) -> TradeOff:
         points = [(measures[metric], row) for measures, row in measured if metric in measures]
-        return TradeOff(label=_LABELS.get(metric, metric), constraint=constraints.get(metric), points=points)
+        other_bounds = [bound for bound in constraints.values() if bound.metric != metric]
+        contenders = [
+            (measures[metric], row)
+            for measures, row in measured
+            if metric in measures and not first_breach(other_bounds, measures)
+        ]
+        label = _LABELS.get(metric, metric)
+        return TradeOff(label=label, constraint=constraints.get(metric), points=points, contenders=contenders)
 
     others = ["seconds", *(rows[0].metrics if rows else ())]
     if history.traits.counts_tokens:
@@ -45,7 +54,7 @@ def frontier(history: History, trade_off: TradeOff) -> list[tuple[float, float]]
     if bound is None or (bound.min is not None and bound.max is not None):
         return []
     loss = history.objective.loss
-    tightest_first = sorted(trade_off.points, key=lambda point: (bound.excess(point[0]), loss(point[1].score)))
+    tightest_first = sorted(trade_off.contenders, key=lambda point: (bound.excess(point[0]), loss(point[1].score)))
     steps: list[tuple[float, float]] = []
     for value, row in tightest_first:
         if not steps or loss(row.score) < loss(steps[-1][1]):
