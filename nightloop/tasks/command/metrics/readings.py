@@ -16,8 +16,9 @@ NO_NUMBER = r"(?i:[-+]?(?:nan|inf|infinity)|none|null|n/a)\b"
 WRAPPER = r"(?:[\w.]++\()?"
 """The start of `tensor(0.25)` or `np.float32(0.25)`."""
 _FRACTION = r"[0-9]++ ?/ ?[0-9]++"
-_VALUE = re.compile(rf"""{WRAPPER}["']?({_FRACTION}|{NUMBER})(?!\w|[.,:/-][0-9])""")
-"""It does not match the start of `12ms`, `1,5` or `1.2.3`."""
+_SPACED_THOUSANDS = r"[-+]?[0-9]{1,3}(?:[\u00a0\u202f][0-9]{3}|(?: [0-9]{3})+,[0-9])"
+_VALUE = re.compile(rf"""{WRAPPER}["']?(?!{_SPACED_THOUSANDS})({_FRACTION}|{NUMBER})(?!\w|[.,:/-][0-9])""")
+"""It does not match the start of `12ms`, `1,5`, `1 100,5` or `1.2.3`."""
 _LIST = re.compile(rf"{WRAPPER}\[([^\[\]]*+)\]")
 
 

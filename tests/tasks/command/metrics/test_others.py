@@ -42,6 +42,7 @@ def metrics_of(text, score="score", required=(), errors="", secrets=(), size=2**
         ("f1: 0.5\nf1: nan", {}),
         ("f1: 0.5\nf1: failed", {}),
         ("size: 1,500", {}),
+        ("size: 1 100,5\nrows: 1\u202f100", {}),
         ("fold 1 f1: 0.5\nfold 2 f1: 0.7", {}),
         ("f1: 0.5 -> 0.7", {}),
         # These are no metrics.
