@@ -14,6 +14,8 @@ BEST_KEPT = 160
 LATEST_KEPT = 96
 INCOMPARABLE_KEPT = 48
 """It learns from so many of the best candidates, of the latest, and of the best under earlier conditions."""
+SCORES_TO_DROP_ESTIMATES = 6
+"""Once so many candidates have scores, a pruned trial counts only as no gain. Its estimate is too rough to fit."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +28,7 @@ class Observation:
     conditions: str | None
     """The name of the feature that marks other conditions, by which the surrogate learns how far they carry over."""
     losses: list[float]
-    """If it was only ever pruned, the losses that it was heading for."""
+    """If it was only ever pruned, there are none, or early in a search those that it was heading for."""
     measures: dict[str, float]
     """The means of the numbers that a constraint may name. They are left out if there is no constraint."""
     failed: bool
@@ -66,11 +68,13 @@ def _own(situation: Situation, candidate: Candidate, trials: list[Trial]) -> Obs
     failed = is_foul or any(trial.at_fault for trial in trials)
     feasible = not is_scored or first_breach(constraints, measures) is None
     conditions = _conditions(history, trials[0])
+    needs_estimates = len(history.ranked(top=SCORES_TO_DROP_ESTIMATES)) < SCORES_TO_DROP_ESTIMATES
+    losses = guiding_losses(history, trials) if needs_estimates else history.losses(trials)
     return Observation(
         design=situation.moves.design(candidate),
         candidate=candidate,
         conditions=conditions,
-        losses=[] if is_foul else guiding_losses(history, trials),
+        losses=[] if is_foul else losses,
         measures=measures,
         failed=failed,
         feasible=feasible,
