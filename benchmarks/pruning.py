@@ -1,9 +1,9 @@
 """`search.prune` against no pruning and against Optuna's pruners, on the learning curves of LCBench.
 
-    python -m benchmarks.pruning DATA            # ten minutes on one core
+    python -m benchmarks.pruning DATA            # four minutes on one core
     python -m benchmarks.pruning DATA --development
 
-DATA is the folder with lcbench.onnx, which docs/tuning.md tells how to get. A search's result is the validation error
+DATA is the folder with lcbench.onnx, which docs/pruning.md tells how to get. A search's result is the validation error
 of its best trial that ran to the end, within a budget of epochs.
 """
 

@@ -1,6 +1,6 @@
 """The CPU time of one proposal as a search grows, after random trials of a function of eight parameters.
 
-    python -m benchmarks.tuning.long
+python -m benchmarks.tuning.long
 """
 
 import time

@@ -106,7 +106,7 @@ def render(workspace: Workspace, search: SearchState, moves: Moves, held_out: He
         held_out=held_out,
         rows=rows[:ROWS_SHOWN],
         axis=_leaderboard_axis(rows[:ROWS_SHOWN]),
-        trade_offs=[charts.score_against_metric(history, one) for one in trade_offs(history, rows) if one.points],
+        trade_offs=[charts.score_against_metric(history, one) for one in trade_offs(history, rows)],
         best_infeasible=best_infeasible(history, rows),
         failures=findings.failures(history)[:CAUSES_SHOWN],
         notes=notes,

@@ -24,7 +24,7 @@ class TradeOff:
 
 
 def trade_offs(history: History, rows: Sequence[Row]) -> list[TradeOff]:
-    """One for each constraint, and then one for each of the first few other metrics that vary."""
+    """One for each constraint, and then for a model's size and speed, or for the first few other metrics that vary."""
     measured = [(_measures(history, row), row) for row in rows if row.standing.is_ranked or row.breach]
     constraints = {constraint.metric: constraint for constraint in history.objective.constraints}
 
@@ -44,8 +44,9 @@ def trade_offs(history: History, rows: Sequence[Row]) -> list[TradeOff]:
         others = ["parameters", "tokens_per_second"]
     constrained = [trade_off(metric) for metric in constraints if metric != history.objective.metric]
     free = [trade_off(metric) for metric in dict.fromkeys(others) if metric not in constraints]
-    varying = [one for one in free if len({value for value, _ in one.points}) > 1]
-    return [one for one in constrained if one.points] + (varying or free[:1])[:MOST_UNCONSTRAINED]
+    if not history.traits.counts_tokens:
+        free = [one for one in free if len({value for value, _ in one.points}) > 1]
+    return [one for one in (*constrained, *free[:MOST_UNCONSTRAINED]) if one.points]
 
 
 def frontier(history: History, trade_off: TradeOff) -> list[tuple[float, float]]:
@@ -73,6 +74,6 @@ def best_infeasible(history: History, rows: Sequence[Row]) -> Row | None:
 
 def _measures(history: History, row: Row) -> dict[str, float]:
     measures = history.mean_measures(history.comparable_trials(row.candidate))
-    if history.traits.counts_tokens:  # trials of earlier releases did not record these
-        return {"parameters": row.parameters, "tokens_per_second": row.tokens_per_second} | measures
+    if history.traits.counts_tokens:  # trials of earlier releases did not record it
+        return {"parameters": row.parameters} | measures
     return measures
