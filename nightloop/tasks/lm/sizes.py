@@ -13,7 +13,7 @@ from nightloop.runs.code.store import Code
 from nightloop.tasks.base import NamedDesign
 from nightloop.training.sizes import size_breach, sizes_of_setting
 
-WIDTHS = ("d_model", "hidden_dim")
+WIDTHS = ("d_model", "hidden_dim", "bigram_dim", "bigram_buckets")
 WIDTH_STEP = 8
 SHARES = (7 / 8, 3 / 4, 5 / 8, 1 / 2, 3 / 8, 1 / 4, 3 / 16, 1 / 8, 1 / 16)
 """The shares of its width at which a start candidate that is too large is tried."""
