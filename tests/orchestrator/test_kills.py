@@ -62,7 +62,7 @@ def test_after_any_number_of_kills_the_search_equals_an_unbroken_one(tmp_path):
     nightloop(folder, "resume", "--trials", str(TRIALS))
     assert kept.items() <= finished().items()
     assert story(history_of(folder)) == story(history_of(unbroken))
-    assert {trial.proposer for trial in finished().values()} >= {"start", "mcmc", "gp"}
+    assert {trial.proposer for trial in finished().values()} >= {"start", "graft", "gp"}
 
     client, logged = mlflow_runs(folder)
     assert [(run.info.status, run.data.metrics["score"]) for run in logged] == [
