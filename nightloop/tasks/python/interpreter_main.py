@@ -64,6 +64,7 @@ class _Fork:
     """A copy of this process for one trial. It takes with it a crash, and all that the trial has changed in memory."""
 
     def __init__(self, function: Function) -> None:
+        self._read_offsets = _read_offsets()
         context = multiprocessing.get_context("fork")
         self._pipe, its_end = context.Pipe()
         self._process = context.Process(target=self._serve, args=(function, its_end))
@@ -86,6 +87,9 @@ class _Fork:
         with suppress(OSError):  # it has left nothing running
             os.killpg(process.pid, signal.SIGTERM)
         process.kill()
+        for descriptor, offset in self._read_offsets.items():
+            with suppress(OSError):  # the garbage collector has closed it
+                os.lseek(descriptor, offset, os.SEEK_SET)
         return reply or {"status": self._exit_status()}, imports
 
     def _exit_status(self) -> int:
@@ -179,6 +183,19 @@ class _Server:
 def _imported(call: str) -> Function:
     module, _, name = call.partition(":")
     return attrgetter(name)(importlib.import_module(module))
+
+
+def _read_offsets() -> dict[int, int]:
+    """Return our place in each file that is open only for reading. A fork shares that place, and moves it."""
+    import fcntl  # Windows has none
+
+    offsets = {}
+    for path in Path("/proc/self/fd").iterdir():
+        descriptor = int(path.name)
+        with suppress(OSError):  # a pipe has no offset
+            if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+                offsets[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
+    return offsets
 
 
 def _is_safe_to_fork() -> bool:

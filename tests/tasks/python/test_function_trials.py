@@ -82,6 +82,18 @@ def test_every_trial_starts_from_what_the_import_left(tmp_path, way):
     assert len((tmp_path / "tally").read_text().split()) == (1 if is_removal_last else 2)
 
 
+def test_a_file_that_the_import_has_opened_is_read_whole_by_every_trial(tmp_path):
+    source = """
+        DATA = open('data.txt', 'rb')
+        HEADER = DATA.readline()
+        def objective(params):
+            DATA.seek(len(HEADER))
+            return len(DATA.read())
+    """
+    folder = make_function(tmp_path, source, {"case": [1, 2, 3]}, {"data.txt": "header\n" + "x" * 10**6})
+    assert [trial.score for trial in run(folder).trials.values()] == [10**6] * 3
+
+
 def test_a_trial_that_changes_a_protected_file_is_a_foul(tmp_path):
     source = "def objective(params):\n    open('labels', params['case']).close()\n    return len(open('labels').read())"
     folder = make_function(tmp_path, source, {"case": ["w", "r"]}, {"labels": "true"}, task={"protect": "labels"})
