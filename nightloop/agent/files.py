@@ -61,10 +61,10 @@ def editable_files(workspace: Workspace, code: Code, patterns: Iterable[str]) ->
 
 
 def _protected_paths(workspace: Workspace) -> set[str]:
-    root = workspace.root
+    home = workspace.tree.home
     patterns = workspace.config.task.protected_patterns
-    names = {name for pattern in patterns for name in files_under(root, pattern, workspace.storage)}
-    return {os.path.realpath(root / name) for name in [*names, *patterns]}
+    names = {name for pattern in patterns for name in files_under(home, pattern, workspace.storage)}
+    return {os.path.realpath(home / name) for name in [*names, *patterns]}
 
 
 def _is_text(content: bytes) -> bool:

@@ -130,7 +130,8 @@ class Workspace:
         root = named_root or repository_of(home) or home
         if not home.is_relative_to(root):
             raise self.file.error(("task", "root"), "it must hold the workspace. Write . or a folder above it.")
-        return Tree(root=root, storage=self.storage, config=home / CONFIG_NAME, inputs=tuple(task.input_patterns))
+        config = self.root / CONFIG_NAME
+        return Tree(root=root, storage=self.storage, home=home, config=config, inputs=tuple(task.input_patterns))
 
     @property
     def graph(self) -> Path | None:

@@ -28,7 +28,9 @@ class Tree:
     root: Path
     storage: Path
     """The folder where nightloop keeps its searches."""
-    config: Path
+    home: Path
+    """The folder where a trial starts. Unless `task.home` names another, it is that of loop.yaml."""
+    config: Path | None = None
     """The path of loop.yaml, which is no part of any candidate."""
     inputs: tuple[str, ...] = ()
     """The patterns of `task.inputs`. What they match is data, unless it is a program."""
@@ -37,11 +39,6 @@ class Tree:
     def origin(self) -> Path:
         """The project's path on the engine's machine."""
         return self.root
-
-    @property
-    def home(self) -> Path:
-        """The folder of loop.yaml, where a trial's command starts."""
-        return self.config.parent
 
     def name_of(self, path: Path) -> str | None:
         """Return the name of a path that is full or starts at `home`, or None if it lies outside the tree."""
@@ -67,7 +64,7 @@ class Tree:
         """Sort the files that it holds now into code and data."""
         return take_survey(
             self.root,
-            config=self.name_of(self.config),
+            config=self.name_of(self.config) if self.config else None,
             storage=self.name_of(self.storage),
             inputs=self.matching(self.inputs),
         )

@@ -6,7 +6,7 @@ from typing import TypedDict
 
 from nightloop.config.kinds.command import ProjectSection
 from nightloop.runs.code.tree import Tree
-from nightloop.runs.workspace import CONFIG_NAME, Workspace
+from nightloop.runs.workspace import Workspace
 from nightloop.tasks.command.file_usage import FileUsage
 from nightloop.tasks.command.inventory import take_inventory
 from nightloop.tasks.command.isolation.choice import why_no_overlay
@@ -52,5 +52,5 @@ def hidden_files(workspace: Workspace) -> list[str]:
 def _why_no_overlay_for_an_empty_project() -> str | None:
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder).resolve()
-        tree = Tree(root, storage=root / "runs", config=root / CONFIG_NAME)
+        tree = Tree(root, storage=root / "runs", home=root)
         return why_no_overlay(tree, take_inventory(tree), words=(), scratch=tree.storage)

@@ -74,7 +74,7 @@ class CommandJob:
         tree = DataTree(
             root=root,
             storage=root / ".storage",
-            config=root / self.tree.config.relative_to(self.tree.root),
+            home=root / self.tree.home.relative_to(self.tree.root),
             inputs=self.tree.inputs,
             sent_from=self.tree.root,
         )

@@ -38,7 +38,8 @@ def changes_since(workspace: Workspace, section: CommandSection, table: str) -> 
     """Return the protected files that differ from those in the stored table, each with its digest there."""
     sealed = _stored_seals(workspace, table)
     changed = changed_names(sealed, _present_seals(workspace, section, known=sealed))
-    return {workspace.root / name: digest_in(sealed, name) for name in changed}
+    home = workspace.tree.home
+    return {home / name: digest_in(sealed, name) for name in changed}
 
 
 def _stored_seals(workspace: Workspace, table: str) -> dict[str, Seal]:
@@ -47,9 +48,10 @@ def _stored_seals(workspace: Workspace, table: str) -> dict[str, Seal]:
 
 def _keep_copies(workspace: Workspace, seals: Seals) -> None:
     """Store the small ones, so that `checkout` can put them back. No secret is stored."""
+    home = workspace.tree.home
     room = MOST_COPIED_BYTES
     for name in islice(sorted(seals), MOST_COPIED_FILES):
-        path = (workspace.root / name).resolve()
+        path = (home / name).resolve()
         size = path.stat().st_size
         is_secret = is_secret_file(name, str(path)) or is_secret_file(path.as_posix(), str(path))
         if size <= min(room, LARGEST_CODE_FILE) and not is_secret:

@@ -8,7 +8,7 @@ from nightloop.tasks.command.isolation.choice import VARIABLE, why_no_overlay
 @pytest.fixture(scope="session")
 def overlay_obstacle(tmp_path_factory):
     root = tmp_path_factory.mktemp("probe")
-    tree = Tree(root, root / "runs", root / "loop.yaml")
+    tree = Tree(root, root / "runs", home=root)
     return why_no_overlay(tree, take_inventory(tree), (), tree.storage)
 
 

@@ -11,13 +11,17 @@ import optuna
 import pytest
 import torch
 
+from nightloop.agent.files import editable_files
 from nightloop.config.space import Choices, Range
 from nightloop.errors import InputError
 from nightloop.orchestrator.commands.optimize import set_up
 from nightloop.orchestrator.workers.cluster.node_agent import NodeAgent
+from nightloop.runs.views.read import read_search
+from nightloop.runs.workspace import Workspace
 from nightloop.tasks.file_chunks import FileChunk
 from nightloop.tasks.python.identity import Identity
 from nightloop.tasks.python.runner import PythonRunner
+from nightloop.tasks.registry import task_of
 from nightloop.tasks.resources import WorkerResources
 from tests.fake_search import search
 from tests.tasks.command.helpers import contents
@@ -122,6 +126,20 @@ def test_only_the_function_that_has_scores_is_carried_on(tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"it differs in helper\.py"):
         set_up(scaled(2), settings(), folder, tmp_path)
     assert contents(folder) == before
+
+
+def test_a_search_in_a_folder_of_its_own_protects_the_projects_files_and_is_no_part_of_its_code(tmp_path):
+    labels = tmp_path / "labels.txt"
+    labels.write_text("true")
+    (tmp_path / "helper.py").write_text("")
+    folder = tmp_path / "search"
+    set_up(len, settings(protect=["labels.txt"]), folder, tmp_path)
+    code = run(folder, 1).champion().code
+    workspace = Workspace(folder)
+    assert set(workspace.store.files(code)) == {"helper.py", "labels.txt"}
+    assert set(editable_files(workspace, code, ["."])) == {"helper.py"}
+    labels.write_text("false")
+    assert set(task_of(workspace).changed_protected_files(read_search(workspace).metadata)) == {labels}
 
 
 def test_a_space_is_read_as_python_means_it(tmp_path):
