@@ -8,6 +8,7 @@ from typing import Any
 from nightloop.agent.edits import Edit, edits_in_diff, edits_in_json, take_replacements
 from nightloop.agent.markdown import Block, read_json, split_blocks
 from nightloop.errors import InputError
+from nightloop.models.specs.frame import ROOT
 
 LONGEST_REPLY = 2**19
 LONGEST_HYPOTHESIS = 300
@@ -87,7 +88,9 @@ def _take_in(idea: Idea, written: dict[str, Any], parameters: Collection[str], t
     setting: dict[str, Any] = {}
     for key, value in _flattened(written, parameters).items():
         role = key.lower()
-        if key in parameters:
+        if takes_settings and role in ROOT:  # the recipe has a `positions` and a `dropout` too
+            setting[role] = value
+        elif key in parameters:
             params[key] = value
         elif role in _HYPOTHESIS_KEYS:
             if role == "hypothesis" or not idea.hypothesis:

@@ -46,6 +46,13 @@ def test_every_shape_gives_the_same_idea(reply, params):
     assert (idea.hypothesis, idea.setting, idea.params) == ("Wider.", SETTING, params)
 
 
+def test_a_bare_setting_keeps_the_keys_that_the_recipe_has_too():
+    setting = SETTING | {"positions": "learned", "dropout": 0.1}
+    reply = json.dumps(setting | {"params": {"positions": "all"}})
+    idea = read_idea(reply, ["positions", "dropout"], takes_settings=True)
+    assert (idea.setting, idea.params) == (setting, {"positions": "all"})
+
+
 def test_a_parameter_may_have_the_name_of_a_wrapper():
     idea = read_idea('{"model": "tree", "name": "a, }", "note": "See http://x # y"}', ["model", "name"], False)
     assert (idea.params, idea.hypothesis) == ({"model": "tree", "name": "a, }"}, "See http://x # y")
