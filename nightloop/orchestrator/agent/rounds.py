@@ -88,13 +88,18 @@ class Rounds:
 
     def _wait_for_our_turn(self) -> None:
         """Wait until there is a champion and every submission has its verdict, so that the brief is worth reading."""
-        ledger = str(self._workspace.ledger)
-        if not has_champion(ledger):
-            self._tell(Activity(Phase.WAITING, "waiting for a first champion"))
+        if not self._has_a_champion():
+            self._tell(Activity(Phase.WAITING, "waiting for a champion"))
         elif self._is_a_verdict_due():
             self._tell(Activity(Phase.WAITING, "waiting for a verdict"))
-        while self._is_a_verdict_due() or not has_champion(ledger):
+        while self._is_a_verdict_due() or not self._has_a_champion():
             time.sleep(POLL_SECONDS)
+
+    def _has_a_champion(self) -> bool:
+        if not has_champion(str(self._workspace.ledger)):
+            return False
+        history, _ = self._ledger.excerpt(top=1)  # it may since have broken a constraint, or been disqualified
+        return history.champion_verdict is not None
 
     def _is_a_verdict_due(self) -> bool:
         _, pending = count_submissions(str(self._workspace.ledger))

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -189,6 +190,16 @@ def test_a_repair_has_a_schema_where_the_endpoint_takes_one(tmp_path, server, co
     assert ["response_format" in request for request in server.seen] == [False, True, False]
     schema = Draft202012Validator(server.seen[1]["response_format"]["json_schema"]["schema"])
     assert [schema.is_valid({"hypothesis": "", "params": {"x": x}}) for x in (2, 9)] == [True, False]
+
+
+def test_it_waits_while_a_new_constraint_leaves_no_champion(tmp_path, server, monkeypatch):
+    config = project(tmp_path, server) / "loop.yaml"
+    config.write_text(config.read_text().replace("task:\n", "task:\n  constraints: {loss: {max: 0}}\n"))
+    assert search(tmp_path, formula=in_process).history.champion() is None
+    monkeypatch.setattr("nightloop.orchestrator.agent.rounds.time", mock.Mock(**{"sleep.side_effect": TimeoutError}))
+    with rounds_of(tmp_path) as (rounds, _, told), pytest.raises(TimeoutError):
+        rounds.run()
+    assert ([activity.text for activity in told], server.seen) == (["waiting for a champion"], [])
 
 
 def test_an_outage_spends_no_round_and_no_token(tmp_path, server):
