@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nightloop.errors import InputError, NightloopError
+from nightloop.hooks.rounds import BARREN_ROUNDS
 from nightloop.orchestrator.engine.brief import write_brief
 from nightloop.orchestrator.engine.engine import Engine
 from nightloop.orchestrator.engine.pacing import Limits
@@ -22,9 +23,8 @@ SWITCH_SECONDS = 0.5
 """How often the switch is read."""
 BRIEF_SECONDS = 5
 """For finished trials alone, the brief is rewritten no more often than this."""
-BARREN_ROUNDS = 3
 SILENT_SECONDS = 1800
-"""After so many rounds without a submission, or so long without a sign of life, the tuner waits no more."""
+"""After so long without a sign of life from an attached conversation, the tuner waits for it no more."""
 
 
 def run_engine(root: Path, display: Display) -> None:

@@ -68,8 +68,9 @@ def import_trials(workspace: Workspace, path: str, start: Path, choice: Choice) 
     config = workspace.config
     if not config.space:
         raise InputError(f"This search has no parameters for other trials to guide. Add a `space` to {CONFIG_NAME}.")
-    for name in choice.renamed.keys() - config.space.keys():
-        raise InputError(f"There is no parameter {name[:80]} in `space`. {suggest(name, config.space)}")
+    for name in choice.renamed:
+        if name not in config.space:
+            raise InputError(f"There is no parameter {name[:80]} in `space`. {suggest(name, config.space)}")
     source = _read(_file_at(path, start, workspace), config, choice)
     if not (source.records or source.left_out):
         raise InputError(f"{source.name} has no trials.")
