@@ -48,7 +48,7 @@ def train(
     weight_decay: Annotated[float | None, _recipe_option("On the hidden matrices.")] = None,
     decay: Annotated[str | None, _recipe_option("Its kind: plain or cautious.")] = None,
     table_decay: Annotated[float | None, _recipe_option("The weight decay of the tables.")] = None,
-    dropout: Annotated[float | None, _recipe_option("On what is read from the tables.")] = None,
+    dropout: Annotated[float | None, _recipe_option("After the tables, and before the head.")] = None,
     order: Annotated[str | None, _recipe_option("Of the windows: random or shuffled.")] = None,
     growth: Annotated[float | None, _recipe_option("The share of the budget in which windows grow.")] = None,
     warmup: Annotated[float | None, _recipe_option("A share of the budget.")] = None,

@@ -16,8 +16,8 @@ MOST_TABLE_DECAY_PER_PASS = 6.0
 """For a table that power grows with the square root of the passes, so that it forgets what the text has only once."""
 FEWEST_STEPS_PER_PASS = 10
 """A shorter pass counts as this long, or the decay would wipe a table out in a step."""
-DROPOUT_PER_DOUBLING = 0.2
-MOST_DROPOUT = 0.6
+DROPOUT_PER_DOUBLING = 0.12
+MOST_DROPOUT = 0.4
 
 
 def fitted_batch(tokens: float, context: int, most_step_tokens: int) -> int:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from nightloop.config.recipe import Recipe
 from nightloop.training.cuda_graph import GraphedSteps
 from nightloop.training.device import Hardware
-from nightloop.training.dropout import add_dropout
 from nightloop.training.optimizer import Optimizer, make_optimizers
 from nightloop.training.scoring import target_nats
+from nightloop.training.tables import add_dropout
 
 GRADIENT_NORM = 1.0
 
@@ -83,7 +83,7 @@ class LocalLearner:
     @classmethod
     def following(cls, recipe: Recipe, model: nn.Module, hardware: Hardware, vocab_size: int) -> typing.Self:
         """A learner with the recipe's optimizers and dropout, for a model that is on the device already."""
-        add_dropout(model, recipe.dropout)
+        add_dropout(model, recipe.dropout, vocab_size)
         return cls(model, make_optimizers(model, recipe, hardware.precision, vocab_size), hardware, vocab_size)
 
     def step(self, windows: Tensor, output: int, rate: float) -> None:

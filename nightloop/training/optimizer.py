@@ -4,6 +4,7 @@ Neither derives from torch's Optimizer, whose first use loads the compiler: a fi
 """
 
 from collections import defaultdict
+from collections.abc import Container
 from typing import Any, Protocol, cast
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from nightloop.config.recipe import Recipe
 from nightloop.models.modules.parts import StackedLinear
 from nightloop.training.muon import QUICK, THOROUGH, Muon, decay_cautiously
+from nightloop.training.tables import table_decay_shares
 
 SMALL_BATCH = 4
 """Up to here Muon's rounds are much of a step, and more of them buy less than they cost."""
@@ -82,20 +84,8 @@ class AdamW:
         return state
 
 
-def _tables(model: nn.Module, vocab_size: int) -> dict[int, Tensor]:
-    """The weights of the embeddings and of the head, by their ids."""
-    modules = list(model.modules())
-    embeddings = [module for module in modules if isinstance(module, nn.Embedding)]
-    maps_to_vocabulary = [
-        module for module in modules if isinstance(module, nn.Linear) and module.out_features == vocab_size
-    ]
-    head = maps_to_vocabulary[-1:]
-    return {id(module.weight): module.weight for module in (*embeddings, *head)}
-
-
-def _hidden_matrices(model: nn.Module, vocab_size: int) -> dict[int, Tensor]:
+def _hidden_matrices(model: nn.Module, tables: Container[int]) -> dict[int, Tensor]:
     """The trained matrices of the linear maps, by their ids, without the tables."""
-    tables = _tables(model, vocab_size)
     matrices: dict[int, Tensor] = {}
     for module in filter(_is_linear_map, model.modules()):
         for weight in module.parameters(recurse=False):
@@ -133,22 +123,27 @@ def make_optimizers(
     Hidden matrices take `lr` and `weight_decay`. Tables, the head and vectors take `embedding_lr`, and that decay only
     with `decay_all`. A `table_decay` is for the tables and the head alone.
     """
-    hidden = _hidden_matrices(model, vocab_size)
+    tables = table_decay_shares(model, vocab_size)
+    hidden = _hidden_matrices(model, tables)
     stated = _stated_multiples(model)
-    decayed_tables = _tables(model, vocab_size) if recipe.table_decay else {}
     usual = (1.0, 1.0) if decay_all else (1.0, 0.0)
     others: dict[Multiples, list[Tensor]] = {usual: []}
+    decayed_tables = []
     for weight in model.parameters():
-        if id(weight) not in hidden and id(weight) not in decayed_tables and weight.requires_grad:
-            multiples = stated.get(id(weight), usual)
-            others.setdefault(multiples, []).append(weight)
+        if id(weight) in hidden or not weight.requires_grad:
+            continue
+        if recipe.table_decay and id(weight) in tables:
+            decayed_tables.append(weight)
+        else:
+            others.setdefault(stated.get(id(weight), usual), []).append(weight)
     groups = [
         {"params": weights, "lr": rate * recipe.embedding_lr, "weight_decay": decay * recipe.weight_decay}
         for (rate, decay), weights in others.items()
     ]
-    if decayed_tables:
-        tables = list(decayed_tables.values())
-        groups.append({"params": tables, "lr": recipe.embedding_lr, "weight_decay": recipe.table_decay})
+    groups += [
+        {"params": [table], "lr": recipe.embedding_lr, "weight_decay": tables[id(table)] * recipe.table_decay}
+        for table in decayed_tables
+    ]
 
     matrices = list(hidden.values())
     cautious = recipe.decay == "cautious"

@@ -121,21 +121,25 @@ def test_a_shuffled_pass_reads_all_but_the_ends_of_the_text_once(eighths, rest, 
 
 
 def test_dropout_acts_only_in_training_and_keeps_no_state_that_a_cuda_graph_would_freeze():
-    model = torch.nn.Sequential(torch.nn.Embedding(300, 300))
+    model = torch.nn.Sequential(torch.nn.Embedding(300, 300), torch.nn.Linear(300, 300, bias=False))
+    torch.nn.init.eye_(model[1].weight)
     learner = LocalLearner.following(Recipe(dropout=0.25), model, CPU, 300)
     ids = torch.arange(300)[None]
     state = python_state(model)
     with torch.random.fork_rng([]):  # on a GPU it draws from the card's generator, which a graph advances
-        assert (model(ids) == 0).float().mean() == pytest.approx(0.25, abs=0.01)
+        assert (model(ids) == 0).float().mean() == pytest.approx(1 - 0.75**2, abs=0.01)
     assert python_state(model) == state
     assert torch.equal(learner.logits(ids, 300)[0], model[0].weight)
 
 
-def test_table_decay_shrinks_the_embedding_and_the_head_alone():
+@pytest.mark.parametrize(("tied", "expected"), [(False, [0.5, 1, 1, 0.5, 1]), (True, [0.9, 1, 1, 1])])
+def test_table_decay_shrinks_the_embedding_and_the_head_alone(tied, expected):
     model = torch.nn.Sequential(torch.nn.Embedding(300, 8), torch.nn.Linear(8, 8), torch.nn.Linear(8, 300))
+    if tied:
+        model[2].weight = model[0].weight
     for weight in model.parameters():
         torch.nn.init.ones_(weight)
         weight.grad = torch.zeros_like(weight)
     for optimizer in make_optimizers(model, Recipe(embedding_lr=0.1, table_decay=5), torch.float32, 300):
         optimizer.step()
-    assert [weight.mean().item() for weight in model.parameters()] == [0.5, 1, 1, 0.5, 1]
+    assert [weight.mean().item() for weight in model.parameters()] == pytest.approx(expected)

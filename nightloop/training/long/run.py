@@ -19,7 +19,6 @@ from nightloop.runs.ledger.records import Point
 from nightloop.training.data.corpus import Corpus, WindowShape
 from nightloop.training.device import Hardware
 from nightloop.training.diagnostics.diagnose import diagnose
-from nightloop.training.dropout import add_dropout
 from nightloop.training.job import TrialBudget
 from nightloop.training.learner import LocalLearner
 from nightloop.training.long import checkpoint
@@ -27,6 +26,7 @@ from nightloop.training.long.checkpoint import BEST, LAST, TRAINING, Trained
 from nightloop.training.long.evaluation import evaluate, evaluation_windows
 from nightloop.training.long.generation import Generation, Sampling, prompt_ids
 from nightloop.training.optimizer import make_optimizers
+from nightloop.training.tables import add_dropout
 from nightloop.training.trainer import Cursor, train
 
 SAVE_SECONDS = 300
@@ -99,7 +99,7 @@ class TrainingRun:
         self._options = options
         self._hardware = hardware
         self._model: nn.Module = trained.model.to(hardware.device)
-        add_dropout(self._model, recipe.dropout)
+        add_dropout(self._model, recipe.dropout, trained.card.vocab_size)
         self._optimizers = make_optimizers(
             self._model,
             recipe,

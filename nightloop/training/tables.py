@@ -1,0 +1,46 @@
+"""A model's tables, which are its embeddings and its head. It is mostly there that a small text is learned by heart.
+
+They are found by their types, so a recipe needs no help from a model's own code to regularise them.
+"""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+TIED_SHARE = 0.2
+"""How much of the tables' decay an embedding gets if it is the head too, as that shrinks the logits twice over."""
+
+
+def table_decay_shares(model: nn.Module, vocab_size: int) -> dict[int, float]:
+    """For the id of each table's weight, its share of the recipe's `table_decay`."""
+    shares = {id(embedding.weight): 1.0 for embedding in _embeddings(model)}
+    if head := _head(model, vocab_size):
+        is_tied = id(head.weight) in shares
+        shares[id(head.weight)] = TIED_SHARE if is_tied else 1.0
+    return shares
+
+
+def add_dropout(model: nn.Module, share: float, vocab_size: int) -> None:
+    """Makes training drop that share of what the embeddings give, and of what the head is given."""
+    if not share:
+        return
+
+    def drop_output(embedding: nn.Module, ids: object, vectors: Tensor) -> Tensor:
+        return F.dropout(vectors, share, embedding.training)
+
+    def drop_input(head: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return tuple(F.dropout(vectors, share, head.training) for vectors in inputs)
+
+    for embedding in _embeddings(model):
+        embedding.register_forward_hook(drop_output)
+    if head := _head(model, vocab_size):
+        head.register_forward_pre_hook(drop_input)
+
+
+def _embeddings(model: nn.Module) -> list[nn.Embedding]:
+    return [module for module in model.modules() if isinstance(module, nn.Embedding)]
+
+
+def _head(model: nn.Module, vocab_size: int) -> nn.Linear | None:
+    """The last linear map to the vocabulary."""
+    maps = [module for module in model.modules() if isinstance(module, nn.Linear) and module.out_features == vocab_size]
+    return maps[-1] if maps else None
