@@ -79,7 +79,7 @@ def verdict_lines(history):
         words += flags(verdict, "void")
         if verdict.seeds:
             words += ["| seeds", *verdict.seeds]
-            words += [f"evidence {evidence(paired_gains(history, verdict)):.4g} of {needed(verdict.test):.0f}"]
+            words += [f"plain evidence {evidence(paired_gains(history, verdict)):.4g} of {needed(verdict.test):.0f}"]
         yield line(*words)
 
 

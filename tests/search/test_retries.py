@@ -158,16 +158,16 @@ def test_a_starved_score_picks_no_champion_and_is_marked_wherever_it_shows(tmp_p
 
 
 def test_a_starved_champion_does_not_lose_its_title(tmp_path, cli):
-    """The challenger is worse by 0.1. It is lucky on its first seed, and in the test the champion is starved."""
+    """The challenger is worse by 0.1. It is lucky on its first seeds, and in the test the champion is starved."""
 
     def score(job):
         noise = landscape(job).score % 0.001
         if job.params["train.batch"] == 1:
-            return Outcome(State.DONE, noise + (2.1 if job.seed else 1.0))
+            return Outcome(State.DONE, noise + (1.0 if job.seed < 3 else 2.1))
         return Outcome(State.DONE, 9 + noise, reason=STARVED) if 3 < job.seed < 12 else Outcome(State.DONE, 2 + noise)
 
     history = search(workspace(tmp_path, strategy="grid", space={"train.batch": [1, 2]}), formula=score).history
-    assert (history.promotions, history.verdicts[-1].ruling) == (0, Ruling.WORSE)
+    assert (history.promotions, history.verdicts[-1].ruling) == (0, Ruling.TIE)
     assert "starved 8 of the pairs" in history.verdicts[-1].reason
     assert leaderboard(history)[0].score == pytest.approx(2, abs=0.001)
     assert "8 starved, left out" in cli(tmp_path, "brief")

@@ -131,5 +131,5 @@ def _trials_to_prove(situation: Situation, guess: Lead, champion: Candidate, noi
         fewest += 1
     trials = trials_for_pairs(history, guess.candidate, champion, max(pairs, fewest))
     if BoundNoise(history).is_noisy:  # it may yet turn out infeasible, and then the runner-up needs its turn
-        trials += SHORTEST_TEST
+        trials += ROOM_TO_SETTLE
     return trials

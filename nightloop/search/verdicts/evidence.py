@@ -20,6 +20,7 @@ EFFECTS = {1.5: 0.35, 2.5: 0.25, 6.0: 0.4}
 """The gains that the test looks for, in standard deviations of a pair's difference, with their weights."""
 MODERATED_EFFECTS = {1.3: 0.2, 2.2: 0.8}
 """The same with a prior. A challenger that looks far ahead gets none, so no weight is spent on huge gains."""
+LARGEST_EFFECT = 7.0
 PLAIN_SHARE = 0.1
 """The weight of the plain t statistic, which still finds a gain between two candidates far steadier than the rest."""
 _RADII = np.linspace(0.025, 40, 800)
@@ -76,7 +77,11 @@ def needed(test: int) -> float:
 
 
 def pairs_to_win(effect: float, test: int) -> float:
-    """About how many pairs show an effect. Each after the first multiplies the evidence by √(1 + effect²)."""
-    if effect <= 0:
+    """About how many pairs show an effect. Each after the first multiplies the evidence by √(1 + effect²).
+
+    That holds only up to about the largest effect that the test looks for.
+    """
+    growth = math.hypot(1, min(effect, LARGEST_EFFECT))
+    if effect <= 0 or growth == 1:
         return math.inf
-    return 1 + math.log(needed(test)) / math.log(math.hypot(1, effect) + 1e-9)
+    return 1 + math.log(needed(test)) / math.log(growth)

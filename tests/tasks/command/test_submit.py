@@ -60,7 +60,7 @@ def test_uncommitted_work_is_entered_and_git_is_left_alone(project, judged, cli)
 
 def test_every_submission_gets_a_verdict_and_a_poor_one_costs_little(project, judged):
     answers = [judged(level) for level in (3.0, 2.01, "1 / 0")]
-    assert [(answer["verdict"], answer["cost"]) for answer in answers] == [("worse", 1), ("tie", 2), ("failed", 1)]
+    assert [(answer["verdict"], answer["cost"]) for answer in answers] == [("worse", 1), ("tie", 1), ("failed", 1)]
     assert "ZeroDivisionError" in answers[2]["reason"]
     assert history_of(project).challengers_met == 0
 
