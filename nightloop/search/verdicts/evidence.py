@@ -23,6 +23,8 @@ MODERATED_EFFECTS = {1.3: 0.2, 2.2: 0.8}
 LARGEST_EFFECT = 7.0
 PLAIN_SHARE = 0.1
 """The weight of the plain t statistic, which still finds a gain between two candidates far steadier than the rest."""
+OUTSIZED_GAIN = 5.0
+"""A gain of so many times the prior's deviation suggests a far noisier challenger, whom the prior must not help."""
 _RADII = np.linspace(0.025, 40, 800)
 """The grid on which the chi distribution is integrated."""
 
@@ -46,7 +48,10 @@ def evidence(gains: Sequence[float], prior: Prior = NO_PRIOR) -> float:
     plain = _over_effects(gains, NO_PRIOR, EFFECTS)
     if not prior.degrees:
         return plain
-    return PLAIN_SHARE * plain + (1 - PLAIN_SHARE) * _over_effects(gains, prior, MODERATED_EFFECTS)
+    mixed = PLAIN_SHARE * plain + (1 - PLAIN_SHARE) * _over_effects(gains, prior, MODERATED_EFFECTS)
+    if max(gains) > OUTSIZED_GAIN * prior.deviation:
+        return min(mixed, plain)  # less evidence is always safe
+    return mixed
 
 
 def _over_effects(gains: Sequence[float], prior: Prior, effects: dict[float, float]) -> float:

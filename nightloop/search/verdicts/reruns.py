@@ -109,7 +109,8 @@ def _on_the_way(situation: Situation, champion: Candidate) -> Proposal | None:
         return measurement(history, champion)  # which shows the noise, and so whether the lead needs a screen
     if not guess.is_screened(noise):
         return screening_trial(history, guess.candidate)
-    if waits_for_closing and guess.mean > HUGE_LEAD * max(noise.deviation, guess.spread):
+    seems_huge = guess.mean > HUGE_LEAD * max(noise.deviation, guess.spread)
+    if waits_for_closing and seems_huge:
         # Even a huge lead may be the luck of a very noisy candidate, which must not keep all others from a screen.
         has_lasted = guess.seeds == 1 and _age(history, guess.candidate) >= 2 * SETTLING_TRIALS
         return screening_trial(history, guess.candidate) if has_lasted else None

@@ -42,7 +42,7 @@ def test_the_evidence_is_the_likelihood_ratio_of_the_t_statistic(gains):
     assert evidence(gains) == pytest.approx(sum(ratios), rel=1e-3, abs=1e-6)
 
 
-@given(st.lists(st.floats(-1, 3), min_size=2, max_size=16), st.floats(0.3, 3), st.integers(1, 4))
+@given(st.lists(st.floats(-1, 3), min_size=2, max_size=16), st.floats(0.6, 3), st.integers(1, 4))
 def test_with_a_prior_it_is_that_of_the_moderated_t_statistic(gains, deviation, degrees):
     n = len(gains)
     total_degrees = n - 1 + degrees
@@ -53,6 +53,11 @@ def test_with_a_prior_it_is_that_of_the_moderated_t_statistic(gains, deviation, 
     moderated = sum(densities) / scipy.stats.t.pdf(t, total_degrees)
     expected = PLAIN_SHARE * evidence(gains) + (1 - PLAIN_SHARE) * moderated
     assert evidence(gains, Prior(deviation, degrees)) == pytest.approx(expected, rel=1e-3, abs=1e-6)
+
+
+def test_the_prior_does_not_help_gains_that_are_out_of_all_proportion_to_it():
+    prior = Prior(deviation=1, degrees=4)
+    assert evidence([2, 4, 3], prior) > 40 > evidence([8, 16, 12], prior)
 
 
 def test_a_machine_that_has_got_faster_since_the_champion_ran_promotes_nobody():
