@@ -142,6 +142,8 @@ def test_the_way_back_is_open_and_what_is_abandoned_is_kept(guarded, cli, monkey
     for name, content in edits.items():
         (guarded / name).write_bytes(content)
     (guarded / "data/b.txt").unlink()
+    with pytest.raises(InputError, match="nope"):  # a slip of the hand abandons nothing
+        cli(guarded, "submit", "--set", "nope=1")
     with pytest.raises(InputError, match="Unsaved work"):
         cli(guarded, "checkout", "champion")
 

@@ -76,38 +76,43 @@ def submit(
     require_same_task(workspace, history, search.metadata)
     workspace.create_storage()
 
-    named = None
+    task = task_of(workspace)
+    code = None
     try:
-        named = _read_entry(task_of(workspace), history, entry, has_params=bool(params))
-        receipt = _enter(workspace, search, entry, named, note, params, sender)
+        candidate, own_params = _read_candidate(task, history, entry, params or {}, note)
+        code = candidate.code
+        receipt = _answer_at_once(task, search, entry, candidate, own_params)
     except InputError as error:
-        _record_rejection(workspace, history, named, str(error), note)
+        _record_rejection(workspace, history, code, str(error), note)
         raise
+    if receipt is None:
+        candidate = history.candidates.get(candidate.id, candidate)
+        number = _enqueue(workspace, history, candidate, own_params, note, sender)
+        return Receipt(candidate=candidate, submission=number)
     if receipt.settled and receipt.settled[0] is Ruling.REJECTED:
-        _record_rejection(workspace, history, named, receipt.settled[1], note)
+        _record_rejection(workspace, history, code, receipt.settled[1], note)
     return receipt
 
 
-def _enter(
-    workspace: Workspace,
-    search: SearchState,
-    entry: str | NamedDesign | None,
-    named: NamedDesign,
-    note: str,
-    params: Params | None,
-    sender: str,
-) -> Receipt:
-    """Queue what has been read, unless it is forbidden or its answer is known."""
-    task = task_of(workspace)
-    config = workspace.config
-    history = search.history
-    name, design = named
+def _read_candidate(
+    task: Task[Any], history: History, entry: str | NamedDesign | None, params: Params, note: str
+) -> tuple[Candidate, Params]:
+    """Read the submission, and the parameters that it sets itself."""
+    config = task.workspace.config
+    name, design = _read_entry(task, history, entry, has_params=bool(params))
     champion = history.champion()
     base = champion.params if champion else design.params
-    own_params = checked_overrides(params or {}, config.space, config.usual_params, base)
+    own_params = checked_overrides(params, config.space, config.usual_params, base)
     design = replace(design, params=overridden(config.space, base, own_params))
     edit = note or _describe_own_params(champion, own_params)
-    candidate = candidate_of(config, design, name, Role.SUBMIT, champion, edit)
+    return candidate_of(config, design, name, Role.SUBMIT, champion, edit), own_params
+
+
+def _answer_at_once(
+    task: Task[Any], search: SearchState, entry: str | NamedDesign | None, candidate: Candidate, own_params: Params
+) -> Receipt | None:
+    """Return the receipt of a submission that is forbidden or known already, or None if it is to be queued."""
+    history = search.history
     is_from_the_store = isinstance(entry, NamedDesign)
     if not is_from_the_store and (reason := task.why_submitting_is_barred(search)):
         return Receipt(candidate=candidate, settled=(Ruling.REJECTED, reason))
@@ -120,20 +125,16 @@ def _enter(
         if settled := _earlier_answer(task, search, candidate):
             return Receipt(candidate=candidate, repeat=True, settled=settled)
 
-    if reason := task.vet_submission(candidate, history, entry if isinstance(entry, str) else name):
+    if reason := task.vet_submission(candidate, history, entry if isinstance(entry, str) else candidate.name):
         return Receipt(candidate=candidate, settled=(Ruling.REJECTED, reason))
-    return Receipt(candidate=candidate, submission=_enqueue(workspace, history, candidate, own_params, note, sender))
+    return None
 
 
-def _record_rejection(
-    workspace: Workspace, history: History, named: NamedDesign | None, reason: str, note: str
-) -> None:
+def _record_rejection(workspace: Workspace, history: History, code: Code | None, reason: str, note: str) -> None:
     """Keep the rejection for the brief, as the agent's next round may be a new conversation."""
     if not history.trials:
         return
-    snapshot = None
-    if named and isinstance(named.design.setting, Code):
-        snapshot = named.design.setting.snapshot
+    snapshot = code.snapshot if code else None
     reason = mask_of(workspace)(reason)
     rejection = Rejection(reason=reason, note=note, submissions=len(history.submissions), snapshot=snapshot)
     with open_ledger(workspace.ledger) as ledger:
@@ -251,9 +252,10 @@ def _has_pending(workspace: Workspace) -> bool:
     if not workspace.ledger.exists():
         return False
     with open_ledger(workspace.ledger):  # which upgrades an old ledger, and explains a damaged one
-        _, pending = count_submissions(str(workspace.ledger))
-    awaits_champion = switches.read(workspace.root).enabled and not has_champion(str(workspace.ledger))
-    return pending > 0 or awaits_champion
+        count, pending = count_submissions(str(workspace.ledger))
+    if count == 0 and switches.read(workspace.root).enabled:
+        return not has_champion(str(workspace.ledger))
+    return pending > 0
 
 
 def _note_that_the_owner_is_active(workspace: Workspace) -> None:
