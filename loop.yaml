@@ -4,7 +4,7 @@ goal: Lower the validation bits per byte.
 task:
   kind: lm
   # data: my-text/           # by default, Python code from this machine
-  start: [llama, nanochat, rnn]   # two of the strong starts, so that time remains to search
+  start: [llama, nanochat, rnn]   # none has recall, so that you can watch the search find a gain
 budget:
   trial: 15s
   total: 5m
