@@ -15,6 +15,7 @@ from nightloop.runs.workspace import Workspace
 from nightloop.tasks.lm.ready import prepare_task
 from nightloop.training.long.run import cosine
 from tests.fake_search import search
+from tests.stored.release import unpack
 from tests.support import ATTENTION, BIGRAM, MOE, background, graph_file, make_workspace, mt_lnn, nightloop, stack
 
 pytestmark = pytest.mark.slow
@@ -85,6 +86,13 @@ def test_a_stopped_training_equals_an_unbroken_one_and_its_folder_is_complete(he
     (here / "small.graph").unlink()
     assert torch.equal(load_model((here / "whole").rename(here / "moved")).model(ids), expected)
     assert {path.suffix for path in (here / "moved").glob("[!.]*")} <= {".json", ".safetensors", ".graph"}
+
+
+def test_a_released_trainings_command_still_finds_its_folder_its_own(tmp_path, cli, no_mlflow):
+    workspace = unpack("lm", tmp_path)
+    outcome = json.loads(cli(workspace, "train", "tiny.json", "--out", "model", "--tokens", 20000, "--json"))
+    corpus = prepare_task(Workspace(workspace), report=lambda text: None).corpus
+    assert outcome["passes"] == pytest.approx(20000 / corpus.count("train"), rel=0.01)
 
 
 def test_ctrl_c_saves_a_kill_loses_little_and_mlflow_has_one_run(tmp_path):
