@@ -1,14 +1,14 @@
-"""Replays every strategy on problems whose true scores are known, from identical starts.
+"""Replays every strategy on searches of a language model whose true scores are known, from identical starts.
 
-    python -m benchmarks.search [METHOD ...]    # the held-out problems, 50 seeds: a quarter of an hour on two cores
+    python -m benchmarks.search [METHOD ...] [--seeds 50] [--trials 200] [--confirm]    # the held-out problems
 
 A figure is the regret: how far the true score of a method's pick is above the best, in % of the way to the median.
 """
 
+import argparse
 import json
 import math
 import random
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import lru_cache, partial
 from statistics import fmean, stdev
@@ -174,12 +174,9 @@ def instance(family: str, seed: int, held_out: bool) -> str:
     return f"{family}-{first + seed % INSTANCES}"
 
 
-def row_of_regrets(family: str, method: str, seed: int) -> list[float]:
-    """One seed's regrets: at each mark without verdicts, and at the end with them."""
-    name = instance(family, seed, held_out=True)
-    unconfirmed = search(name, method, seed, confirm=False)
-    confirmed = search(name, method, seed, confirm=True)
-    return [*unconfirmed.values(), confirmed[TRIALS]]
+def final_regret(family: str, method: str, seed: int, *, confirm: bool, trials: int) -> float:
+    """The regret at the end of one search of a held-out problem."""
+    return search(instance(family, seed, held_out=True), method, seed, confirm, trials)[trials]
 
 
 def cell(figures) -> str:
@@ -198,12 +195,19 @@ def print_row(*cells) -> None:
 
 
 def main() -> None:
-    print_header("Problem", "Method", *MARKS, f"{TRIALS}, confirmed")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("methods", nargs="*", default=METHODS)
+    parser.add_argument("--seeds", type=int, default=SEEDS)
+    parser.add_argument("--trials", type=int, choices=MARKS, default=TRIALS)
+    parser.add_argument("--confirm", action="store_true", help="spend trials on verdicts, and pick the champion")
+    options = parser.parse_args()
+
+    print_header(f"{options.trials} trials", *options.methods)
     with ProcessPoolExecutor() as pool:
         for family in ("table", *FAMILIES):
-            for method in sys.argv[1:] or METHODS:
-                rows = pool.map(partial(row_of_regrets, family, method), range(SEEDS))
-                print_row(family, method, *map(cell, zip(*rows, strict=True)))
+            regret_of = partial(final_regret, family, confirm=options.confirm, trials=options.trials)
+            columns = [list(pool.map(partial(regret_of, method), range(options.seeds))) for method in options.methods]
+            print_row(family, *map(cell, columns))
 
 
 if __name__ == "__main__":
