@@ -110,7 +110,9 @@ class Subset:
     def draw(self, choose: Choose) -> list[int]:
         return [number for number in range(1, self.size + 1) if choose((True, False), (1, self.size - 1))]
 
-    def chance(self, value: list[int]) -> float:
+    def chance(self, value: Any) -> float:
+        if not isinstance(value, list):
+            return 0.0
         product = 1.0
         for number in range(1, self.size + 1):
             weight = 1 if number in value else self.size - 1
@@ -143,7 +145,9 @@ class FieldValues:
                 break  # it is illegal whatever follows
         return written
 
-    def chance(self, value: Values) -> float:
+    def chance(self, value: Any) -> float:
+        if not isinstance(value, dict):
+            return 0.0
         known = dict(self.root)
         product = 1.0
         for name, wanted in read_fields(value, self.fields, "", self.root).items():
