@@ -42,6 +42,7 @@ def test_selectors(written, layers):
         (stack(d_model=10**12), "d_model: 1000000000000 is not allowed. Write a whole number from 1 to 65536"),
         (stack(d_model=True), "d_model: True is not allowed"),
         (stack(max_len=64), "max_len: has no effect"),
+        ({"act": "relu2", "forward": [{"time_loop": {"body": [{"type": "elman"}]}}, {"lm_head": {}}]}, "explodes"),
         (stack(depth=257), "layer_loop.iteration: 257 is not allowed"),
         (stack(ATTENTION | {"type": "atention"}, MLP), "body[0].type: 'atention' is unknown. Did you mean attention?"),
         (stack(ATTENTION | {"n_heads": 3}, MLP), "body[0].n_heads: 3 heads do not divide d_model 16"),

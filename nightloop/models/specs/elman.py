@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from nightloop.models.fields import Fields, Flag, Values
+from nightloop.models.fields import Fields, Flag, SettingError, Values
 from nightloop.models.specs.base import Mechanism, Shapes, linear
 
 
@@ -13,6 +13,10 @@ class Elman(Mechanism):
     module = "elman.Elman"
     reads = ("d_model", "act")
     fields: ClassVar[Fields] = {"bias": Flag("a bias inside the activation", default=True)}
+
+    def check(self, v: Values, path: str) -> None:
+        if v["act"] == "relu2":
+            raise SettingError(path, "with relu2 its state is squared at every token, and explodes", "Change act.")
 
     def shapes(self, v: Values) -> Shapes:
         width = v["d_model"]
