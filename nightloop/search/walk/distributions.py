@@ -111,7 +111,7 @@ class Subset:
         return [number for number in range(1, self.size + 1) if choose((True, False), (1, self.size - 1))]
 
     def chance(self, value: Any) -> float:
-        if not isinstance(value, list):
+        if not isinstance(value, list | tuple):
             return 0.0
         product = 1.0
         for number in range(1, self.size + 1):
@@ -146,7 +146,7 @@ class FieldValues:
         return written
 
     def chance(self, value: Any) -> float:
-        if not isinstance(value, dict):
+        if not isinstance(value, Mapping):
             return 0.0
         known = dict(self.root)
         product = 1.0
