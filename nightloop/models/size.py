@@ -26,6 +26,10 @@ class Size:
     memory_bytes: int = 0
     """What recall's memory takes. It has no parameters."""
 
+    @property
+    def memory_entries(self) -> int:
+        return self.memory_bytes // recall.ENTRY_BYTES
+
     def __add__(self, other: "Size") -> "Size":
         return Size(
             parameters=self.parameters + other.parameters,

@@ -10,7 +10,10 @@ from nightloop.models.size import size
 def sizes_of_setting(setting: Setting, context: int) -> dict[str, float]:
     """Its parameters, and its FLOPs for one token, forward, in a window of so many inputs."""
     measured = size(setting, context)
-    return {"parameters": measured.parameters, "flops": measured.flops}
+    sizes: dict[str, float] = {"parameters": measured.parameters, "flops": measured.flops}
+    if measured.memory_entries:
+        sizes["memory_entries"] = measured.memory_entries
+    return sizes
 
 
 def size_breach(constraints: Iterable[Constraint], sizes: Mapping[str, float]) -> str | None:
@@ -18,4 +21,9 @@ def size_breach(constraints: Iterable[Constraint], sizes: Mapping[str, float]) -
     on_size = [constraint for constraint in constraints if constraint.metric in SIZE_METRICS]
     if any(constraint.metric not in sizes for constraint in on_size):
         return "task.constraints bounds flops, which can be counted only for a setting, and not for a model file"
-    return first_breach(on_size, sizes)
+    breach = first_breach(on_size, sizes)
+    if breach is None and "memory_entries" in sizes:
+        # Whoever bounds the parameters wants a small model, and a memory may be far larger than they are.
+        breach = first_breach(on_size, {**sizes, "parameters": sizes["parameters"] + sizes["memory_entries"]})
+        return breach and f"{breach}, if the entries of recall's memory are counted"
+    return breach

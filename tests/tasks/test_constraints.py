@@ -3,12 +3,14 @@
 import csv
 import io
 import json
+from dataclasses import replace
 
 import pytest
 
 from nightloop.api import Search
 from nightloop.config.constraints import MOST_METRICS, Constraint
 from nightloop.errors import InputError
+from nightloop.models.parse import parse
 from nightloop.orchestrator.engine.plan import search_plan
 from nightloop.runs.ledger.records import State
 from nightloop.runs.workspace import Workspace
@@ -112,6 +114,22 @@ def test_a_bad_constraint_is_refused_with_its_line(tmp_path, constraints, messag
 def test_the_mean_of_values_on_the_bound_keeps_it():
     assert Constraint(metric="x", max=0.1).is_kept_by(sum([0.1] * 3) / 3)
     assert not Constraint(metric="x", max=0.1).is_kept_by(0.1000001)
+
+
+def test_a_memory_cannot_hide_from_a_bound_on_the_parameters(tmp_path, cli):
+    from nightloop.models.compiler import build
+
+    task = {"start": ["recall"], "constraints": {"parameters": {"max": "1M"}}}
+    plan = search_plan(Workspace(make_workspace(tmp_path, task=task)))
+    [(_, design)] = plan.starts
+    assert design.setting.root["recall"] == 8
+    assert sum(tensor.numel() for tensor in build(design.setting).state_dict().values()) <= 10**6
+
+    with_memory = stack(recall=4, memory_rows=2**17)
+    assert not plan.moves.keeps_constraints(replace(design, setting=parse(with_memory)))
+    (tmp_path / "large.json").write_text(json.dumps(with_memory))
+    with pytest.raises(InputError, match="if the entries of recall's memory are counted"):
+        cli(tmp_path, "submit", "large.json")
 
 
 def test_starts_are_narrowed_and_no_trial_is_spent_on_a_model_that_is_too_large(tmp_path, cli):

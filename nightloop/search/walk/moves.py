@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -121,7 +121,8 @@ class Moves:
         """By how much its size breaks the constraints, as a share of that size."""
         if not self._constraints or isinstance(design.setting, Code):
             return 0.0
-        measured = asdict(size(design.setting, self._context))
+        own = size(design.setting, self._context)
+        measured = {"parameters": own.parameters + own.memory_entries, "flops": own.flops}
         return sum(max(0, bound.excess(measured[bound.metric])) / measured[bound.metric] for bound in self._constraints)
 
     def sites(self, setting: Setting | Code) -> Mapping[str, list[Site]]:

@@ -15,7 +15,8 @@ from nightloop.training.sizes import size_breach, sizes_of_setting
 
 WIDTHS = ("d_model", "hidden_dim", "bigram_dim", "bigram_buckets")
 WIDTH_STEP = 8
-SHARES = (7 / 8, 3 / 4, 5 / 8, 1 / 2, 3 / 8, 1 / 4, 3 / 16, 1 / 8, 1 / 16)
+MEMORY_FIELDS = ("memory_rows", "memory_slots", "memory_orders")
+SHARES = (1, 7 / 8, 3 / 4, 5 / 8, 1 / 2, 3 / 8, 1 / 4, 3 / 16, 1 / 8, 1 / 16)
 """The shares of its width at which a start candidate that is too large is tried."""
 
 
@@ -39,7 +40,9 @@ def breach_of(setting: Setting, constraints: Iterable[Constraint], demands: Valu
 
 
 def _narrower_settings(setting: Setting, demands: Values) -> Iterator[Setting]:
-    document = canonical(setting) | {"d_model": setting.root["d_model"]}
+    """Ever narrower settings. None has a memory, which would outweigh all the rest."""
+    document = {name: value for name, value in canonical(setting).items() if name not in MEMORY_FIELDS}
+    document["d_model"] = setting.root["d_model"]
     for share in SHARES:
         try:
             yield parse(_narrowed(document, share), **demands)
