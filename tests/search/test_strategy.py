@@ -79,7 +79,7 @@ def test_tpe_closes_in_and_keeps_away_from_divergence(tmp_path):
     def cliff(job):
         return Outcome(State.FAILED, reason="diverged") if job.params["train.lr"] > 0.02 else landscape(job)
 
-    history = search(make_workspace(tmp_path, space=RATES, search={"strategy": "optuna"}), 75, cliff).history
+    history = search(make_workspace(tmp_path, space=RATES, search={"strategy": "optuna"}), 100, cliff).history
     guided = [candidate.params["train.lr"] for candidate in proposed_by("optuna", history)[10:]]
     # Of random draws 10% would be within a factor of 2, and 45% would diverge.
     assert fmean(0.004 <= rate <= 0.016 for rate in guided) > 0.2

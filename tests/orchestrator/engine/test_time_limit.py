@@ -28,6 +28,7 @@ class TimedWorker(FormulaWorker):
 
     def launch(self, trial, job):
         super().launch(trial, job)
+        self._formula(job)  # so that candidates draw their true scores in the order in which they begin
         self.ends = self._clock.now + 15 + self._rng.uniform(1, 3)
 
     def poll(self):
