@@ -84,14 +84,15 @@ def _trailing_familys_offers(situation: Situation) -> list[RatedOffer]:
 
 
 def _new_offers(situation: Situation, surrogate: Surrogate) -> list[RatedOffer]:
-    """All proposers' offers of designs that have not been tried."""
+    """All proposers' offers of designs that have not been tried, and whose size keeps the constraints."""
     for effort in EFFORTS:
         offers = recipe_offers(situation, surrogate) + _second_opinion(situation, surrogate)
         if situation.history.traits.edits_settings:
             offers += walk_offers(situation, surrogate, effort) + graft_offers(situation, surrogate)
         untried = [rated for rated in offers if rated.offer.design.id not in situation.history.candidates]
-        if untried:
-            return untried
+        allowed = [rated for rated in untried if situation.moves.keeps_constraints(rated.offer.design)]
+        if allowed:
+            return allowed
     return []
 
 

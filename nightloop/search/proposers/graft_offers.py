@@ -34,7 +34,7 @@ LATEST_READ = 32
 """Those are looked for among so many of the best candidates, and of the latest."""
 RANDOM_GRAFTS = 12
 PROMISE = 2.0
-"""Each such untried feature adds so many times the improvement that the surrogate expects."""
+"""In a promising graft, each untried feature adds so many times the improvement that the surrogate expects."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +66,7 @@ def graft_offers(situation: Situation, surrogate: Surrogate) -> list[RatedOffer]
     for host, donor, names in _choices(situation, hosts, donors):
         setting = graft(moves, _setting_of(situation, host), donor.setting, names)
         design = Design(setting, situation.within_space(host.params))
-        if setting.id != host.setting_id and moves.keeps_constraints(design):
+        if setting.id != host.setting_id:
             offers.append(Offer(design=design, proposer=PROPOSER, parent=host, donor=donor.name))
             untried = _features(situation, setting) - tried[family_of(design)]
             is_promising = donor.promises(situation.history.loss(host.id))

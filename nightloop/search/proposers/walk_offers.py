@@ -37,13 +37,12 @@ class _Walker:
 
 
 def walk_offers(situation: Situation, surrogate: Surrogate, effort: int) -> list[RatedOffer]:
-    """From each start a leap, and all that a short chain comes across. Sizes that break a constraint are left out."""
+    """From each start a leap, and all that a short chain comes across."""
     moves = situation.moves
     rng = situation.rng("auto", len(situation.history.trials), effort)
     starts = rate(surrogate, _walk_starts(situation, surrogate.leaders, effort, rng))
     leaps = rate(surrogate, [replace(start, design=leap(moves, start.design, rng)) for start, _ in starts])
-    offers = starts + leaps + _chains(moves, surrogate, starts, rng)
-    return [rated for rated in offers if moves.keeps_constraints(rated.offer.design)]
+    return starts + leaps + _chains(moves, surrogate, starts, rng)
 
 
 def best_of_each_setting(leaders: Sequence[Candidate], count: int) -> list[Candidate]:

@@ -100,3 +100,17 @@ def test_the_report_collapses_edits_that_undo_each_other(tmp_path):
     lineage = max(map(history.lineage, history.candidates.values()), key=len)
     assert len(lineage) >= 3
     assert _new_edits(lineage, set(), lineage[0]) == f"d_model 32 -> {lineage[-1].setting['d_model']}"
+
+
+def test_no_trial_goes_to_a_leader_that_a_new_constraint_makes_too_large(tmp_path):
+    def the_larger_the_better(job):
+        parameters = size(parse(job.model), 31).parameters
+        outcome = landscape(job)
+        return replace(outcome, score=outcome.score - parameters / 10**4, metrics={"parameters": parameters})
+
+    keys = {"locks": {"domains": {"*": "fixed", "d_model": [32, 64]}}}
+    search(make_workspace(tmp_path, search=keys), 5, the_larger_the_better)
+    make_workspace(tmp_path, search=keys, task={"constraints": {"parameters": {"max": "20k"}}})
+    history = search(tmp_path, 9, the_larger_the_better).history
+    sizes = [trial.metrics["parameters"] for trial in history.trials.values()]
+    assert max(sizes[:5]) > 20_000 >= max(sizes[5:])
