@@ -27,10 +27,6 @@ class Warp:
         gaps = (losses - self._best) / self._offset
         return (np.log1p(np.maximum(gaps, 0)) + np.minimum(gaps, 0) - self._mean) / self._deviation
 
-    def inverse(self, y: Array) -> Array:
-        logs = y * self._deviation + self._mean
-        return self._best + self._offset * (np.expm1(np.maximum(logs, 0)) + np.minimum(logs, 0))
-
     def loss_per_unit(self, losses: Array) -> Array:
         """The derivative of the loss by y, at these losses."""
         return (np.maximum(losses - self._best, 0) + self._offset) * self._deviation

@@ -111,25 +111,6 @@ class Surrogate:
         usable = [seen for seen in own if not seen.failed] or own
         return [seen.candidate for seen in usable if seen.candidate]
 
-    @cached_property
-    def contenders(self) -> list[Candidate]:
-        """The candidates that could be champion, best first."""
-        return [seen.candidate for seen in self.best_first if seen.candidate and seen.could_win]
-
-    @property
-    def noise(self) -> float:
-        """The standard deviation of a leading candidate's trial, in units of the loss."""
-        warp = self._process.warp
-        return math.sqrt(self._process.noise) * float(warp.loss_per_unit(warp.inverse(self._estimates[0])))
-
-    def losses(self, candidates: Sequence[Candidate]) -> tuple[Array, Array]:
-        """The posterior means of these candidates' true losses, and their covariance."""
-        designs = [self._situation.moves.design(candidate) for candidate in candidates]
-        means, covariance = self._process.joint(self.layout.points(designs))
-        losses = self._process.warp.inverse(means)
-        slopes = self._process.warp.loss_per_unit(losses)
-        return losses, covariance * np.outer(slopes, slopes)
-
     def rate(self, designs: Sequence[Design]) -> list[float]:
         """Each design's acquisition, less λ times its description length, as in the exact walk."""
         lengths = np.array([design.length for design in designs])

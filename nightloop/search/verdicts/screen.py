@@ -12,7 +12,7 @@ from statistics import fmean
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate, Role
 from nightloop.search.proposal import Proposal, Situation
-from nightloop.search.proposers.beliefs import beliefs
+from nightloop.search.proposers.beliefs import believed_best_first
 from nightloop.search.verdicts.bounds import BoundNoise
 from nightloop.search.verdicts.champion import is_failing, reference_trials, telling_trials
 from nightloop.search.verdicts.noise import LOOK_BACK, Noise
@@ -143,9 +143,9 @@ def _rise(lead: Lead) -> float:
 
 def _most_believed(situation: Situation, leads: list[Lead]) -> Lead:
     """Of candidates that their own scores cannot tell apart, the one whose neighbours' scores speak for it most."""
-    believed = beliefs(situation) if len(leads) > 1 else None
+    believed = believed_best_first(situation) if len(leads) > 1 else []
     by_id = {lead.candidate.id: lead for lead in leads}
-    for candidate in believed.ranked if believed else ():
+    for candidate in believed:
         if candidate.id in by_id:
             return by_id[candidate.id]
     return max(leads, key=lambda lead: lead.mean)

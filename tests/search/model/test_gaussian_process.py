@@ -71,7 +71,8 @@ def test_it_learns_which_feature_matters_and_predicts_new_points():
     process, fit = fitted(*sample(40, 0))
     others, truths = sample(100, 1)
     assert fit["a"] > fit["b"] + 2
-    assert np.abs(process.warp.inverse(process.predict(others)[0]) - truths).mean() < 0.05
+    errors = (process.predict(others)[0] - process.warp(truths)) * process.warp.loss_per_unit(truths)
+    assert np.abs(errors).mean() < 0.05
 
 
 def test_it_bends_the_scale_only_for_losses_that_need_it():
@@ -80,8 +81,7 @@ def test_it_bends_the_scale_only_for_losses_that_need_it():
     assert fitted(points, np.exp(3 * losses))[1]["(bend)"] < 1
 
 
-def test_the_warp_is_undone_by_its_inverse_on_either_side_of_the_best():
+def test_the_warp_knows_its_slope_on_either_side_of_the_best():
     warp = Warp(np.array([1.0, 2.0, 50.0]), bend=0.3)
     losses = np.array([-4.0, 1.0, 1.5, 900.0])
-    assert warp.inverse(warp(losses)) == pytest.approx(losses)
     assert warp.loss_per_unit(losses) == pytest.approx(1e-6 / (warp(losses + 1e-6) - warp(losses)), rel=1e-4)

@@ -15,7 +15,7 @@ from nightloop.runs.ledger.records import ImportedTrial, State
 from nightloop.search.design import Design
 from nightloop.search.learnt import learnt
 from nightloop.search.proposal import Situation, proposal_of
-from nightloop.search.proposers.beliefs import beliefs
+from nightloop.search.proposers.beliefs import believed_best_first
 from nightloop.search.proposers.registry import PROPOSERS
 from nightloop.search.walk.moves import Moves
 
@@ -171,21 +171,13 @@ def test_pruned_trials_guide_it_by_their_estimates(name):
     assert bowl(**tuner.best) < 0.02
 
 
-def test_beliefs_are_nearer_the_truth_than_scores_and_know_their_own_error():
+def test_the_believed_best_are_truly_better_than_the_best_scorers():
     rng = random.Random(0)
     tuner = Tuner()
     tuner.run(60, lambda x, y, z: 5 + bowl(x, y, z) + rng.gauss(0, 0.05))
-    believed = beliefs(tuner.situation())
-    truths = {candidate.id: 5 + bowl(**candidate.params) for candidate in believed.ranked}
-    errors = [believed.loss(candidate).mean - truths[candidate.id] for candidate in believed.ranked]
-    lucks = [tuner.history.loss(candidate.id) - truths[candidate.id] for candidate in believed.ranked]
-    assert fmean(map(abs, errors)) < 0.7 * fmean(map(abs, lucks))
-    assert believed.noise == pytest.approx(0.05, rel=0.4)
-
-    best, *_, worst = believed.ranked
-    lead = believed.lead(best, worst)
-    assert abs(lead.mean - (truths[worst.id] - truths[best.id])) < 3 * lead.deviation
-    assert lead.chance_positive > 0.99
+    believed = [bowl(**candidate.params) for candidate in believed_best_first(tuner.situation())[:10]]
+    best_scorers = [bowl(**candidate.params) for candidate in tuner.history.ranked(top=10)]
+    assert fmean(believed) < fmean(best_scorers)
 
 
 def test_what_was_learnt_names_the_bounds_and_the_flat_parameter_and_nothing_else():
