@@ -171,3 +171,7 @@ def _print_outcome(training: "TrainingRun", out: Path, as_json: bool) -> None:
         say(f"Finished: {best['bits_per_byte']:.4f} bits per byte at best. Next: `nightloop eval {out}`.")
     else:
         say(f"Saved in {out} after {steps:,} steps. The same command carries on.")
+
+    setting = training.trained.card.setting or {}
+    if setting.get("memory_rows") and not as_json:
+        say("Its memory holds pieces of the training text, so share it only with those who may read that text.")

@@ -25,6 +25,7 @@ SHUFFLED = {"chunk": 4, "rank": 4, "wiring": "shuffled", "input_ports": "random"
 SETTINGS = {
     "dropout": mt_lnn({"dropout": 0.1}) | {"dropout": 0.1},
     "experts": stack(ATTENTION, MOE | {"balance": "bias"}, loop={"share_weights": True}),
+    "recall": stack(depth=1, recall=4, memory_rows=512),
     "fly": stack(ATTENTION, {"type": "mushroom_body", "wiring": "shuffled"}, loop={"brain": SHUFFLED}),
 }
 
@@ -86,6 +87,14 @@ def test_a_stopped_training_equals_an_unbroken_one_and_its_folder_is_complete(he
     (here / "small.graph").unlink()
     assert torch.equal(load_model((here / "whole").rename(here / "moved")).model(ids), expected)
     assert {path.suffix for path in (here / "moved").glob("[!.]*")} <= {".json", ".safetensors", ".graph"}
+
+
+def test_a_model_that_keeps_pieces_of_its_text_says_so(tmp_path, cli, no_mlflow):
+    make_workspace(tmp_path)
+    (tmp_path / "recall.json").write_text(json.dumps(SETTINGS["recall"]))
+    for name in ("recall", "tiny"):
+        printed = cli(tmp_path, "train", f"{name}.json", "--tokens", 200, *QUICK, "--out", name)
+        assert ("pieces of the training text" in " ".join(printed.split())) == (name == "recall")
 
 
 def test_a_released_trainings_command_still_finds_its_folder_its_own(tmp_path, cli, no_mlflow):
