@@ -41,8 +41,9 @@ _METRICS_AND_IMPORTS = [
     """UPDATE trials SET metrics = (SELECT figures FROM diagnostics WHERE trial = trials.id)
         WHERE id IN (SELECT trial FROM diagnostics)""",
     "DROP TABLE diagnostics",
-    """UPDATE trials SET metrics = json_set(metrics, '$.parameters', parameters) FROM candidates
-        WHERE candidates.id = candidate AND parameters > 0 AND score IS NOT NULL""",
+    """UPDATE trials
+        SET metrics = json_set(metrics, '$.parameters', (SELECT parameters FROM candidates WHERE id = candidate))
+        WHERE score IS NOT NULL AND candidate IN (SELECT id FROM candidates WHERE parameters > 0)""",
     "ALTER TABLE trials ADD COLUMN estimate REAL",
     "ALTER TABLE trials ADD COLUMN curve_source TEXT NOT NULL DEFAULT ''",
     "ALTER TABLE submissions ADD COLUMN note TEXT NOT NULL DEFAULT ''",
