@@ -11,6 +11,7 @@ from nightloop.config.objective import Objective
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate, Point, Role, State, Trial
 from nightloop.search.pruning import pruning_for
+from nightloop.tasks.command.reports import Reports
 from tests.fake_search import really, search
 from tests.support import make_project
 
@@ -134,3 +135,13 @@ def test_a_real_program_is_stopped_wherever_it_reports(tmp_path, cli, place):
     assert stopped.estimate == pytest.approx(3 + 1 / 12)
     assert not (stopped.at_fault or stopped.spoiled)
     assert [row["params"] for row in json.loads(cli(tmp_path, "leaderboard", "--json"))] == [{"level": 1}]
+
+
+def test_a_program_that_is_stopped_while_it_rewrites_its_file_is_still_pruned(tmp_path, monkeypatch):
+    monkeypatch.setattr(Reports, "curve_so_far", lambda *arguments: (points(falling(5)[:4]), 4))
+    whole_curve = Reports.curve
+    monkeypatch.setattr(Reports, "curve", lambda own: ("result", []) if own._job.pruning else whole_curve(own))
+    opening, report, task = PLACES["result"]
+    options = {"space": {"level": [1, 5]}, "search": {"strategy": "grid", "prune": True}}
+    project = make_project(tmp_path, SCRIPT.format(opening=opening, report=report), task=task, **options)
+    assert search(project, 2, really).history.trials[2].pruned

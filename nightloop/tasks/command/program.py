@@ -115,8 +115,9 @@ def _outcome(job: CommandJob, ending: Ending, reports: Reports, log: CappedLog) 
 def _stopped_early(job: CommandJob, unscored: Outcome, estimate: float) -> Outcome:
     if math.isinf(estimate):
         return replace(unscored, reason=f"diverged: its first values of {job.task.metric} were not finite")
-    last = unscored.curve[-1]
-    reason = f"hopeless: {job.task.metric} was {last.loss:.4g} after {length_of(unscored.curve)} values"
+    reason = "hopeless"
+    if unscored.curve:  # the kill may have come while the program was writing its result file anew
+        reason += f": {job.task.metric} was {unscored.curve[-1].loss:.4g} after {length_of(unscored.curve)} values"
     return replace(unscored, state=State.PRUNED, reason=reason, estimate=estimate)
 
 

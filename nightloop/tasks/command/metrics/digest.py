@@ -1,6 +1,7 @@
 """What is worth keeping of a program's output, to read its other metrics from once it has ended."""
 
 import re
+import threading
 from collections import OrderedDict, deque
 from typing import NamedTuple
 
@@ -35,20 +36,23 @@ class Digest:
         self._lines_seen = 0
         self._lines_kept = 0
         self._characters_kept = 0
+        self._lock = threading.Lock()  # on Windows each stream is fed by a thread of its own
 
     def feed(self, piece: bytes, is_error: bool) -> None:
         """An empty piece ends the stream."""
         splitter, joiner = self._streams[is_error]
-        for line in splitter.feed(piece):
-            for text, is_rest in joiner.feed(*line):
-                self._keep(text, is_error, is_rest)
-        if not piece:
-            for text, is_rest in joiner.finish():
-                self._keep(text, is_error, is_rest)
+        with self._lock:
+            for line in splitter.feed(piece):
+                for text, is_rest in joiner.feed(*line):
+                    self._keep(text, is_error, is_rest)
+            if not piece:
+                for text, is_rest in joiner.finish():
+                    self._keep(text, is_error, is_rest)
 
     def lines(self) -> list[KeptLine]:
         """In the order in which they came."""
-        return sorted(line for alike in self._by_shape.values() for line in alike)
+        with self._lock:
+            return sorted(line for alike in self._by_shape.values() for line in alike)
 
     def _keep(self, text: str, is_error: bool, is_rest: bool) -> None:
         if is_rest:  # the end of a huge line, whose beginning has pushed out everything
