@@ -18,6 +18,8 @@ MOST_CONSTRAINTS = 16
 NAMES_SUGGESTED = 6
 SIZE_METRICS = ("parameters", "flops")
 """The metrics of a language model that are known from its setting alone."""
+MEMORY_ENTRIES = "memory_entries"
+"""The size of recall's memory, which counts towards a bound on a language model's parameters."""
 ROUNDING = 1e-12
 """A mean may pass its bound by this share, as the mean of equal numbers can be rounded above them."""
 _MULTIPLES = {"k": "e3", "K": "e3", "M": "e6", "B": "e9", "G": "e9", "T": "e12"}

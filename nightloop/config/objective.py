@@ -25,6 +25,11 @@ class Objective:
             known.append("tokens_per_second")
         return [bound.metric for bound in self.constraints if bound.metric not in known]
 
+    @property
+    def bounds_the_memory(self) -> bool:
+        """Whether a language model's parameters have a bound, towards which the entries of its memory then count."""
+        return not self.self_reported and any(bound.metric == "parameters" for bound in self.constraints)
+
     def loss(self, score: float) -> float:
         """Return the score with the sign that makes lower better."""
         return -score if self.maximize else score

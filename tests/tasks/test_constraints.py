@@ -12,9 +12,12 @@ from nightloop.config.constraints import MOST_METRICS, Constraint
 from nightloop.errors import InputError
 from nightloop.models.parse import parse
 from nightloop.orchestrator.engine.plan import search_plan
+from nightloop.runs.ledger.ledger import open_ledger
 from nightloop.runs.ledger.records import State
+from nightloop.runs.ledger.sql_ranking import ranked_candidates
 from nightloop.runs.workspace import Workspace
 from nightloop.training.job import Outcome
+from nightloop.training.sizes import sizes_of_setting
 from tests.fake_search import really, search
 from tests.support import make_project, make_workspace, stack
 
@@ -144,3 +147,21 @@ def test_starts_are_narrowed_and_no_trial_is_spent_on_a_model_that_is_too_large(
     (tmp_path / "wide.json").write_text(json.dumps(stack(depth=2, d_model=256)))
     with pytest.raises(InputError, match="Rejected: parameters is 635,136, over the maximum of 100,000"):
         cli(tmp_path, "submit", "wide.json")
+
+
+def test_a_new_bound_on_the_parameters_unseats_a_champion_whose_memory_breaks_it(tmp_path):
+    def the_memory_helps(job):
+        sizes = sizes_of_setting(parse(job.model), 31)
+        return Outcome(State.DONE, score=1.0 if "memory_entries" in sizes else 2.0, metrics=sizes)
+
+    def champion_under(constraints):
+        task = {"start": ["memory.json", "tiny.json"], "constraints": constraints}
+        make_workspace(tmp_path, task=task, search={"strategy": "none"})
+        return search(tmp_path, formula=the_memory_helps).history.champion()
+
+    (tmp_path / "memory.json").write_text(json.dumps(stack(recall=4, memory_rows=4096)))
+    with_memory = champion_under({})
+    assert with_memory.name == "memory"
+    assert "memory_rows" not in champion_under({"parameters": {"max": "100k"}}).setting
+    with open_ledger(Workspace(tmp_path).ledger) as ledger:
+        assert ranked_candidates(ledger._db, ledger.metadata().objective)[-1] == with_memory.id

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from nightloop.config.constraints import MEMORY_ENTRIES
 from nightloop.config.objective import Objective
 from nightloop.config.recipe import Params, identifying
 from nightloop.runs.code.store import Code
@@ -121,7 +122,10 @@ class Trial:
             measures["tokens_per_second"] = self.tokens_per_second
         if self.score is not None:
             measures[objective.metric] = self.score
-        return measures | self.metrics
+        measures |= self.metrics
+        if MEMORY_ENTRIES in measures and objective.bounds_the_memory:
+            measures["parameters"] += measures[MEMORY_ENTRIES]
+        return measures
 
     @property
     def pruned(self) -> bool:

@@ -2,6 +2,7 @@
 
 import sqlite3
 
+from nightloop.config.constraints import MEMORY_ENTRIES
 from nightloop.config.objective import Objective
 from nightloop.runs.ledger.records import FOUL
 
@@ -20,7 +21,8 @@ _RANKED_CANDIDATES = """
 # Whether a candidate keeps the constraint with this number. The names of a trial's numbers are `Trial.measures`.
 _KEEPS = """coalesce(
     avg(coalesce(
-        (SELECT value FROM json_each(metrics) WHERE key = :metric{number}),
+        (SELECT sum(value) FROM json_each(metrics)
+            WHERE key = :metric{number} OR (key = :memory AND :metric{number} = 'parameters')),
         CASE :metric{number}
             WHEN :score THEN score
             WHEN 'seconds' THEN seconds
@@ -34,6 +36,7 @@ _KEEPS = """coalesce(
 def ranked_candidates(connection: sqlite3.Connection, objective: Objective) -> list[str]:
     """The ids of all candidates that have a score, best first. It takes every trial to be comparable."""
     arguments = {"foul": FOUL, "sign": objective.loss(1), "score": objective.metric}
+    arguments["memory"] = MEMORY_ENTRIES if objective.bounds_the_memory else None
     conditions = ["TRUE"]
     for number, constraint in enumerate(objective.constraints):
         low, high = constraint.allowed
