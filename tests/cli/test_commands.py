@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from statistics import fmean
@@ -65,7 +66,8 @@ def test_the_leaderboard_follows_from_the_trials(searched, cli):
 def test_text_reports_work_from_a_subfolder_and_keep_text_as_text(searched, cli):
     assert GOAL in cli(searched / "runs", "status")
     assert "Count baselines: unigram" in cli(searched, "leaderboard")
-    assert len(cli(searched, "trials").splitlines()) == 21
+    numbers = re.findall(r"^ {1,4}(\d+)  ", cli(searched, "trials"), re.MULTILINE)  # a long edit takes more lines
+    assert numbers == [str(number) for number in range(1, 21)]
 
 
 def test_show_gives_lineage_and_diff(searched, cli):

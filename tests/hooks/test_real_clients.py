@@ -151,7 +151,7 @@ def test_it_is_kept_going_submits_gets_its_verdict_and_stops_when_disabled(root,
         assert history_of(root).submissions[0].candidate.id in message
         answer(None)
         message, _, whole = heard()
-        assert ("Round 3 of" in message, "replaces train" in message, "Round 1 of" in whole) == (True, True, True)
+        assert ("Round 3 of" in message, "in the champion" in message, "Round 1 of" in whole) == (True, True, True)
         assert "the service will resume it" in switches.read(root).release_reason
         command("disable")
         assert (processes_of(home), requests.empty()) == ([], True)

@@ -74,7 +74,7 @@ def test_an_export_holds_only_the_operators_it_uses():
     def classes(name):
         return set(re.findall(r"^class (\w+)", anchor_source(name), re.MULTILINE))
 
-    frame = {"Context", "Embedding", "Head", "LanguageModel", "Loop", "Chain", "Sublayer", "RmsNorm"}
+    frame = {"Context", "Embedding", "Head", "LanguageModel", "Loop", "Chain", "Sublayer", "RmsNorm", "SquaredRelu"}
     assert classes("rnn") == frame | {"Elman"}
     assert classes("mamba") == frame | {"Mamba", "CausalConv", "SelectiveScan"}
     assert classes("llama") == frame | {"Attention", "Sharing", "Mlp"}

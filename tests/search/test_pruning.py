@@ -2,7 +2,10 @@
 
 import json
 import math
+import os
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -124,7 +127,8 @@ PLACES = {
 
 
 @pytest.mark.parametrize("place", PLACES)
-def test_a_real_program_is_stopped_wherever_it_reports(tmp_path, cli, place):
+def test_a_real_program_is_stopped_wherever_it_reports(tmp_path, cli, monkeypatch, place):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)  # the Python that has wandb
     opening, report, task = PLACES[place]
     script = SCRIPT.format(opening=opening, report=report)
     options = {"space": {"level": [1, 5]}, "search": {"strategy": "grid", "prune": True}}

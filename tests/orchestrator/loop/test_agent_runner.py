@@ -97,7 +97,7 @@ def test_it_waits_for_a_verdict_at_no_cost_and_is_resumed_with_it_at_once(root, 
     assert len(settle(agent)) == 1
     search(root, formula=really)
     _, resumed = settle(agent)
-    assert ("replaces train" in resumed[0], resumed[-2:]) == (True, ["--resume", "ours"])
+    assert ("better, and in the champion" in resumed[0], resumed[-2:]) == (True, ["--resume", "ours"])
 
 
 def test_after_each_failure_it_waits_longer(root, start, settle):

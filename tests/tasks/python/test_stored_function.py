@@ -112,7 +112,9 @@ def test_only_the_function_that_has_scores_is_carried_on(tmp_path, monkeypatch):
     run(folder, 1)
     mended = set_up(scaled(2), settings() | {"budget": {"trials": 1}}, folder, tmp_path)  # nothing has scored yet
     assert mended.config.budget.trials == 2
-    assert run(folder, 2).trials[2].score == 12
+    history = run(folder, 2)
+    trial = history.trials[2]
+    assert trial.score == 2 * history.candidates[trial.candidate].params["x"] + 10
 
     (tmp_path / "helper.py").write_text("OFFSET = 1  # a comment")
     (tmp_path / "plots.py").write_text("unrelated = True")
