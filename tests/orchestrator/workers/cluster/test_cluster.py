@@ -74,10 +74,6 @@ def test_in_equal_time_only_the_commonest_hardware_trains(tmp_path, budget, used
 
         assert devices([old, *new]) == used
         assert "old" in devices([old])  # the others have left, so the search moves
-        assert (
-            "new"
-            in {
-                engine.history.trials_of(candidate.id)[-1].hardware.get("device")
-                for candidate in engine.history.ranked(comparable=False)
-            }
-        ) == bool(budget)
+        earlier = engine.history.ranked(comparable=False)
+        trials = [trial for candidate in earlier for trial in engine.history.trials_of(candidate.id)]
+        assert ("new" in {trial.hardware.get("device") for trial in trials}) == bool(budget)
