@@ -12,7 +12,7 @@ from nightloop.runs import switch as switches
 from nightloop.runs.ledger.ledger import open_ledger
 from nightloop.runs.workspace import Workspace
 from tests.chat_stand_in import chat_stand_in
-from tests.fake_search import engine_of, in_process, search
+from tests.fake_search import FormulaWorker, engine_of, in_process, search
 from tests.support import history_of, make_project, until
 
 
@@ -27,6 +27,7 @@ def exhausted_search(folder, url, in_the_loop=False):
     (folder / ".nightloop/enabled.yaml").write_text((folder / "loop.yaml").read_text())
     workspace = Workspace(folder)
     notifier = mock.Mock()
+    workers = [FormulaWorker(in_process, "abacus")]
     with (
         engine_of(folder) as engine,
         open_ledger(workspace.ledger) as ledger,
@@ -36,6 +37,7 @@ def exhausted_search(folder, url, in_the_loop=False):
         def stop_reason():
             agent.tend()
             agent.inform(engine)
+            engine.turn(workers)
             return engine.stop_reason()
 
         yield stop_reason, notifier.send
