@@ -77,7 +77,8 @@ def test_an_export_holds_only_the_operators_it_uses():
     frame = {"Context", "Embedding", "Head", "LanguageModel", "Loop", "Chain", "Sublayer", "RmsNorm", "SquaredRelu"}
     assert classes("rnn") == frame | {"Elman"}
     assert classes("mamba") == frame | {"Mamba", "CausalConv", "SelectiveScan"}
-    assert classes("llama") == frame | {"Attention", "Sharing", "Mlp"}
+    # An operator is copied whole, and so with the parts that its options would build.
+    assert classes("llama") == frame | {"Attention", "Sharing", "ValueEmbedding", "Mlp"}
 
 
 @pytest.mark.parametrize("name", ["kimi-linear", "deepseek-v4-reuse", "over-encoding", "rnn"])
