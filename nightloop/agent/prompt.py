@@ -15,6 +15,7 @@ from nightloop.llm.client import Message
 from nightloop.models.formatting import format_json
 from nightloop.models.specs import MECHANISMS
 from nightloop.runs.ledger.records import Candidate
+from nightloop.text import size_in_bytes
 
 BYTES_PER_TOKEN = 2.5
 """Fewer than a prompt usually has, so that an estimate errs towards more tokens."""
@@ -63,7 +64,7 @@ class Context:
 
 
 def estimate_tokens(texts: Iterable[str]) -> int:
-    return math.ceil(sum(map(_size, texts)) / BYTES_PER_TOKEN)
+    return math.ceil(sum(map(size_in_bytes, texts)) / BYTES_PER_TOKEN)
 
 
 def write_prompt(
@@ -82,7 +83,7 @@ def write_prompt(
     closing = [_reply_format(config, files)]
     if last_error:
         closing.insert(0, f"Your last round ended without a valid reply: {last_error[:LONGEST_ERROR]}")
-    needed = _size("\n\n".join([_ROLE, *subject, *closing])) + REPAIR_BYTES
+    needed = size_in_bytes("\n\n".join([_ROLE, *subject, *closing])) + REPAIR_BYTES
     spare = context.prompt_bytes - needed
     if context.is_known and spare < LEAST_BRIEF:
         tokens = math.ceil((needed + LEAST_BRIEF) / BYTES_PER_TOKEN / PROMPT_SHARE)
@@ -94,7 +95,7 @@ def write_prompt(
     if config.task.traits.edits_settings:
         standing = brief(int(min(MOST_BRIEF, max(LEAST_BRIEF, spare / 2))))
         in_use = [name for name in MECHANISMS if f'"{name}"' in json.dumps(champion.setting)]
-        guide = language_guide(spare - _size(standing), in_use, has_wiring=bool(config.lm.wiring))
+        guide = language_guide(spare - size_in_bytes(standing), in_use, has_wiring=bool(config.lm.wiring))
     else:
         standing = brief(int(min(MOST_BRIEF, spare)))
     return "\n\n".join(filter(None, [_ROLE, guide, *subject, standing, *closing]))
@@ -103,8 +104,8 @@ def write_prompt(
 def repair_messages(config: Config, prompt: str, reply: str, error: str, context: Context) -> list[Message]:
     """Return the conversation that asks for a reply again. It quotes only the latest, and only as much as fits."""
     complaint = f"That was not submitted. {error[:LONGEST_ERROR]}\nReply again, in this form:\n{_json_form(config)}"
-    room = max(context.prompt_bytes - _size(prompt), REPAIR_BYTES) - _size(complaint)
-    if _size(reply) > room:
+    room = max(context.prompt_bytes - size_in_bytes(prompt), REPAIR_BYTES) - size_in_bytes(complaint)
+    if size_in_bytes(reply) > room:
         reply = reply.encode()[: max(0, int(room))].decode(errors="ignore") + "..."
     return [
         Message(role="user", content=prompt),
@@ -171,7 +172,3 @@ def _json_form(config: Config) -> str:
     if config.task.traits.edits_settings:
         keys.append('"setting": {"<key>": <new value>}')
     return fenced("{" + ", ".join(keys) + "}", "json")
-
-
-def _size(text: str) -> int:
-    return len(text.encode(errors="replace"))

@@ -9,6 +9,7 @@ from nightloop.agent.edits import Edit, edits_in_diff, edits_in_json, take_repla
 from nightloop.agent.markdown import Block, read_json, split_blocks
 from nightloop.errors import InputError
 from nightloop.models.specs.frame import ROOT
+from nightloop.text import one_line
 
 LONGEST_REPLY = 2**19
 LONGEST_HYPOTHESIS = 300
@@ -139,7 +140,4 @@ def _hypothesis_in(prose: str) -> str:
 
 
 def _one_line(text: str) -> str:
-    line = " ".join(text.encode(errors="replace").decode().split())
-    if len(line) > LONGEST_HYPOTHESIS:
-        return line[:LONGEST_HYPOTHESIS] + "..."
-    return line
+    return one_line(text.encode(errors="replace").decode(), LONGEST_HYPOTHESIS)

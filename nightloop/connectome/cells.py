@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from nightloop.connectome.graph import NO_ROLE, ROLES, Array
-from nightloop.connectome.tables import Table, key_of
+from nightloop.connectome.tables import Table
 from nightloop.connectome.values import Ids, as_text, is_blank
 from nightloop.errors import InputError
+from nightloop.text import key_of
 
 IDS = ("id", "root_id", "pt_root_id", "bodyId", "body", "neuron_id", "neuron", "left_id", "right_id")
 TRANSMITTERS = ("sign", "consensus_nt", "nt", "nt_type", "transmitter", "neurotransmitter", "top_nt", "predicted_nt")

@@ -20,6 +20,7 @@ import pyarrow.ipc
 import pyarrow.parquet
 
 from nightloop.errors import InputError
+from nightloop.text import key_of
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 SUFFIXES = (*TEXT_SUFFIXES, ".feather", ".arrow", ".parquet", ".zip")
@@ -31,11 +32,6 @@ UNNAMED_COLUMNS = ["pre", "post", "weight"]
 MATRIX = "(matrix)"
 Opener = Callable[[], IO[bytes]]
 _NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?", re.IGNORECASE)
-
-
-def key_of(column: str) -> str:
-    """Return a column's name in a form under which `Pre Root ID` and `pre_root_id` are the same."""
-    return re.sub(r"[\W_]", "", column.lower())
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from nightloop.runs.ledger.records import Candidate, Ruling, Submission, Verdict
 from nightloop.runs.views.format import format_margin, format_metrics, format_score, headline
 from nightloop.search.verdicts.submissions import verdict_on
 from nightloop.stats import interval
+from nightloop.text import one_line
 
 MOST_ROWS = 60
 MOST_METRICS = 4
@@ -36,13 +37,6 @@ def label(history: History, candidate: Candidate) -> str:
     told = (submission.sent_as for submission in history.submissions if submission.candidate.id == candidate.id)
     name = history.candidates.get(candidate.id, candidate).name
     return f"{name} ({next(told, candidate.id)})"
-
-
-def one_line(text: str, longest: int) -> str:
-    line = " ".join(text.split())
-    if len(line) > longest:
-        return line[:longest] + "..."
-    return line
 
 
 def _row(history: History, store: Store, submission: Submission) -> str:

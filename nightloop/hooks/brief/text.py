@@ -9,6 +9,7 @@ from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.metadata import Metadata
 from nightloop.runs.workspace import Workspace
 from nightloop.search.walk.locks import Groups
+from nightloop.text import one_line, size_in_bytes
 
 MOST_BYTES = 7500
 LINE = 300
@@ -41,7 +42,7 @@ class _Section:
     @property
     def surplus(self) -> float:
         """How much room it takes beyond its first line, for its weight."""
-        return _size("".join(self.lines[1:])) / self.weight
+        return size_in_bytes("".join(self.lines[1:])) / self.weight
 
 
 def brief(sources: Sources, tools: Tools, most_bytes: int = MOST_BYTES) -> str:
@@ -52,7 +53,7 @@ def brief(sources: Sources, tools: Tools, most_bytes: int = MOST_BYTES) -> str:
     while True:
         sections = [section for section in sections if section.lines]
         text = "\n\n".join([f"Goal: {config.goal}", *map(str, sections), instructions])
-        if _size(text) <= most_bytes or not sections:
+        if size_in_bytes(text) <= most_bytes or not sections:
             return text
         max(reversed(sections), key=lambda section: section.surplus).lines.pop()
 
@@ -78,8 +79,4 @@ def _sections(sources: Sources, tools: Tools) -> list[_Section]:
 
 
 def _bullets(texts: Iterable[str], longest: int = LINE) -> list[str]:
-    return [f"- {ideas.one_line(text, longest)}" for text in texts]
-
-
-def _size(text: str) -> int:
-    return len(text.encode(errors="replace"))
+    return [f"- {one_line(text, longest)}" for text in texts]

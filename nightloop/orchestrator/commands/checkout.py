@@ -63,12 +63,12 @@ def check_out(
     stored = _stored_digests(store, history) | {entry.digest for entry in files.values()}
     is_working_tree = out is None and history.traits.snapshots_project
     root = workspace.tree.root if is_working_tree else out or workspace.root
-    is_rejected = is_working_tree and _is_as_rejected(workspace, search.metadata)
+    present_code = workspace.tree.code() if is_working_tree else {}
+    is_rejected = is_working_tree and _is_as_rejected(store, search.metadata, present_code)
     shelf = None
     if abandon or is_rejected or (started_by_the_agent() and out is None):
         shelf = Shelf(workspace, root)
 
-    present_code = workspace.tree.code() if is_working_tree else ()
     changes = _Destination(root, stored, shelf).restore(store, files, outputs, present_code)
     if shelf and is_working_tree:
         changes += restore_protected_files(store, task_of(workspace).changed_protected_files(search.metadata), shelf)
@@ -77,13 +77,13 @@ def check_out(
     return Checkout(candidate=candidate, changes=changes, lost_outputs=lost_outputs)
 
 
-def _is_as_rejected(workspace: Workspace, metadata: Metadata) -> bool:
+def _is_as_rejected(store: Store, metadata: Metadata, present_code: Mapping[str, Path]) -> bool:
     """Return whether the working tree's code is just that of the submission that was rejected last."""
     rejection = metadata.last_rejection
     if rejection is None or rejection.snapshot is None:
         return False
-    rejected = {name: Entry(*row) for name, row in workspace.store.table(rejection.snapshot).items()}
-    present = {name: read_entry(path)[1] for name, path in workspace.tree.code().items()}
+    rejected = {name: Entry(*row) for name, row in store.table(rejection.snapshot).items()}
+    present = {name: read_entry(path)[1] for name, path in present_code.items()}
     return present == rejected
 
 

@@ -198,12 +198,11 @@ def _enqueue(
     workspace: Workspace, history: History, candidate: Candidate, own_params: Params, note: str, sender: str
 ) -> int:
     """Put the submission in the ledger, where the engine finds it, and return its number."""
-    closed = [verdict for verdict in history.verdicts if verdict.ruling is not Ruling.OPEN]
     with open_ledger(workspace.ledger, create=True) as ledger:
         return ledger.submit(
             candidate,
             trials_before=len(history.trials),
-            verdicts_before=len(closed),
+            verdicts_before=history.rulings,
             own_params=own_params,
             note=note,
             sender=sender,

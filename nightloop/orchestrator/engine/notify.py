@@ -41,14 +41,11 @@ class Notifier:
 
     def watch(self, history: History) -> None:
         """Tell of each promotion since the first call."""
-        closed = len(history.verdicts)
-        if history.open_verdict:
-            closed -= 1
         if self._verdicts_seen is not None:
-            for verdict in history.verdicts[self._verdicts_seen : closed]:
+            for verdict in history.verdicts[self._verdicts_seen : history.rulings]:
                 if verdict.ruling is Ruling.BETTER:
                     self.send(Event.PROMOTION, describe_verdict(history, verdict), history)
-        self._verdicts_seen = closed
+        self._verdicts_seen = history.rulings
 
     def send(self, event: Event, message: str, history: History | None = None) -> None:
         """Queue an event. Without a history, the ledger's is read."""
@@ -82,10 +79,10 @@ class Notifier:
                 _log.warning("loop.notify: %s failed, with exit status %s.", self._command[0], program.returncode)
 
 
-def notify(workspace: Workspace, event: Event, message: str, history: History | None = None) -> None:
+def notify(workspace: Workspace, event: Event, message: str) -> None:
     """Send one event, and wait until the program has taken it."""
     notifier = Notifier(workspace)
-    notifier.send(event, message, history)
+    notifier.send(event, message)
     notifier.close()
 
 

@@ -54,10 +54,7 @@ class _Counts(NamedTuple):
 
     @classmethod
     def of(cls, history: History) -> "_Counts":
-        rulings = len(history.verdicts)
-        if history.open_verdict:
-            rulings -= 1
-        return cls(rulings=rulings, submissions=len(history.submissions), trials=history.finished)
+        return cls(rulings=history.rulings, submissions=len(history.submissions), trials=history.finished)
 
 
 class _Supervisor:

@@ -353,6 +353,13 @@ class History:
             return self.verdicts[-1]
         return None
 
+    @property
+    def rulings(self) -> int:
+        """How many verdicts are closed. Only the last can be open."""
+        if self.open_verdict:
+            return len(self.verdicts) - 1
+        return len(self.verdicts)
+
     def stands(self, verdict: Verdict) -> bool:
         """Whether a closed verdict was decided, and under the present conditions."""
         if verdict.void:

@@ -1,10 +1,10 @@
 """Which of a source's columns holds a parameter or a metric, under the names that other tools give them."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from nightloop.config.recipe import PREFIX
 from nightloop.errors import InputError
+from nightloop.text import key_of
 
 PARAM_PREFIXES = ("params.", "params_", "param_", "config.", "config/")
 METRIC_PREFIXES = ("metrics.", "summary.", "user_attrs_", "values_", "value_")
@@ -12,11 +12,6 @@ SCORE_COLUMNS = ("value", "score")
 """Optuna's name for the score, and ours."""
 STATE_COLUMNS = ("state", "status")
 COLUMNS_NAMED = 30
-
-
-def key_of(column: str) -> str:
-    """Return a name without its letter case and punctuation."""
-    return re.sub(r"[\W_]", "", column.lower())
 
 
 def param_column(name: str, columns: Sequence[str], renamed: Mapping[str, str]) -> str | None:

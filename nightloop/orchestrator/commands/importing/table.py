@@ -8,8 +8,9 @@ from typing import Any
 
 from nightloop.config.overrides import read_value
 from nightloop.errors import InputError
-from nightloop.orchestrator.commands.importing.columns import STATE_COLUMNS, first_column, key_of, no_parameters
+from nightloop.orchestrator.commands.importing.columns import STATE_COLUMNS, first_column, no_parameters
 from nightloop.orchestrator.commands.importing.source import Record, Source, columns_of, prefixed, require_few_enough
+from nightloop.text import key_of
 from nightloop.training.data.csv_records import Wanted, table_records
 from nightloop.training.data.text_file import open_text
 
