@@ -27,22 +27,6 @@ _COUNTS_BATCHES = re.compile(r" ?\[ *+[0-9]++/")
 _COMPOUND = re.compile(r"[_/@]")
 _CALL = re.compile(r"\w\((?:[^()=]{0,80}, )?\w++=[^)]*+")
 """The arguments in `Linear(in_features=784)` or `Namespace(lr=0.1)`, which are settings."""
-SCALES = ("k", "K", "M", "B", "G", "million", "billion")
-_UNIT = r"[nuµm]?s|sec|min|h|[kKMGT]i?B"
-_WITH_UNIT = re.compile(
-    rf"(?<=[^\W\d])(?P<value>(?:[ \t]*+[:=][ \t]*+| ++){NUMBER})"
-    rf"(?P<unit>{_UNIT}| ?(?:{'|'.join(SCALES)}))(?![\w/-]|\.\w)"
-)
-_UNIT_IN_A_NAME = re.compile(rf"_(?:{_UNIT}|{'|'.join(SCALES)})$")
-
-
-def with_units_in_names(line: str) -> str:
-    """The line with `time 45ms` as `time_ms 45`, so that numbers in different units never get the same name."""
-    return _WITH_UNIT.sub(lambda match: f"_{match['unit'].lstrip()}{match['value']}", line)
-
-
-def without_unit(name: str) -> str:
-    return _UNIT_IN_A_NAME.sub("", name)
 
 
 def names_in_line(line: str, score_name: str) -> list[str]:

@@ -9,15 +9,10 @@ from nightloop.config.constraints import LONGEST_METRIC_NAME, MOST_METRICS
 from nightloop.runs.secrets import MASK, Mask
 from nightloop.tasks.command.metrics.digest import Digest, KeptLine
 from nightloop.tasks.command.metrics.messages import Messages
-from nightloop.tasks.command.metrics.names import (
-    SCALES,
-    names_in_line,
-    names_in_tables,
-    with_units_in_names,
-    without_unit,
-)
+from nightloop.tasks.command.metrics.names import names_in_line, names_in_tables
 from nightloop.tasks.command.metrics.readings import MetricError
 from nightloop.tasks.command.metrics.streams import Printed
+from nightloop.tasks.command.metrics.units import converted, has_a_unit, with_units_in_names, without_unit
 
 MOST_NAMES_TRIED = 2 * MOST_METRICS
 MOST_CHARACTERS_READ = 2**22
@@ -45,8 +40,12 @@ class OtherMetrics:
         """Each name's last value, the latest first. The streams have to have ended."""
         metrics = self._found_in_digest()
         for name, reader in self._required.items():
-            has_a_scale = any(f"{name}_{scale}" in metrics for scale in SCALES)  # `1.2 M` must not count as 1.2
-            if name not in metrics and not has_a_scale:
+            if name in metrics:
+                continue
+            in_its_unit = converted(name, metrics)
+            if in_its_unit is not None:
+                metrics[name] = in_its_unit
+            elif not has_a_unit(name, metrics):  # a bound without a unit must not take `1.2 s` for 1.2
                 metrics |= self._last_value(name, reader)
         return metrics
 

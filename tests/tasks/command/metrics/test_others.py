@@ -31,12 +31,15 @@ def metrics_of(text, score="score", required=(), errors="", secrets=(), size=2**
         ("Test accuracy: 0.8\r\nTrain accuracy: 0.9\r\n", {"Test accuracy": 0.8, "Train accuracy": 0.9}),
         ("2024-01-01 12:00:00 INFO f1: 0.7", {"f1": 0.7}),
         ("Latency (ms): 4", {"Latency (ms)": 4}),
-        ("latency: 12 ms memory: 3 MB", {"latency": 12, "memory": 3}),
         ("epoch,score,f1\n1,0.5,0.25\n2,0.4,0.5\n", {"f1": 0.5}),
         ("\ufeffmetric;value\nscore;1\nrecall;0.5\n", {"recall": 0.5}),
         ("Δt: 0.5\n延迟: 3", {"Δt": 0.5, "延迟": 3}),
         # A unit goes into the name, and only the latest counts.
         ("latency: 900ms\nlatency: 1.2s", {"latency_s": 1.2}),
+        ("latency: 900 ms\nlatency: 1.2 s", {"latency_s": 1.2}),
+        ("latency: 12 ms memory: 3 MB", {"latency_ms": 12, "memory_MB": 3}),
+        ("latency_ms: 12 ms, size_mb=3MB", {"latency_ms": 12, "size_mb": 3}),
+        ("w=0.3 h=0.5\nscore 1 gap 0.3 min 0.1", {"w": 0.3, "h": 0.5, "gap": 0.3, "min": 0.1}),
         ("parameters: 1.2 M", {"parameters_M": 1.2}),
         # An earlier value never stands in for the last.
         ("f1: 0.5\nf1: nan", {}),
@@ -90,8 +93,23 @@ def test_a_flood_loses_only_what_has_no_constraint_and_leaves_nothing_stale(floo
     assert metrics_of(f"size: 3\nlatency: 5\n{flood}f1: 0.5", required=["latency"]) == {"f1": 0.5, "latency": 5}
 
 
-def test_a_constraint_does_not_read_millions_as_ones():
-    assert metrics_of("parameters: 1.2 M", required=["parameters"]) == {"parameters_M": 1.2}
+@pytest.mark.parametrize(
+    ("text", "bounded", "value"),
+    [
+        ("latency: 900 ms", "latency_ms", 900),
+        ("latency: 1.2 s", "latency_ms", 1200),
+        ("latency: 1.2s", "latency_ms", 1200),
+        ("latency_ms: 2 s", "latency_ms", 2000),
+        ("memory: 2 GiB", "memory_MiB", 2048),
+        ("parameters: 900 k", "parameters_M", 0.9),
+        ("memory: 2 s", "memory_MB", None),
+        ("latency: 1.2 s", "latency", None),
+        ("latency: 900ms", "latency", None),
+        ("parameters: 1.2 M", "parameters", None),
+    ],
+)
+def test_a_constraint_gets_its_metric_in_its_own_unit_or_not_at_all(text, bounded, value):
+    assert metrics_of(text, required=[bounded]).get(bounded) == pytest.approx(value)
 
 
 def test_no_secret_becomes_a_name_or_a_value():
