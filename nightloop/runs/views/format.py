@@ -1,10 +1,13 @@
 """Scores, trials and verdicts in words, the same for the terminal, the report and the agent's brief."""
 
 from collections.abc import Mapping
+from statistics import stdev
 
 from nightloop.config.constraints import figure
+from nightloop.rounding import format_estimate
+from nightloop.rounding import format_score as format_score
 from nightloop.runs.ledger.history import History
-from nightloop.runs.ledger.records import Role, Ruling, Trial, Verdict
+from nightloop.runs.ledger.records import FRESH_SEEDS, Role, Ruling, Trial, Verdict
 from nightloop.runs.views.leaderboard import Row, Standing
 from nightloop.units import count_seeds
 
@@ -29,16 +32,18 @@ def headline(reason: str | None) -> str:
     return (reason or "").partition("\n")[0]
 
 
-def format_score(score: float, sign: str = "") -> str:
-    """Write a score with four decimals, unless that would hide a small one or bloat a large one."""
-    if 0.1 <= abs(score) < 1e4:
-        return f"{score:{sign}.4f}"
-    return f"{score:{sign}.5g}"
+def trial_noise(history: History) -> float | None:
+    """The standard deviation of the champion's trials, to which a single score is rounded. It may not be known yet."""
+    champion = history.champion()
+    scores = history.scores(champion.id) if champion else []
+    if len(scores) < FRESH_SEEDS:
+        return None
+    return stdev(scores)
 
 
 def format_scores(scores: Mapping[str, float]) -> str:
     """List scores by name, with the baselines among them in words."""
-    return ", ".join(f"{BASELINE_NAMES.get(name, name)} {score:.4f}" for name, score in scores.items())
+    return ", ".join(f"{BASELINE_NAMES.get(name, name)} {score:.3f}" for name, score in scores.items())
 
 
 def format_metrics(metrics: Mapping[str, float]) -> str:
@@ -87,7 +92,7 @@ def describe_score(history: History, row: Row) -> str:
     """Write a row's score in full, as in `1.9012 ± 0.01 loss over 3 fresh seeds (self-reported)`."""
     kind_of_seeds = "fresh" if row.standing is Standing.CHAMPION else ""
     seeds = count_seeds(row.seeds, kind_of_seeds, row.seeded)
-    score = format_score(row.score) + format_margin(row.score, row.interval)
+    score = format_estimate(row.score, row.interval, noise=trial_noise(history))
     words = f"{score} {history.objective.metric} over {seeds}"
     remarks = []
     if history.objective.self_reported:
@@ -133,13 +138,13 @@ def describe_verdict(history: History, verdict: Verdict) -> str:
     return f"{challenger} {_VERB_FOR[verdict.ruling]} {champion}: {reason}."
 
 
-def trial_result(trial: Trial) -> str:
+def trial_result(trial: Trial, noise: float | None = None) -> str:
     """Write a trial's score or, if it has none, its state."""
     if trial.score is None:
         return trial.state.value
     if trial.starved:
-        return f"{format_score(trial.score)} starved"
-    return format_score(trial.score)
+        return f"{format_score(trial.score, noise=noise)} starved"
+    return format_score(trial.score, noise=noise)
 
 
 def trial_note(history: History, trial: Trial) -> str:
