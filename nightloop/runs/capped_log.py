@@ -57,10 +57,14 @@ class CappedLog:
         return (self._head + self._tail).decode("utf-8", "replace")
 
     def last_lines(self) -> list[str]:
-        """The last lines as a terminal would leave them, and safe to print on one."""
-        shown = (line.rstrip().rpartition("\r")[2] for line in ESCAPES.sub("", self.text()).split("\n"))
-        lines = [line[-LINE_CHARACTERS:] for line in shown if line][-LAST_LINES:]
-        return [re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", line) for line in lines]
+        return [line[-LINE_CHARACTERS:] for line in as_shown(self.text(), LAST_LINES)]
+
+
+def as_shown(output: str, count: int) -> list[str]:
+    """So many of the output's last lines as a terminal would leave them, and safe to print on one."""
+    shown = (line.rstrip().rpartition("\r")[2] for line in ESCAPES.sub("", output).split("\n"))
+    lines = [line for line in shown if line][-count:]
+    return [re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", line) for line in lines]
 
 
 class WholeLines:
