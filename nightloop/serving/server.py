@@ -1,9 +1,11 @@
 """The routes, and who may use them."""
 
+import asyncio
 import json
 import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from importlib.resources import files
 from typing import Any
@@ -61,7 +63,8 @@ class Server:
         else:
             self._at_work += 1
             try:
-                await self._routes(scope, receive, send)
+                with suppress(asyncio.CancelledError):  # by a second Ctrl-C, for which uvicorn would print a traceback
+                    await self._routes(scope, receive, send)
             finally:
                 self._at_work -= 1
 
@@ -142,6 +145,15 @@ async def _events(
     yield "data: [DONE]\n\n"
 
 
+class HangingUpServer(uvicorn.Server):
+    """A server that hangs up on its clients when it is stopped, so that their requests end as if they had left."""
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await super().shutdown(sockets)
+
+
 def serve(trained: Trained, port: int, announce: Callable[[str], None]) -> None:
     """Serves on loopback until Ctrl-C. Port 0 is any free one."""
     try:
@@ -151,6 +163,6 @@ def serve(trained: Trained, port: int, announce: Callable[[str], None]) -> None:
     with listener:
         _, port = listener.getsockname()
         app = Server(trained, port)
-        config = uvicorn.Config(app, log_level="error", lifespan="off", ws="none", timeout_graceful_shutdown=1)
+        config = uvicorn.Config(app, log_level="error", lifespan="off", ws="none")
         announce(f"http://127.0.0.1:{port}")
-        uvicorn.Server(config).run([listener])
+        HangingUpServer(config).run([listener])

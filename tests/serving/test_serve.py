@@ -1,4 +1,5 @@
 import json
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ from tests.support import background, program, until
 from tests.training.long.conftest import ANSWERS
 
 pytestmark = pytest.mark.slow
+SCREENS = {"laptop": {"width": 1280, "height": 720}, "phone": {"width": 375, "height": 667}}
 
 
 def serving(folder):
@@ -110,21 +112,97 @@ def test_a_dropped_client_frees_its_work(endless, stream):
     until(lambda: not at_work(), seconds=10)  # the whole reply would take minutes
 
 
-def test_the_page_in_a_real_browser(url, tmp_path):
+@pytest.fixture(scope="module")
+def browser():
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program("chromium"))
-        page, other = browser.new_page(viewport={"width": 900, "height": 520}), browser.new_page()
-        for own in (page, other):
-            own.goto(url)
-        page.get_by_label("Temperature").fill("0")
-        for question, answer in ANSWERS.items():
-            page.get_by_label("Message").fill(question)
-            page.keyboard.press("Enter")
-            expect(page.locator(".assistant").last).to_have_text(answer)
-            expect(page.get_by_role("button", name="Send")).to_be_visible()
-        assert (page.locator("img").count(), page.locator("p").count(), other.locator("p").count()) == (0, 6, 0)
-        expect(page.get_by_role("heading")).to_have_text("tiny")
-        page.screenshot(path=tmp_path / "chat.png")
-        page.get_by_role("button", name="New chat").click()
-        assert page.locator("p").count() == 0
-        browser.close()
+        yield playwright.chromium.launch(executable_path=program("chromium"))
+
+
+def opened(browser, url, screen):
+    page = browser.new_page(viewport=screen)
+    page.goto(url)
+    page.get_by_label("Temperature").fill("0")
+    return page
+
+
+def ask(page, question):
+    page.get_by_label("Message").fill(question)
+    page.get_by_role("button", name="Send").dblclick(delay=20)
+
+
+def is_at_end(page):
+    return page.get_by_role("log").evaluate("log => log.scrollHeight - log.scrollTop - log.clientHeight < 5")
+
+
+@pytest.mark.parametrize("screen", SCREENS.values(), ids=SCREENS)
+def test_a_conversation_in_a_real_browser(browser, url, screen, tmp_path):
+    page, other = opened(browser, url, screen), opened(browser, url, screen)
+    for question, answer in ANSWERS.items():
+        ask(page, question)
+        expect(page.locator(".assistant").last).to_have_text(answer)
+        expect(page.get_by_role("button", name="Send")).to_be_enabled()
+    assert (page.locator("img, .note").count(), page.locator("p").count(), other.locator("p").count()) == (0, 6, 0)
+    expect(page.get_by_role("heading")).to_have_text("tiny")
+
+    page.get_by_label("Max tokens").fill("3")
+    page.get_by_label("Message").fill("colour?")
+    page.keyboard.press("Enter")
+    expect(page.locator(".note")).to_contain_text("Cut short: the reply reached Max tokens.")
+    page.get_by_label("Message").fill("not sent yet")
+    shown = page.get_by_role("log").inner_text()
+    page.reload()
+    assert page.get_by_role("log").inner_text() == shown
+    kept = [page.get_by_label(name).input_value() for name in ("Temperature", "Max tokens", "Message")]
+    assert kept == ["0", "3", "not sent yet"]
+    assert page.evaluate("document.documentElement.scrollWidth") <= screen["width"]
+    page.screenshot(path=tmp_path / "chat.png")
+
+    page.get_by_label("Max tokens").fill("99")
+    page.get_by_role("button", name="Retry").click()
+    expect(page.locator(".assistant").last).to_have_text(ANSWERS["colour?"])
+    assert (page.locator(".note").count(), page.locator("p").count()) == (0, 8)
+    page.get_by_role("button", name="New chat").click()
+    page.reload()
+    assert page.locator("p").count() == 0
+
+
+def test_the_page_while_a_reply_comes_and_the_server_goes(browser, liquid, tmp_path):
+    def grows(page):
+        reply = page.locator(".assistant").last
+        length = len(reply.text_content())
+        until(lambda: len(reply.text_content()) > length)
+
+    with background(liquid, "serve", ".", "--port", "0") as server:
+        url = server.stdout.readline().split()[-1]
+        pages = {name: opened(browser, url, screen) for name, screen in SCREENS.items()}
+        for page in pages.values():
+            page.get_by_label("Max tokens").fill("16384")
+            ask(page, "The\n" * 40 + "cat")
+            grows(page)
+            page.get_by_role("button", name="Stop").click()
+            expect(page.locator(".note")).to_contain_text("you stopped the reply")
+            ask(page, "The dog")
+            grows(page)
+            assert is_at_end(page)
+            page.get_by_role("log").evaluate("log => log.scrollTop = 10")
+            grows(page)
+            assert page.get_by_role("log").evaluate("log => log.scrollTop") == 10
+            page.reload()
+            expect(page.locator(".note.error")).to_contain_text("connection to the server was lost")
+            assert page.locator(".assistant").last.text_content()
+        for page in pages.values():
+            page.get_by_role("button", name="Retry").click()
+        for page in pages.values():
+            grows(page)
+        with posting(url, b"Content-Length: 99\r\n\r\n{"):  # a client that is stuck in its request
+            server.send_signal(signal.SIGINT)
+            printed, _ = server.communicate(timeout=30)
+        assert (printed.count("\n") <= 1, server.returncode) == (True, 0), printed
+
+    for name, page in pages.items():
+        expect(page.locator(".note.error")).to_contain_text("connection to the server was lost")
+        partial = page.locator(".assistant").last.text_content()
+        page.screenshot(path=tmp_path / f"{name}.png")
+        page.get_by_role("button", name="Retry").click()
+        expect(page.locator(".note.error")).to_contain_text("cannot be reached")
+        assert page.locator(".assistant").last.text_content() == partial != ""
