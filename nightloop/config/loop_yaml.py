@@ -234,7 +234,11 @@ class Config(Section):
     @classmethod
     def _complete_budget(cls, budget: Budget, info: ValidationInfo) -> Budget:
         task = _task_so_far(info)
-        return task.complete_budget(budget) if task else budget
+        if task is None:
+            return budget
+        completed = task.complete_budget(budget)
+        completed.check_final()
+        return completed
 
     @model_validator(mode="after")
     def _check_task_against_space(self) -> Self:

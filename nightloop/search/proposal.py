@@ -39,6 +39,14 @@ class Situation:
     """With many workers, the offers that a proposer keeps for its next turns. A kill may lose them."""
     horizon: float = math.inf
     """How many trials the search is expected to have at its end."""
+    seconds_left: float = math.inf
+    """The time that is still to be shared out, summed over the workers. Running and queued trials have had theirs."""
+    longest_seconds: float = math.inf
+    """How long a trial that is proposed now may take, and still end within the limit."""
+    overhead_seconds: float = 0.0
+    """What a trial takes beyond its training, as measured so far."""
+    seconds_per_unit: float = 1.0
+    """How long a second or a token of budget takes, as measured so far."""
     workers: int = 1
     resumed_at: int = 0
     """How many trials had finished when this run began."""
@@ -50,6 +58,10 @@ class Situation:
     @property
     def start_ids(self) -> list[str]:
         return [design.id for _, design in self.starts]
+
+    def seconds_for(self, budget: float) -> float:
+        """For how long a trial of that budget is expected to keep a worker."""
+        return self.overhead_seconds + self.seconds_per_unit * budget
 
     def within_space(self, wanted: Params) -> dict[str, Value]:
         """The point of the search space that is nearest to `wanted`."""
@@ -72,17 +84,29 @@ class Proposal:
     """The name of the proposer that asks for it, or else its `Role`."""
     _: KW_ONLY
     seed: int | None = None
-    """By default the first that the candidate has not met."""
+    """By default the search's own for a candidate's first trial at a rung, and later the first that it has not met."""
+    budget: float | None = None
+    """Its rung, in seconds or tokens. By default it is the final budget."""
     verdict: Verdict | None = None
     """The open verdict as it stands with this trial, if the trial changes it."""
 
     def to_trial(self, situation: Situation) -> Trial:
         """The queued trial that it asks for, with the history's next number."""
-        seed = self.seed
-        if seed is None:
-            seed = unused_seed(situation, self.candidate.id)
-        number = len(situation.history.trials) + 1
-        return Trial(id=number, candidate=self.candidate.id, seed=seed, proposer=str(self.proposer))
+        budget = self.budget or situation.config.budget.final_rung
+        return Trial(
+            id=len(situation.history.trials) + 1,
+            candidate=self.candidate.id,
+            seed=self._seed_at(situation, budget),
+            proposer=str(self.proposer),
+            budget=budget,
+        )
+
+    def _seed_at(self, situation: Situation, budget: float | None) -> int:
+        if self.seed is not None:
+            return self.seed
+        if situation.history.at(budget).final_trials(self.candidate.id):
+            return unused_seed(situation, self.candidate.id)
+        return situation.config.search.seed
 
 
 Proposer = Callable[[Situation], Proposal | None]
@@ -90,7 +114,7 @@ Proposer = Callable[[Situation], Proposal | None]
 
 
 def unused_seed(situation: Situation, *candidates: str) -> int:
-    """The first seed that none of the candidates has met.
+    """The first seed that none of the candidates has met, at any rung.
 
     So every candidate meets the same seeds in the same order, and none gets easier batches.
     """

@@ -23,6 +23,12 @@ class TrialBudget:
     tokens: int | None = None
     """Counts the tokens that the model reads, the prefix included."""
 
+    def at(self, rung: float | None) -> "TrialBudget":
+        """Return a trial's own budget, given in this one's unit. None leaves it as it is."""
+        if rung is None:
+            return self
+        return TrialBudget(tokens=int(rung)) if self.tokens else TrialBudget(seconds=float(rung))
+
     def used(self, tokens: float, seconds: float) -> float:
         """Return the share of the budget that so many tokens and seconds are."""
         if self.tokens:

@@ -132,7 +132,8 @@ def test_an_earlier_format_opens_whole_and_carries_on(tmp_path, version):
     before = search(tmp_path, 4, starved_once).history
     downgrade(Workspace(tmp_path).ledger, version)
     metrics = {"parameters": before.champion().parameters} | ({"gate.mean": 0.5} if version > 1 else {})
-    assert history_of(tmp_path).trials == {id: replace(trial, metrics=metrics) for id, trial in before.trials.items()}
+    migrated = {id: replace(trial, metrics=metrics) for id, trial in before.trials.items()}
+    assert history_of(tmp_path).trials == (migrated if version < 4 else before.trials)
     assert any(trial.starved for trial in before.trials.values())
     after = search(tmp_path, 6).history
     assert (after.finished, after.input_change, after.champion_verdict is not None) == (6, None, True)

@@ -93,6 +93,8 @@ class ProjectSection(TaskSection):
     def complete_budget(self, budget: Budget) -> Budget:
         if budget.tokens:
             raise BadKeyError(("tokens",), "a command's tokens cannot be counted. Write `trial: 10m`, or nothing")
+        if budget.final_tokens:
+            raise BadKeyError(("final_tokens",), "a command's tokens cannot be counted. Write `final` and a time")
         if "grace" in budget.model_fields_set:
             return budget
         grace = max(LEAST_GRACE_SECONDS, GRACE_SHARE * (budget.trial or 0))

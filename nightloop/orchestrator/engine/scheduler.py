@@ -43,7 +43,7 @@ class Scheduler:
         if self._must_run_alone() and self._recorder.history.counts[State.RUNNING]:
             return None
         if self._queue:
-            return self._recorder.history.trials[self._queue.popleft()]
+            return self._with_present_deadline(self._recorder.history.trials[self._queue.popleft()])
         return self._propose(workers)
 
     def propose_ahead(self, workers: int) -> None:
@@ -85,6 +85,12 @@ class Scheduler:
             self._recorder.save_seed_uses({})
         for candidate in history.candidates.values():
             self._read_seed_use(candidate)
+
+    def _with_present_deadline(self, trial: Trial) -> Trial:
+        """A command's deadline may have been raised since the trial was queued. A ladder's trial keeps its rung."""
+        if self._recorder.history.final_budget:
+            return trial
+        return replace(trial, budget=self._plan.workspace.config.budget.final_rung)
 
     def _must_run_alone(self) -> bool:
         """Whether a crash suspect has yet to finish. If it kills the engine, it must take no other trial with it."""

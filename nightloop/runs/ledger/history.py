@@ -2,10 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from copy import copy
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
 from nightloop.config.constraints import first_breach
 from nightloop.config.kinds.table import recorded_kind, traits_of
@@ -41,11 +42,32 @@ def hardware_key(hardware: Mapping[str, Any]) -> str:
     return ", ".join(words)
 
 
+@dataclass
+class _Rung:
+    """What follows from the trials and the verdicts at one budget."""
+
+    trial_ids: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    present_ranking: Ranking = field(default_factory=Ranking)
+    earlier_ranking: Ranking = field(default_factory=Ranking)
+    spoiled: dict[str, Trial] = field(default_factory=dict)
+    last_verdict: Verdict | None = None
+    last_crowning: Verdict | None = None
+    repeated_scores: dict[str, set[float]] = field(default_factory=lambda: defaultdict(set))
+    """By the id of a command's code: each score that one of its candidates got again and again."""
+    repeated_branches: set[tuple[str, ...]] = field(default_factory=set)
+    """The branches of the space in which those candidates lie."""
+    noisy_code: set[str] = field(default_factory=set)
+    """The ids of the code of which some candidate got two different scores."""
+
+
 class History:
     """A search's records, and what follows from them. Methods name a candidate by its id.
 
     Trials are *comparable*, and ranked together, if they ran under the present conditions. Those are the inputs since
     `input_change` and, under a time budget, the hardware that `hardware_key` describes.
+
+    On a ladder, only the trials at `final_budget` are comparable, and scores, rankings and the champion are theirs.
+    `at` shows another rung in the same way.
     """
 
     def __init__(
@@ -58,7 +80,10 @@ class History:
         input_change: InputChange | None = None,
         seed_uses: Mapping[str, SeedUse] | None = None,
         kind: str | None = None,
+        final_budget: float | None = None,
     ) -> None:
+        self.final_budget = final_budget
+        """The rung whose trials are ranked. It is None if the search has never had a ladder: then all trials are."""
         self.objective = objective or Objective()
         self.kind = recorded_kind(kind, self.objective)
         self.traits = traits_of(self.kind)
@@ -83,24 +108,42 @@ class History:
         self.trials_by_proposer: Counter[str] = Counter()
         self.fouls: dict[str, Trial] = {}
         """The candidates that are disqualified, each with the trial that showed its foul play."""
-        self.spoiled: dict[str, Trial] = {}
-        """The candidates all of whose comparable trials the machine has spoiled, each with the last of these."""
         self._trial_ids: dict[str, list[int]] = defaultdict(list)
-        self._last_crowning: Verdict | None = None
-        self._present_ranking = Ranking()
-        self._earlier_ranking = Ranking()
         self._starved_ranking = Ranking()
-        self._repeated_scores: dict[str, set[float]] = defaultdict(set)
-        """By the id of a command's code: each score that one of its candidates got again and again."""
-        self._repeated_branches: set[tuple[str, ...]] = set()
-        """The branches of the space in which those candidates lie."""
-        self._noisy_code: set[str] = set()
-        """The ids of the code of which some candidate got two different scores."""
+        self._rungs: dict[float | None, _Rung] = defaultdict(_Rung)
+        self._rung = self._rungs[final_budget]
 
         for trial in trials:
             self.put_trial(trial)
         for verdict in verdicts:
             self.put_verdict(verdict)
+
+    # Rungs
+
+    @property
+    def rungs(self) -> list[float]:
+        """The budgets at which a ladder has trials, shortest first. A search that never had a ladder has none."""
+        return sorted(budget for budget, rung in self._rungs.items() if budget and rung.trial_ids)
+
+    def at(self, budget: float | None) -> Self:
+        """This history as it would be if that rung were the final one. It is cheap, and only to be read.
+
+        `trials`, `trials_of`, `verdicts` and the counts still hold every rung.
+        """
+        if self.is_final(budget):
+            return self
+        view = copy(self)
+        view.final_budget = budget
+        view._rung = self._rungs[budget]
+        return view
+
+    def is_final(self, budget: float | None) -> bool:
+        """Whether a trial's or a verdict's budget is the one that is ranked."""
+        return self.final_budget is None or budget in (None, self.final_budget)
+
+    def final_trials(self, candidate: str) -> list[Trial]:
+        """A candidate's trials at the final budget, under any conditions."""
+        return [self.trials[number] for number in self._rung.trial_ids.get(candidate, ())]
 
     # Changes. In a running search only the `Recorder` makes them.
 
@@ -113,44 +156,57 @@ class History:
 
     def put_trial(self, trial: Trial) -> None:
         """Add a trial, or replace it by its next state."""
+        at_its_rung = self.at(trial.budget)
         if earlier := self.trials.get(trial.id):
             self.counts[earlier.state] -= 1
         else:
             self._trial_ids[trial.candidate].append(trial.id)
+            at_its_rung._rung.trial_ids[trial.candidate].append(trial.id)
             self.trials_by_proposer[trial.proposer] += 1
         self.counts[trial.state] += 1
         self.trials[trial.id] = trial
 
         if trial.foul:
             self.fouls.setdefault(trial.candidate, trial)
-        self.spoiled.pop(trial.candidate, None)
+        at_its_rung.spoiled.pop(trial.candidate, None)
         if trial.candidate in self.fouls:
-            for ranking in (self._present_ranking, self._earlier_ranking, self._starved_ranking):
-                ranking.drop(trial.candidate)
+            self._disqualify(trial.candidate)
         elif trial.state.finished:
-            self._update_rankings(trial)
-            if trial.spoiled:
-                self._update_spoiled(trial.candidate)
-            elif trial.sound and self.traits.may_ignore_seed:
-                self._update_noise(trial.candidate)
+            at_its_rung._take_in_result(trial)
 
     def put_verdict(self, verdict: Verdict) -> None:
         """Add a verdict, or replace the open one by its next state."""
         self.verdicts[verdict.id - 1 :] = [verdict]
+        rung = self.at(verdict.budget)._rung
+        rung.last_verdict = verdict
         if verdict.ruling.crowns:
-            self._last_crowning = verdict
+            rung.last_crowning = verdict
 
     def requeue_running(self) -> None:
         """Put the running trials back in the queue."""
         for trial in self.trials_in(State.RUNNING):
             self.put_trial(replace(trial, state=State.QUEUED, started=None))
 
+    def _disqualify(self, candidate: str) -> None:
+        self._starved_ranking.drop(candidate)
+        for rung in self._rungs.values():
+            rung.present_ranking.drop(candidate)
+            rung.earlier_ranking.drop(candidate)
+            rung.spoiled.pop(candidate, None)
+
+    def _take_in_result(self, trial: Trial) -> None:
+        self._update_rankings(trial)
+        if trial.spoiled:
+            self._update_spoiled(trial.candidate)
+        elif trial.sound and self.traits.may_ignore_seed:
+            self._update_noise(trial.candidate)
+
     def _update_rankings(self, trial: Trial) -> None:
         if self.is_comparable(trial):
-            ranking = self._present_ranking
+            ranking = self._rung.present_ranking
             trials = self.comparable_trials(trial.candidate)
         else:
-            ranking = self._earlier_ranking
+            ranking = self._rung.earlier_ranking
             trials = self.incomparable_trials(trial.candidate)
         if losses := self.losses(trials):
             key = RankKey(
@@ -175,10 +231,10 @@ class History:
         code = self.candidates[candidate].setting_id
         scores = set(self.scores(candidate))
         if len(scores) > 1:
-            self._noisy_code.add(code)
+            self._rung.noisy_code.add(code)
         elif len(self.scores(candidate)) > 1 and not self.has_failed(candidate):
-            self._repeated_scores[code] |= scores
-            self._repeated_branches.add(self._branch(candidate))
+            self._rung.repeated_scores[code] |= scores
+            self._rung.repeated_branches.add(self._branch(candidate))
 
     # Counts
 
@@ -200,20 +256,29 @@ class History:
     @property
     def challengers_met(self) -> int:
         """How many challengers the champion has met in pairs of trials."""
-        if not self.verdicts or self.verdicts[-1].ruling.crowns:
-            return 0
-        return self.verdicts[-1].test
+        last = self._rung.last_verdict
+        return 0 if last is None or last.ruling.crowns else last.test
 
     # Trials and their scores
+
+    @property
+    def spoiled(self) -> dict[str, Trial]:
+        """The candidates all of whose comparable trials the machine has spoiled, each with the last of these."""
+        return self._rung.spoiled
 
     def trials_in(self, state: State) -> list[Trial]:
         return [trial for trial in self.trials.values() if trial.state is state]
 
     def trials_of(self, candidate: str) -> list[Trial]:
+        """All of a candidate's trials, at every rung."""
         return [self.trials[number] for number in self._trial_ids.get(candidate, ())]
 
     def is_comparable(self, trial: Trial) -> bool:
-        """Whether a trial ran under the present conditions. One that has not finished will."""
+        """Whether a trial is at the final budget, and under the present conditions."""
+        return self.is_final(trial.budget) and self.is_current(trial)
+
+    def is_current(self, trial: Trial) -> bool:
+        """Whether a trial, at any rung, ran under the present conditions. One that has not finished will."""
         if trial.state.finished and trial.inputs != self.inputs:
             return False
         if self.hardware_key and trial.hardware:
@@ -221,15 +286,15 @@ class History:
         return True
 
     def comparable_trials(self, candidate: str) -> list[Trial]:
-        """A candidate's trials under the present conditions."""
-        trials = self.trials_of(candidate)
+        """A candidate's trials at the final budget and under the present conditions."""
+        trials = self.final_trials(candidate)
         if not (self.hardware_key or self.input_change):  # there have been no other conditions
             return trials
         return [trial for trial in trials if self.is_comparable(trial)]
 
     def incomparable_trials(self, candidate: str) -> list[Trial]:
         """A candidate's trials under the last conditions, other than the present, in which it got a score."""
-        trials = [trial for trial in self.trials_of(candidate) if not self.is_comparable(trial)]
+        trials = [trial for trial in self.final_trials(candidate) if not self.is_comparable(trial)]
         if not trials:
             return []
         scored = [trial for trial in trials if trial.sound]
@@ -262,7 +327,7 @@ class History:
 
     def loss(self, candidate: str) -> float | None:
         """A candidate's mean loss under the present conditions, if it has one."""
-        key = self._present_ranking.keys.get(candidate)
+        key = self._rung.present_ranking.keys.get(candidate)
         return key.mean_loss if key else None
 
     def gains(self, challenger: str, champion: str) -> list[float]:
@@ -296,7 +361,7 @@ class History:
 
     def is_infeasible(self, candidate: str) -> bool:
         """Whether a candidate has scores under the present conditions, and their trials break a constraint."""
-        key = self._present_ranking.keys.get(candidate)
+        key = self._rung.present_ranking.keys.get(candidate)
         return key is not None and key.infeasible
 
     # The ranking
@@ -306,13 +371,19 @@ class History:
 
         The best mean is first, and the infeasible are last.
         """
-        ranking = self._present_ranking if comparable else self._earlier_ranking
+        ranking = self._rung.present_ranking if comparable else self._rung.earlier_ranking
         return [self.candidates[key] for key in ranking.order[:top]]
 
     def in_order(self) -> list[Candidate]:
-        """The leaderboard's order: the champion, the others by their mean, and last those with only starved scores."""
+        """The leaderboard's order: the champion, the others by their mean, and last those with only starved scores.
+
+        On a ladder each candidate stands at the first rung at which it has a score: the final one, then the longest.
+        """
+        ranked = []
+        for budget in (self.final_budget, *reversed(self.rungs)):
+            ranked += self.at(budget).ranked() + self.at(budget).ranked(comparable=False)
         starved = [self.candidates[key] for key in self._starved_ranking.order]
-        return _without_repeats([self.champion(), *self.ranked(), *self.ranked(comparable=False), *starved])
+        return _without_repeats([self.champion(), *ranked, *starved])
 
     def best_and_latest(self, best: int, latest: int) -> list[Candidate]:
         """A bounded sample for a proposer to learn from, so that it is no slower after a week than after an hour."""
@@ -328,7 +399,7 @@ class History:
     @property
     def champion_verdict(self) -> Verdict | None:
         """The verdict that made the present champion. There is none if that is now disqualified or infeasible."""
-        verdict = self._last_crowning
+        verdict = self._rung.last_crowning
         if verdict is None or verdict.challenger in self.fouls or self.is_infeasible(verdict.challenger):
             return None
         return verdict
@@ -361,10 +432,10 @@ class History:
         return len(self.verdicts)
 
     def stands(self, verdict: Verdict) -> bool:
-        """Whether a closed verdict was decided, and under the present conditions."""
-        if verdict.void:
+        """Whether a closed verdict was decided, at the final budget and under the present conditions."""
+        if verdict.void or not self.is_final(verdict.budget):
             return False
-        evidence = [trial for trial in self.trials_of(verdict.challenger) if trial.id <= verdict.trials]
+        evidence = [trial for trial in self.final_trials(verdict.challenger) if trial.id <= verdict.trials]
         return not evidence or self.is_comparable(evidence[-1])
 
     # Whether seeds matter
@@ -381,10 +452,10 @@ class History:
         """
         if self.objective.exact or self._has_repeated(candidate):
             return True
-        if self._branch(candidate) not in self._repeated_branches:
+        if self._branch(candidate) not in self._rung.repeated_branches:
             return False
         code = self.candidates[candidate].setting_id
-        return len(self._repeated_scores.get(code, ())) > 1 and code not in self._noisy_code
+        return len(self._rung.repeated_scores.get(code, ())) > 1 and code not in self._rung.noisy_code
 
     def takes_seed(self, candidate: str) -> bool:
         """Whether a candidate's trials differ by their seeds, for all that we know."""

@@ -222,6 +222,14 @@ class Ledger:
         with self._transaction():
             self._insert("verdicts", rows.verdict_to_row(verdict), on_conflict="REPLACE")
 
+    def change_final_budget(self, before: float | None, final: float, void: Verdict | None) -> None:
+        """Rank the trials of another rung from now on. `void` takes the place of the verdict that was open."""
+        with self._transaction():
+            if void:
+                self._insert("verdicts", rows.verdict_to_row(void), on_conflict="REPLACE")
+            self._db.execute("UPDATE verdicts SET budget = ? WHERE budget IS NULL", (before,))
+            self._write_metadata(final_budget=final)
+
     def amend_submission(self, submission: Submission) -> None:
         with self._transaction():
             self._insert("submissions", rows.submission_to_row(submission), on_conflict="REPLACE")
@@ -270,12 +278,13 @@ class Ledger:
             input_change=metadata.input_change,
             seed_uses=metadata.seed_uses,
             kind=metadata.kind,
+            final_budget=metadata.final_budget,
         )
         history.submissions = self.submissions()
         return history
 
     def _has_incomparable_trials(self, metadata: Metadata) -> bool:
-        if metadata.input_change:
+        if metadata.input_change or metadata.final_budget:
             return True
         if not metadata.hardware_key:
             return False
@@ -324,7 +333,6 @@ def open_ledger(path: Path, *, create: bool = False) -> Iterator[Ledger]:
             if version == 0 and not create:  # the engine is only now making it
                 connection = stack.enter_context(_connect(":memory:"))
             connection.execute("PRAGMA synchronous = FULL")  # a commit must survive a power cut
-            connection.execute("PRAGMA foreign_keys = ON")
 
             ledger = Ledger(connection, path)
             if create or version < FORMAT:
@@ -333,6 +341,7 @@ def open_ledger(path: Path, *, create: bool = False) -> Iterator[Ledger]:
                 connection.execute("PRAGMA journal_mode = WAL")  # readers never block the engine
             if version < FORMAT:
                 migrate(connection)
+            connection.execute("PRAGMA foreign_keys = ON")
         yield ledger
 
 

@@ -46,6 +46,8 @@ class Metadata:
     objective: Objective = field(default_factory=Objective)
     fingerprint: dict[str, Any] = field(default_factory=dict)
     """What the scores depend on, by its key in loop.yaml. Every later run has to agree with it."""
+    final_budget: float | None = None
+    """The rung whose trials are ranked. It is None as long as the search has never had a ladder."""
 
     # Stored by a language-model task.
     data: list[Any] = field(default_factory=list)

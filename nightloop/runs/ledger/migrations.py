@@ -56,7 +56,26 @@ _METRICS_AND_IMPORTS = [
         messages TEXT NOT NULL, reply TEXT NOT NULL, prompt_tokens INTEGER NOT NULL, reply_tokens INTEGER NOT NULL,
         estimated INTEGER NOT NULL, dollars REAL, outcome TEXT NOT NULL, detail TEXT NOT NULL, submission INTEGER)""",
 ]
-MIGRATIONS = [_TRIALS, _VERDICTS_AND_SUBMISSIONS, _CONDITIONS_OF_A_RESULT, _METRICS_AND_IMPORTS]
+# SQLite cannot drop a constraint, so the table is made anew. Its indexes take NULLs to differ, hence the `ifnull`.
+_RUNGS = [
+    """CREATE TABLE trials_with_budgets (
+        id INTEGER PRIMARY KEY, candidate TEXT NOT NULL REFERENCES candidates, seed INTEGER NOT NULL,
+        proposer TEXT NOT NULL, state TEXT NOT NULL, score REAL, reason TEXT, tokens INTEGER NOT NULL,
+        seconds REAL NOT NULL, machine_faults INTEGER NOT NULL, at_fault INTEGER NOT NULL,
+        hardware TEXT NOT NULL, started REAL, ended REAL, starved INTEGER NOT NULL DEFAULT 0,
+        inputs INTEGER NOT NULL DEFAULT 0, metrics TEXT NOT NULL DEFAULT '{}', estimate REAL,
+        curve_source TEXT NOT NULL DEFAULT '', budget NUMERIC,
+        CHECK ((state = 'done') = (score IS NOT NULL)))""",
+    """INSERT INTO trials_with_budgets SELECT *, (
+        SELECT coalesce(json_extract(value, '$."budget.tokens"'), json_extract(value, '$."budget.trial"'))
+        FROM facts WHERE key = 'fingerprint'
+    ) FROM trials""",
+    "DROP TABLE trials",
+    "ALTER TABLE trials_with_budgets RENAME TO trials",
+    "CREATE UNIQUE INDEX one_trial_of_a_kind ON trials (candidate, seed, ifnull(budget, 0))",
+    "ALTER TABLE verdicts ADD COLUMN budget NUMERIC",
+]
+MIGRATIONS = [_TRIALS, _VERDICTS_AND_SUBMISSIONS, _CONDITIONS_OF_A_RESULT, _METRICS_AND_IMPORTS, _RUNGS]
 """The first n of them give format n. One that has been released never changes."""
 FORMAT = len(MIGRATIONS)
 
@@ -67,7 +86,7 @@ def format_of(connection: sqlite3.Connection) -> int:
 
 
 def migrate(connection: sqlite3.Connection) -> None:
-    """Bring a ledger to the present format, in one transaction."""
+    """Bring a ledger to the present format, in one transaction. Foreign keys must not be enforced yet."""
     with connection:
         connection.execute("BEGIN IMMEDIATE")
         for migration in MIGRATIONS[format_of(connection) :]:  # read under the lock: another process may be first

@@ -29,6 +29,7 @@ class Recorder:
         self, candidate: Candidate, trial: Trial, verdict: Verdict | None, state_updates: ProposerState
     ) -> None:
         """Add a queued trial, with its candidate, the verdict that it serves, and the proposers' state after it."""
+        verdict = verdict and self._at_the_final_budget(verdict)
         self._ledger.add_trial(candidate, trial, verdict, state_updates)
         self.history.add_proposal(candidate, trial, verdict)
         self._merge_proposer_state(state_updates)
@@ -51,6 +52,7 @@ class Recorder:
 
     def put_verdict(self, verdict: Verdict) -> None:
         """Add a verdict, or replace the open one by its next state."""
+        verdict = self._at_the_final_budget(verdict)
         self._ledger.put_verdict(verdict)
         self.history.put_verdict(verdict)
 
@@ -108,6 +110,9 @@ class Recorder:
         self._ledger.end_run(reason, elapsed)
         self.history.requeue_running()
         self.metadata = replace(self.metadata, stopped=reason, elapsed=elapsed)
+
+    def _at_the_final_budget(self, verdict: Verdict) -> Verdict:
+        return replace(verdict, budget=self.history.final_budget)
 
     def _update_metadata(self, **changes: Any) -> None:
         self._ledger.update_metadata(**changes)

@@ -84,7 +84,7 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class Trial:
-    """One candidate on one seed."""
+    """One candidate on one seed, at one budget."""
 
     id: int
     candidate: str
@@ -114,6 +114,8 @@ class Trial:
     """If it was pruned, the score that it was heading for. That guides the proposers, and is never ranked."""
     curve_source: str = ""
     """Where a command's curve was read. Only curves from the same place count their steps alike."""
+    budget: float | None = None
+    """Its rung, in the seconds or the tokens that the search counts. It is None if the search sets no budget."""
 
     def measures(self, objective: Objective) -> dict[str, float]:
         """Every number that a constraint may name: its metrics, its score, its seconds and a model's speed."""
@@ -215,6 +217,8 @@ class Verdict:
     """How many trials the search had when it closed. Later ones played no part in it."""
     void: bool = False
     """Whether the machine kept it from being decided. The challenger may then meet this champion again."""
+    budget: float | None = None
+    """The final budget at the time. It is None as long as the search has never had a ladder."""
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ class ReadyCommand(ReadyTask):
             code=candidate.code,
             params=candidate.params,
             seed=trial.seed,
-            budget=self.budget,
+            budget=self.budget.at(trial.budget),
             grace=workspace.config.budget.grace,
             tree=self._project.tree,
             project_info=None if resources.remote else self._project.info(),

@@ -52,7 +52,7 @@ class ReadyLm(ReadyTask):
             seed=trial.seed,
             corpus=self.corpus.folder,
             window_shape=self.window_shape,
-            budget=self.budget,
+            budget=self.budget.at(trial.budget),
             memory=resources.memory,
             split=self.split,
             cpu_share=resources.cpu_share,
