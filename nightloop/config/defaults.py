@@ -1,5 +1,6 @@
 """The defaults of an `lm` search: the Q protocol's on each device, and those that are fitted to a search."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -32,15 +33,25 @@ class Defaults:
     """Roughly what one worker trains on. It is not measured, so that a loop.yaml gives the same search anywhere."""
     is_fitted: bool = False
     """If not, these are the Q protocol's."""
+    training_tokens: float = math.inf
+    """The length of the text that they were fitted to."""
 
-    def tokens_in(self, budget: Budget) -> float:
-        """How many tokens a trial is expected to read."""
-        return budget.tokens or self.tokens_per_second * (budget.trial or 0)
+    def tokens_in(self, budget: Budget, rung: float | None = None) -> float:
+        """How many tokens a trial is expected to read: a short one, or one on that rung."""
+        rung = rung or budget.short_rung or 0
+        return self.tokens_per_second * rung if budget.is_timed else rung
 
-    def starting_from(self, recipe: Params) -> "Defaults":
-        """This device's defaults around a fitted recipe."""
+    def starting_from(self, recipe: Params, training_tokens: float) -> "Defaults":
+        """This device's defaults around a recipe that was fitted to a text of that length."""
         start = tuple(STRONG_STARTS if group == "q" else group for group in self.start)
-        return replace(self, start=start, recipe=recipe, space=space_around(recipe), is_fitted=True)
+        return replace(
+            self,
+            start=start,
+            recipe=recipe,
+            space=space_around(recipe),
+            is_fitted=True,
+            training_tokens=training_tokens,
+        )
 
     def fitted(self, budget: Budget, context: int, training_tokens: float) -> "Defaults":
         """This device's defaults for trials of that budget, on a training text of that length."""
@@ -51,7 +62,7 @@ class Defaults:
             passes=tokens / training_tokens,
             steps_per_pass=training_tokens / (batch * context),
         )
-        return self.starting_from(recipe.params)
+        return self.starting_from(recipe.params, training_tokens)
 
 
 # As they stand, these two are the Q protocol's.

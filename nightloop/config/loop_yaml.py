@@ -40,7 +40,8 @@ from nightloop.config.kinds.lm import LmSection
 from nightloop.config.kinds.table import read_task_section
 from nightloop.config.objective import Objective
 from nightloop.config.placeholders import read_words
-from nightloop.config.recipe import Params
+from nightloop.config.recipe import Params, Recipe
+from nightloop.config.scaling import scaled_recipe
 from nightloop.config.space import Space
 from nightloop.config.yaml_file import YamlFile
 from nightloop.errors import InputError, suggest
@@ -199,6 +200,29 @@ class Config(Section):
     def usual_params(self) -> Params:
         """The parameters that a candidate has even if `space` does not name them."""
         return self.task.usual_params(self.defaults)
+
+    def params_at(self, params: Params, rung: float | None) -> Params:
+        """The parameters with which a candidate runs on a rung. Its own are those for a short trial.
+
+        Only a fitted recipe follows the budget, and only in the parameters that loop.yaml's `space` does not name.
+        """
+        defaults = self.defaults
+        if not defaults.is_fitted or rung in (None, self.budget.short_rung):
+            return params
+        kept = self.space.keys() if "space" in self.model_fields_set else ()
+        recipe = Recipe.from_params(params)
+        context = self.lm.context
+        scaled = scaled_recipe(
+            recipe,
+            found_tokens=defaults.tokens_in(self.budget),
+            tokens=defaults.tokens_in(self.budget, rung),
+            context=context,
+            training_tokens=defaults.training_tokens,
+            most_step_tokens=recipe.batch * context if "train.batch" in kept else defaults.most_step_tokens,
+        )
+        unscaled = recipe.params
+        changed = {name: value for name, value in scaled.params.items() if value != unscaled[name] and name not in kept}
+        return {**params, **changed}
 
     @property
     def objective(self) -> Objective:

@@ -14,14 +14,14 @@ SELECT count(*), total(coalesce(latest, 0) <= {verdicts_before}) FROM submission
 LEFT JOIN (SELECT challenger, max(id) AS latest FROM verdicts WHERE ruling != 'open' GROUP BY challenger)
 ON challenger = json_extract(candidate, '$.id')
 """
-_CROWNING = "SELECT 1 FROM verdicts WHERE ruling = 'first' LIMIT 1"
+_CROWNING = "SELECT 1 FROM verdicts WHERE ruling = 'first'"
+_AT_THE_FINAL_BUDGET = " AND budget IS (SELECT json_extract(value, '$') FROM facts WHERE key = 'final_budget')"
 
 
 def count_submissions(ledger: str) -> tuple[int, int]:
     """How many submissions there are, and how many have no verdict. It reads no trial, so it is always quick."""
     with closing(_connect(ledger)) as db:
-        [version] = db.execute("PRAGMA user_version").fetchone()  # the hook may be the first to run after an upgrade
-        query = _PENDING.format(verdicts_before="verdicts_before" if version >= 3 else 0)
+        query = _PENDING.format(verdicts_before="verdicts_before" if _format_of(db) >= 3 else 0)
         count, pending = db.execute(query).fetchone()
     return count, int(pending)
 
@@ -29,7 +29,13 @@ def count_submissions(ledger: str) -> tuple[int, int]:
 def has_champion(ledger: str) -> bool:
     """Whether there is a champion. Until then, an agent has nothing to improve on, and no round begins."""
     with closing(_connect(ledger)) as db:
-        return db.execute(_CROWNING).fetchone() is not None
+        query = _CROWNING + _AT_THE_FINAL_BUDGET if _format_of(db) >= 5 else _CROWNING
+        return db.execute(query).fetchone() is not None
+
+
+def _format_of(db: sqlite3.Connection) -> int:
+    """The ledger may be in an earlier format, as the hook may be the first to run after an upgrade."""
+    return db.execute("PRAGMA user_version").fetchone()[0]
 
 
 def _connect(ledger: str) -> sqlite3.Connection:

@@ -61,7 +61,7 @@ class Workspace:
         if metadata:
             defaults = BY_DEVICE[metadata.defaults_device or FOR_CPU.device]
             if metadata.default_recipe:
-                defaults = defaults.starting_from(metadata.default_recipe)
+                defaults = defaults.starting_from(metadata.default_recipe, metadata.training_tokens or math.inf)
             self.kept_corpus = metadata.fingerprint.get("task.data")
             self._began_with = metadata
         else:

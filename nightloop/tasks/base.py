@@ -223,7 +223,14 @@ class Task(ABC, Generic[SectionT]):
         A comparison's folder is named by its hash. If it ever changes, the comparisons that users have are lost.
         """
         budget = self.workspace.config.budget
-        return repr((sorted(self.fingerprint().items()), budget.trial, budget.tokens, split))
+        return repr(
+            (
+                sorted(self.fingerprint().items()),
+                budget.final or budget.trial,
+                budget.final_tokens or budget.tokens,
+                split,
+            )
+        )
 
     # A run.
 

@@ -19,7 +19,7 @@ from nightloop.config.wandb.layout import Layout, check_layout, read_layout
 
 LEAST_GRACE_SECONDS = 15.0
 GRACE_SHARE = 0.25
-"""The default grace, as a share of `budget.trial`."""
+"""The default grace, as a share of the trial's budget."""
 VariableName = Annotated[str, Field(pattern=r"^[^=\x00]+$")]
 
 
@@ -95,10 +95,14 @@ class ProjectSection(TaskSection):
             raise BadKeyError(("tokens",), "a command's tokens cannot be counted. Write `trial: 10m`, or nothing")
         if budget.final_tokens:
             raise BadKeyError(("final_tokens",), "a command's tokens cannot be counted. Write `final` and a time")
-        if "grace" in budget.model_fields_set:
-            return budget
-        grace = max(LEAST_GRACE_SECONDS, GRACE_SHARE * (budget.trial or 0))
-        return budget.model_copy(update={"grace": grace})
+        return budget.fill_in(grace=grace_at(budget, budget.trial))
+
+
+def grace_at(budget: Budget, rung: float | None) -> float:
+    """For how many seconds a command may overrun that budget."""
+    if "grace" in budget.model_fields_set:
+        return budget.grace
+    return max(LEAST_GRACE_SECONDS, GRACE_SHARE * (rung or 0))
 
 
 class CommandSection(ProjectSection):

@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field, field_validator
 
 from nightloop.config.budget import Budget
-from nightloop.config.fields import Name
+from nightloop.config.fields import BadKeyError, Name
 from nightloop.config.kinds.command import CommandSection, ProjectSection
 from nightloop.config.traits import TaskTraits
 
@@ -53,4 +53,7 @@ class PythonSection(ProjectSection):
         return self.home
 
     def complete_budget(self, budget: Budget) -> Budget:
+        if budget.final:
+            cause = "a function is not told its budget, so a longer trial would do the same"
+            raise BadKeyError(("final",), f"{cause}. Remove it, or run a command that reads {{budget}}")
         return super().complete_budget(budget).fill_in(build=IMPORT_SECONDS)

@@ -49,7 +49,7 @@ class Engine:
         """It is kept up to date by whoever runs one beside the engine."""
         self._plan = plan
         self._recorder = Recorder(ledger)
-        self._pacing = Pacing(self._recorder, limits, task.budget, self.config.task.traits.budget_is_deadline)
+        self._pacing = Pacing(self._recorder, limits, self.config.budget, self.config.task.traits.budget_is_deadline)
         self._attempts = Attempts(self._recorder, self._pacing)
         self._attempts.charge_for_a_crash()  # only a run that died leaves trials running
         self._scheduler = Scheduler(plan, task, self._recorder, self._pacing)
@@ -59,6 +59,7 @@ class Engine:
         self._inputs.check()
         self._recorder.save_target(self.config.target)  # after the check, which reads the last run's
         self._scheduler.read_seed_uses()
+        self._knows_its_workers = False
         self._give_rulings()  # a kill may have come between a result and its ruling
         self._scheduler.check_whether_still_exhausted()
         self._update_doubt()
@@ -82,8 +83,10 @@ class Engine:
         usable = workers
         if self.task.budget.seconds:
             usable = comparable_workers(workers, self._recorder)
+        self._count_workers(len(usable) or len(workers))  # none is usable while they are still starting
         self._launch_on_idle(usable)
-        self._propose_ahead(len(usable) or len(workers))  # none is usable while they are still starting
+        if workers:
+            self._propose_ahead()
         self._pacing.save_clock_if_due()
         return finished
 
@@ -104,6 +107,9 @@ class Engine:
         if crashed:
             self._recorder.reload()  # after a failed write, only the ledger knows whether it arrived
             self._attempts.charge_for_a_crash()
+        elif self.config.budget.is_ladder:  # a short night crowns its best finalist when the time is up
+            self._count_workers(self._scheduler.workers)
+            self._give_rulings()
         self._recorder.end_run(reason, self.elapsed)
         self.task.close()
 
@@ -160,6 +166,20 @@ class Engine:
                 self._scheduler.requeue(trial)
         return finished
 
+    def _count_workers(self, count: int) -> None:
+        self._scheduler.workers = max(1, count)
+        if not self._knows_its_workers:
+            self._knows_its_workers = True
+            self._give_rulings()
+
+    def _may_crown(self) -> bool:
+        """Whether a champion may be named. A ladder's first depends on the time left, and so on the workers."""
+        if self.history.champion_verdict:
+            return True
+        if self.config.budget.is_ladder and not self._knows_its_workers:
+            return False
+        return starts_done(self._scheduler.situation())
+
     def _update_doubt(self) -> None:
         if self._plan.searches_parameters:
             self.doubt = self.task.doubt(self.history)
@@ -170,8 +190,7 @@ class Engine:
             # A waiting submission has the champion's parameters, and the last ruling may have changed the champion.
             for submission in list(amendments(self.history, self.config.space)):
                 self._recorder.amend_submission(submission)
-            may_crown = self.history.champion_verdict is not None or starts_done(self._scheduler.situation())
-            verdict = next_ruling(self.history, may_crown)
+            verdict = next_ruling(self.history, self._may_crown())
             if verdict is None:
                 return
             if verdict.ruling is Ruling.BETTER and self._inputs.check(fresh=True):
@@ -182,7 +201,7 @@ class Engine:
         for worker in workers:
             if not (worker.idle and self._may_launch()):
                 continue
-            trial = self._scheduler.next_trial(len(workers))
+            trial = self._scheduler.next_trial()
             if trial is None:
                 return
             self._pacing.start_clock()
@@ -190,12 +209,12 @@ class Engine:
             self._attempts.begin(trial)
             worker.launch(trial.id, job)
 
-    def _propose_ahead(self, workers: int) -> None:
+    def _propose_ahead(self) -> None:
         """Keep one trial in the queue, so that no worker has to wait for a proposal."""
-        if self._scheduler.has_queued or not self._pacing.is_worth_proposing_ahead(workers):
+        if self._scheduler.has_queued or not self._pacing.is_worth_proposing_ahead(self._scheduler.workers):
             return
         if self._may_launch() and not waiting(self.history):
-            self._scheduler.propose_ahead(workers)
+            self._scheduler.propose_ahead()
 
     def _may_launch(self) -> bool:
         return self._pacing.has_room_for_a_trial() and self._stop_rules.reason(self.doubt) is None

@@ -1,15 +1,18 @@
 """The search's clock and limits, and how many more trials fit into them."""
 
+import heapq
 import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
 from statistics import fmean, median
+from typing import NamedTuple
 
+from nightloop.config.budget import Budget
+from nightloop.runs.ledger.costs import Cost, measured_cost
 from nightloop.runs.ledger.recorder import Recorder
 from nightloop.runs.ledger.records import State, Trial
-from nightloop.training.job import TrialBudget
 
 CLOCK_SAVE_SECONDS = 5
 """A kill loses no more of the running time than this."""
@@ -32,18 +35,25 @@ class Limits:
     """Whether somebody expects the end after `seconds`, so that waiting for an agent counts as running time."""
 
 
+class TimeLeft(NamedTuple):
+    """The seconds that remain once the running and the queued trials have had theirs."""
+
+    in_all: float
+    """Summed over the workers."""
+    longest: float
+    """On the worker that is free first."""
+
+
 class Pacing:
     """Keeps the search's clock, and answers what still fits into its limits."""
 
-    def __init__(self, recorder: Recorder, limits: Limits, budget: TrialBudget, budget_is_deadline: bool) -> None:
+    def __init__(self, recorder: Recorder, limits: Limits, budget: Budget, budget_is_deadline: bool) -> None:
         self.limits = limits
         self._recorder = recorder
         self._budget = budget
         self._clock_zero: float | None = None
-        self._fixed_seconds = 0.0
-        """How long every trial takes, or 0 if that is not known beforehand."""
-        if budget.seconds and not budget_is_deadline:
-            self._fixed_seconds = budget.seconds
+        self._has_fixed_lengths = budget.is_timed and not budget_is_deadline
+        """Whether a trial is known beforehand to take its budget."""
 
     @property
     def elapsed(self) -> float:
@@ -69,24 +79,54 @@ class Pacing:
             self._recorder.save_elapsed(self.elapsed)
 
     def has_room_for_a_trial(self) -> bool:
-        """Whether one more trial would stay within both limits."""
+        """Whether one more of the shortest trials would stay within both limits."""
         history = self._recorder.history
         begun = history.finished + history.counts[State.RUNNING]
-        return begun < self.limits.trials and self._has_time_for_a_trial()
+        return begun < self.limits.trials and self.has_time_for(self._budget.short_rung)
+
+    def has_time_for(self, budget: float | None) -> bool:
+        """Whether a trial of that budget may begin now. Its overhead may pass the limit."""
+        return math.isinf(self.limits.seconds) or self.elapsed + self._least_seconds(budget) <= self.limits.seconds
+
+    def is_too_late_for_the_final_budget(self) -> bool:
+        """Whether a ladder has only time for shorter trials, with their overhead."""
+        final = self._budget.final_rung
+        if not (self._budget.is_ladder and final):
+            return False
+        return self.cost().seconds_for(final) > self._seconds_to_plan()
 
     def is_out_of_time(self) -> bool:
         """Whether the time limit ends the search now."""
-        if self._has_time_for_a_trial():
+        if self.has_time_for(self._budget.short_rung):
             return False
-        # A running trial of fixed length was begun because it fits. Any other's length is unknown, so it is cut off.
-        return not (self._fixed_seconds and self._recorder.history.counts[State.RUNNING])
+        if not self._recorder.history.counts[State.RUNNING]:
+            return True
+        # A running trial that keeps to a time was begun because it fits. Any other may take long, so it is cut off.
+        keeps_to_a_time = self._has_fixed_lengths or (self._budget.is_ladder and self._budget.is_timed)
+        return not keeps_to_a_time and self.elapsed > self.limits.seconds
+
+    def cost(self) -> Cost:
+        return measured_cost(self._recorder.history, self._budget.is_timed)
+
+    def time_left(self, workers: int, queued: Iterable[Trial], cost: Cost) -> TimeLeft:
+        """The time that a ladder has yet to share out."""
+        seconds = self._seconds_to_plan()
+        if math.isinf(seconds):
+            return TimeLeft(in_all=math.inf, longest=math.inf)
+        free_in = self._running_seconds_left(cost)
+        free_in += [0.0] * (max(1, workers) - len(free_in))
+        heapq.heapify(free_in)
+        for trial in queued:
+            heapq.heapreplace(free_in, free_in[0] + cost.seconds_for(trial.budget or 0))
+        left = [max(0.0, seconds - busy) for busy in free_in]
+        return TimeLeft(in_all=sum(left), longest=max(left))
 
     def is_worth_proposing_ahead(self, workers: int) -> bool:
         """Whether to propose the next trial before a worker is free for it."""
-        if workers == 0:
-            return False
-        if workers == 1 and not self._budget.seconds:
+        if workers == 1 and not self._budget.is_timed:
             return False  # so that the search repeats exactly
+        if self._budget.is_ladder:
+            return self._is_a_short_trial_about_to_end()
         length = self._typical_trial_seconds()
         next_trial_ends = self.elapsed + 2 * length  # it begins when a running one has ended
         return 0 < length < SHORT_TRIAL_SECONDS and next_trial_ends < self.limits.seconds
@@ -94,13 +134,16 @@ class Pacing:
     def horizon(self, workers: int) -> float:
         """How many trials the search will have at its limit, so that some can be kept for a closing verdict.
 
-        It errs on the low side, as a test that the limit cuts off proves nothing.
+        It errs on the low side, as a test that the limit cuts off proves nothing. A ladder shares out time, and
+        has no use for it.
         """
+        if self._budget.is_ladder:
+            return self.limits.trials
         length = self._closing_trial_seconds() * SLOWDOWN
         if math.isinf(self.limits.seconds) or length <= 0:
             return self.limits.trials
         history = self._recorder.history
-        seconds_left = self.limits.seconds - self.elapsed - SPARE_SECONDS
+        seconds_left = self._seconds_to_plan()
 
         now = time.time()
         running = history.trials_in(State.RUNNING)
@@ -113,14 +156,37 @@ class Pacing:
         """How long a trial of the closing test would take. Its two sides may be far slower than most candidates."""
         history = self._recorder.history
         sides = filter(None, (history.champion(), history.leader()))
-        lengths = [_median_length(reversed(history.trials_of(side.id))) for side in sides]
+        lengths = [_median_length(reversed(history.final_trials(side.id))) for side in sides]
         return max(self._typical_trial_seconds(), fmean(lengths or [0]))
 
-    def _has_time_for_a_trial(self) -> bool:
-        return self.elapsed + self._fixed_seconds <= self.limits.seconds
+    def _seconds_to_plan(self) -> float:
+        return self.limits.seconds - self.elapsed - SPARE_SECONDS
+
+    def _least_seconds(self, budget: float | None) -> float:
+        """How long a trial of that budget takes without its overhead, or 0 if that is not known beforehand."""
+        if budget is None:
+            return 0.0
+        if self._has_fixed_lengths:
+            return budget
+        return self.cost().seconds_per_unit * budget if self._budget.is_ladder else 0.0
+
+    def _running_seconds_left(self, cost: Cost) -> list[float]:
+        """For how much longer each running trial of a ladder is expected to run."""
+        now = time.time()
+        running = self._recorder.history.trials_in(State.RUNNING)
+        return [max(0.0, (trial.started or now) + cost.seconds_for(trial.budget or 0) - now) for trial in running]
+
+    def _is_a_short_trial_about_to_end(self) -> bool:
+        """A proposal that waited for a long trial would miss the very result that should decide what comes next."""
+        short = self._budget.short_rung or 0
+        if not 0 < self.cost().seconds_for(short) < SHORT_TRIAL_SECONDS:
+            return False
+        return any(trial.budget == short for trial in self._recorder.history.trials_in(State.RUNNING))
 
     def _typical_trial_seconds(self) -> float:
-        return _median_length(reversed(self._recorder.history.trials.values())) or self._fixed_seconds
+        history = self._recorder.history
+        alike = (trial for trial in reversed(history.trials.values()) if history.is_final(trial.budget))
+        return _median_length(alike) or self._least_seconds(self._budget.final_rung)
 
 
 def _median_length(newest_first: Iterable[Trial]) -> float:

@@ -28,6 +28,8 @@ class Scheduler:
         self.exhausted = False
         """Whether the proposers have said that they have nothing to try. A result or a submission clears it."""
         self.agent_is_active = False
+        self.workers = 1
+        """How many run trials side by side."""
 
         queued = recorder.history.trials_in(State.QUEUED)
         self._queue = deque(trial.id for trial in queued)
@@ -36,19 +38,20 @@ class Scheduler:
 
     @property
     def has_queued(self) -> bool:
-        return bool(self._queue)
+        return bool(self._queued_that_fit())
 
-    def next_trial(self, workers: int) -> Trial | None:
-        """The trial to launch now, if there is one. `workers` is how many run trials side by side."""
+    def next_trial(self) -> Trial | None:
+        """The trial to launch now, if there is one."""
         if self._must_run_alone() and self._recorder.history.counts[State.RUNNING]:
             return None
-        if self._queue:
-            return self._with_present_deadline(self._recorder.history.trials[self._queue.popleft()])
-        return self._propose(workers)
+        for trial in self._queued_that_fit():
+            self._queue.remove(trial.id)
+            return self._with_present_deadline(trial)
+        return self._propose()
 
-    def propose_ahead(self, workers: int) -> None:
+    def propose_ahead(self) -> None:
         """Put a new trial in the queue, if the proposers have one."""
-        trial = self._propose(workers)
+        trial = self._propose()
         if trial:
             self._queue.append(trial.id)
 
@@ -67,7 +70,7 @@ class Scheduler:
 
     def situation(self, horizon: float = math.inf) -> Situation:
         """The search as the proposers and the verdict rules see it."""
-        return Situation(
+        situation = Situation(
             config=self._plan.workspace.config,
             starts=self._plan.starts,
             moves=self._plan.moves,
@@ -77,6 +80,7 @@ class Scheduler:
             resumed_at=self._resumed_at,
             agent_is_active=self.agent_is_active,
         )
+        return self._with_times(situation) if situation.config.budget.is_ladder else situation
 
     def read_seed_uses(self) -> None:
         """Find out what each candidate's code does with the trial's seed, unless that is known."""
@@ -85,6 +89,32 @@ class Scheduler:
             self._recorder.save_seed_uses({})
         for candidate in history.candidates.values():
             self._read_seed_use(candidate)
+
+    def _with_times(self, situation: Situation) -> Situation:
+        """A ladder shares out time, so its proposers are told how much there is, and what a trial costs."""
+        cost = self._pacing.cost()
+        time_left = self._pacing.time_left(self.workers, self._queued_that_fit(), cost)
+        return replace(
+            situation,
+            horizon=self._pacing.limits.trials,
+            workers=self.workers,
+            seconds_left=time_left.in_all,
+            longest_seconds=time_left.longest,
+            overhead_seconds=cost.overhead_seconds,
+            seconds_per_unit=cost.seconds_per_unit,
+        )
+
+    def _queued_that_fit(self) -> list[Trial]:
+        """The queue, without the long trials that no longer fit. Those wait for a run with more time."""
+        queued = (self._recorder.history.trials[number] for number in self._queue)
+        return [trial for trial in queued if self._fits(trial.budget)]
+
+    def _fits(self, budget: float | None) -> bool:
+        """The engine has seen to it that a short trial does."""
+        is_short = (
+            self._recorder.history.final_budget is None or budget == self._plan.workspace.config.budget.short_rung
+        )
+        return is_short or self._pacing.has_time_for(budget)
 
     def _with_present_deadline(self, trial: Trial) -> Trial:
         """A command's deadline may have been raised since the trial was queued. A ladder's trial keeps its rung."""
@@ -96,12 +126,16 @@ class Scheduler:
         """Whether a crash suspect has yet to finish. If it kills the engine, it must take no other trial with it."""
         trials = self._recorder.history.trials
         self._crash_suspects = {number for number in self._crash_suspects if not trials[number].state.finished}
-        return bool(self._crash_suspects)
+        return any(
+            trials[number].state is State.RUNNING or self._fits(trials[number].budget)
+            for number in self._crash_suspects
+        )
 
-    def _propose(self, workers: int) -> Trial | None:
+    def _propose(self) -> Trial | None:
         if self.exhausted:
             return None
-        situation = replace(self.situation(self._pacing.horizon(workers)), workers=workers, cache=self._proposer_cache)
+        horizon = self._pacing.horizon(self.workers)
+        situation = replace(self.situation(horizon), workers=self.workers, cache=self._proposer_cache)
         proposal = self._plan.propose(situation)
         if proposal is None:
             self.exhausted = True
@@ -109,8 +143,11 @@ class Scheduler:
             if tuner_rests(situation):
                 self._pacing.stop_clock_if_idle()
             return None
-        self._read_seed_use(proposal.candidate)
         trial = proposal.to_trial(situation)
+        if not self._fits(trial.budget):
+            self.exhausted = True
+            return None
+        self._read_seed_use(proposal.candidate)
         self._recorder.add_trial(proposal.candidate, trial, proposal.verdict, situation.state_updates)
         return trial
 

@@ -54,9 +54,10 @@ class StopRules:
         trouble = self.machine_trouble()
         if trouble:
             return trouble
-        if self._pacing.is_out_of_time():
+        has_nothing_to_run = self._has_nothing_to_run()
+        if self._pacing.is_out_of_time() or (has_nothing_to_run and self._pacing.is_too_late_for_the_final_budget()):
             return f"no further trial fits the limit of {format_duration(limits.seconds)}"
-        if self._has_nothing_to_run():
+        if has_nothing_to_run:
             return self._plan.exhausted_reason
         return None
 

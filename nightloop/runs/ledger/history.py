@@ -8,6 +8,7 @@ from itertools import islice
 from statistics import fmean
 from typing import Any, Self
 
+from nightloop.config.budget import describe_rung
 from nightloop.config.constraints import first_breach
 from nightloop.config.kinds.table import recorded_kind, traits_of
 from nightloop.config.objective import Objective
@@ -52,12 +53,6 @@ class _Rung:
     spoiled: dict[str, Trial] = field(default_factory=dict)
     last_verdict: Verdict | None = None
     last_crowning: Verdict | None = None
-    repeated_scores: dict[str, set[float]] = field(default_factory=lambda: defaultdict(set))
-    """By the id of a command's code: each score that one of its candidates got again and again."""
-    repeated_branches: set[tuple[str, ...]] = field(default_factory=set)
-    """The branches of the space in which those candidates lie."""
-    noisy_code: set[str] = field(default_factory=set)
-    """The ids of the code of which some candidate got two different scores."""
 
 
 class History:
@@ -81,9 +76,11 @@ class History:
         seed_uses: Mapping[str, SeedUse] | None = None,
         kind: str | None = None,
         final_budget: float | None = None,
+        budget_is_tokens: bool = False,
     ) -> None:
         self.final_budget = final_budget
         """The rung whose trials are ranked. It is None if the search has never had a ladder: then all trials are."""
+        self.budget_is_tokens = budget_is_tokens
         self.objective = objective or Objective()
         self.kind = recorded_kind(kind, self.objective)
         self.traits = traits_of(self.kind)
@@ -112,6 +109,12 @@ class History:
         self._starved_ranking = Ranking()
         self._rungs: dict[float | None, _Rung] = defaultdict(_Rung)
         self._rung = self._rungs[final_budget]
+        self._repeated_scores: dict[str, set[float]] = defaultdict(set)
+        """By the id of a command's code: each score that one of its candidates got again and again, on any rung."""
+        self._repeated_branches: set[tuple[str, ...]] = set()
+        """The branches of the space in which those candidates lie."""
+        self._noisy_code: set[str] = set()
+        """The ids of the code of which some candidate got two different scores on one rung."""
 
         for trial in trials:
             self.put_trial(trial)
@@ -124,6 +127,20 @@ class History:
     def rungs(self) -> list[float]:
         """The budgets at which a ladder has trials, shortest first. A search that never had a ladder has none."""
         return sorted(budget for budget, rung in self._rungs.items() if budget and rung.trial_ids)
+
+    @property
+    def rungs_in_order(self) -> list[float | None]:
+        """The final budget, and then the other rungs, longest first. That is how far their scores are trusted."""
+        return [self.final_budget, *(rung for rung in reversed(self.rungs) if rung != self.final_budget)]
+
+    @property
+    def leading_rung(self) -> float | None:
+        """The first of `rungs_in_order` that has a ranking."""
+        return next((rung for rung in self.rungs_in_order if self.at(rung).leader()), self.final_budget)
+
+    def describe_budget(self, budget: float) -> str:
+        """A rung with its unit, as in `4m` or `200,000 tokens`."""
+        return describe_rung(budget, in_tokens=self.budget_is_tokens)
 
     def at(self, budget: float | None) -> Self:
         """This history as it would be if that rung were the final one. It is cheap, and only to be read.
@@ -231,10 +248,10 @@ class History:
         code = self.candidates[candidate].setting_id
         scores = set(self.scores(candidate))
         if len(scores) > 1:
-            self._rung.noisy_code.add(code)
+            self._noisy_code.add(code)
         elif len(self.scores(candidate)) > 1 and not self.has_failed(candidate):
-            self._rung.repeated_scores[code] |= scores
-            self._rung.repeated_branches.add(self._branch(candidate))
+            self._repeated_scores[code] |= scores
+            self._repeated_branches.add(self._branch(candidate))
 
     # Counts
 
@@ -380,7 +397,7 @@ class History:
         On a ladder each candidate stands at the first rung at which it has a score: the final one, then the longest.
         """
         ranked = []
-        for budget in (self.final_budget, *reversed(self.rungs)):
+        for budget in self.rungs_in_order:
             ranked += self.at(budget).ranked() + self.at(budget).ranked(comparable=False)
         starved = [self.candidates[key] for key in self._starved_ranking.order]
         return _without_repeats([self.champion(), *ranked, *starved])
@@ -410,6 +427,16 @@ class History:
             return self.candidates[verdict.challenger]
         leader = self.leader()
         return None if leader is None or self.is_infeasible(leader.id) else leader
+
+    def why_no_final_score(self) -> str | None:
+        """What to tell the user of a ladder on which only other rungs have scores so far."""
+        rung = self.leading_rung
+        leader = self.at(rung).leader()
+        if not (self.final_budget and rung and leader) or rung == self.final_budget:
+            return None
+        final = self.describe_budget(self.final_budget)
+        absence = f"There is no champion yet, as no candidate has a score at the final budget of {final}."
+        return f"{absence} At {self.describe_budget(rung)}, {leader.name} leads."
 
     def fresh_champion_trials(self) -> list[Trial]:
         """The champion's trials that had no part in making it champion."""
@@ -452,10 +479,10 @@ class History:
         """
         if self.objective.exact or self._has_repeated(candidate):
             return True
-        if self._branch(candidate) not in self._rung.repeated_branches:
+        if self._branch(candidate) not in self._repeated_branches:
             return False
         code = self.candidates[candidate].setting_id
-        return len(self._rung.repeated_scores.get(code, ())) > 1 and code not in self._rung.noisy_code
+        return len(self._repeated_scores.get(code, ())) > 1 and code not in self._noisy_code
 
     def takes_seed(self, candidate: str) -> bool:
         """Whether a candidate's trials differ by their seeds, for all that we know."""
@@ -510,6 +537,8 @@ class History:
         matches = self.matching(text)
         if len(matches) > 1:
             raise InputError(f"{text!r} could be {matches[0].id} or {matches[1].id}. Give more of the id.")
+        if not matches and text.lower() == "champion" and (absence := self.why_no_final_score()):
+            raise InputError(absence)
         if not matches:
             raise InputError(f"This search has no candidate {text!r}. See `nightloop trials` for their ids.")
         return matches[0]

@@ -24,9 +24,11 @@ LOCK_WAIT_SECONDS = 30
 NEAR_TIES = 8
 """An excerpt loads this many more candidates than it shows, since SQL and Python may round near ties apart."""
 
-# The best candidates, those that are running, every champion, and the latest challenger.
+# The best candidates and their parents, those that are running, every champion, and the latest challenger.
 _CANDIDATES_OF_AN_EXCERPT = """
-    SELECT value FROM json_each(?)
+    WITH best AS (SELECT value FROM json_each(?))
+    SELECT value FROM best
+    UNION SELECT parent FROM candidates WHERE id IN best
     UNION SELECT candidate FROM trials WHERE state = 'running'
     UNION SELECT candidate FROM (SELECT candidate FROM trials WHERE proposer = 'screen' ORDER BY id LIMIT 4)
     UNION SELECT challenger FROM verdicts WHERE ruling IN ('first', 'better') OR id = (SELECT max(id) FROM verdicts)
@@ -56,7 +58,7 @@ class Ledger:
         """Enough of the history for its counts and its best `top` rows, and the length of the whole leaderboard."""
         with self._snapshot():
             metadata = self.metadata()
-            if self._has_incomparable_trials(metadata):  # the ranking in SQL knows nothing of conditions
+            if self._has_incomparable_trials(metadata):  # the ranking in SQL knows no conditions, and no rungs
                 history = self._whole_history(metadata)
                 return history, len(history.in_order())
 
@@ -279,6 +281,7 @@ class Ledger:
             seed_uses=metadata.seed_uses,
             kind=metadata.kind,
             final_budget=metadata.final_budget,
+            budget_is_tokens=bool(metadata.fingerprint.get("budget.tokens")),
         )
         history.submissions = self.submissions()
         return history

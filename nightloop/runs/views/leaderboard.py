@@ -21,6 +21,8 @@ class Standing(StrEnum):
     FORMER = "former champion"
     HELD_OFF = "not proven better"
     INFEASIBLE = "infeasible"
+    OTHER_BUDGET = "other budget"
+    FAILED_AT_FINAL = "failed at the final budget"
     OTHER_HARDWARE = "other hardware"
     OUTDATED = "older data or libraries"
     STARVED = "starved, so not ranked"
@@ -28,8 +30,18 @@ class Standing(StrEnum):
 
     @property
     def is_ranked(self) -> bool:
-        """Whether the score may be compared with the others."""
-        return self not in (Standing.INFEASIBLE, Standing.OTHER_HARDWARE, Standing.OUTDATED, Standing.STARVED)
+        """Whether the score may be compared with the champion's."""
+        return self not in _UNRANKED
+
+
+_UNRANKED = (
+    Standing.INFEASIBLE,
+    Standing.OTHER_BUDGET,
+    Standing.FAILED_AT_FINAL,
+    Standing.OTHER_HARDWARE,
+    Standing.OUTDATED,
+    Standing.STARVED,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +75,8 @@ class Row:
     """The mean of each number that its trials reported beside their scores."""
     breach: str | None = None
     """How it breaks `task.constraints`, if it does."""
+    budget: float | None = None
+    """The seconds or the tokens that each of those trials had."""
 
 
 class _Basis(Enum):
@@ -79,7 +93,10 @@ class _Basis(Enum):
 
 
 def leaderboard(history: History, top: int | None = None) -> list[Row]:
-    """List the champion, then the others by their mean score, and last those whose score cannot be ranked."""
+    """List the champion, then the others by their mean score, and last those whose score cannot be ranked.
+
+    A ladder's rungs follow one another, the final one first. Each is in order by itself.
+    """
     rows = []
     for candidate in history.in_order()[:top]:
         row = row_of(history, candidate)
@@ -95,7 +112,28 @@ def row_of(history: History, candidate: Candidate) -> Row | None:
     """Build a candidate's row. It has none until it has a score, and none after a foul."""
     if candidate.id in history.fouls:
         return None
-    basis, trials = _best_trials(history, candidate)
+    rung = history.at(rung_of(history, candidate.id))
+    row = _row_on_one_rung(rung, candidate, is_champion=candidate is history.champion())
+    if row is None or rung is history:
+        return row
+    standing = row.standing
+    if history.has_failed(candidate.id):
+        standing = Standing.FAILED_AT_FINAL
+    elif standing.is_ranked:
+        standing = Standing.OTHER_BUDGET
+    return replace(row, standing=standing)
+
+
+def rung_of(history: History, candidate: str) -> float | None:
+    """The rung whose trials stand for a candidate: the final one if it has a score there, or else its longest."""
+    scored = [trial for trial in history.trials_of(candidate) if trial.score is not None]
+    trusted = [trial for trial in scored if trial.sound] or scored
+    budgets = {trial.budget for trial in trusted}
+    return next((rung for rung in history.rungs_in_order if rung in budgets), history.final_budget)
+
+
+def _row_on_one_rung(history: History, candidate: Candidate, is_champion: bool) -> Row | None:
+    basis, trials = _best_trials(history, candidate, is_champion)
     if not trials:
         return None
     counted = [trial for trial in trials if trial.sound or basis is _Basis.STARVED]
@@ -111,7 +149,7 @@ def row_of(history: History, candidate: Candidate) -> Row | None:
         interval=interval(scores),
         seeds=len(scores),
         failed_seeds=len([trial for trial in trials if trial.at_fault]),
-        champion=candidate is history.champion(),
+        champion=is_champion,
         standing=_standing(history, candidate, basis, counted),
         parameters=candidate.parameters,
         tokens_per_second=fmean(trial.tokens_per_second or 0 for trial in counted),
@@ -122,13 +160,14 @@ def row_of(history: History, candidate: Candidate) -> Row | None:
         seeded=history.takes_seed(candidate.id),
         metrics=means_by_name(trial.metrics for trial in measured),
         breach=history.breach(candidate.id),
+        budget=counted[-1].budget,
     )
 
 
-def _best_trials(history: History, candidate: Candidate) -> tuple[_Basis, list[Trial]]:
+def _best_trials(history: History, candidate: Candidate, is_champion: bool) -> tuple[_Basis, list[Trial]]:
     """Choose the most trustworthy group of the candidate's trials that has a score in it."""
     # A score that only repeats was not flattered by its selection, so all of its trials count.
-    if candidate is history.champion() and not history.repeats(candidate.id):
+    if is_champion and not history.repeats(candidate.id):
         fresh = history.fresh_champion_trials()
         if _any_sound(fresh):
             return _Basis.FRESH, fresh
@@ -146,7 +185,7 @@ def _any_sound(trials: list[Trial]) -> bool:
 
 
 def _starved_trials(history: History, candidate: Candidate) -> list[Trial]:
-    return [trial for trial in history.trials_of(candidate.id) if trial.starved]
+    return [trial for trial in history.final_trials(candidate.id) if trial.starved]
 
 
 def _standing(history: History, candidate: Candidate, basis: _Basis, counted: list[Trial]) -> Standing:
@@ -172,7 +211,8 @@ def _champions_standing(history: History, champion: Candidate, is_measured: bool
 
 
 def _standing_by_last_verdict(history: History, candidate: Candidate) -> Standing:
-    last = next((verdict for verdict in reversed(history.verdicts) if verdict.challenger == candidate.id), None)
+    own = (verdict for verdict in reversed(history.verdicts) if verdict.challenger == candidate.id)
+    last = next((verdict for verdict in own if history.is_final(verdict.budget)), None)
     if last is None:
         return Standing.UNTESTED
     if last.ruling is Ruling.OPEN:

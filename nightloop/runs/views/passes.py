@@ -3,13 +3,15 @@
 from statistics import fmean
 
 from nightloop.runs.ledger.records import State
+from nightloop.runs.views.leaderboard import rung_of
 from nightloop.runs.views.read import SearchState
 
 
 def passes_of(search: SearchState, candidate: str) -> float | None:
     """The tokens that a trial of the candidate reads on average, over those of the training text."""
     training_tokens = search.metadata.training_tokens
-    tokens = [trial.tokens for trial in search.history.trials_of(candidate) if trial.state is State.DONE]
+    rung = search.history.at(rung_of(search.history, candidate))
+    tokens = [trial.tokens for trial in rung.final_trials(candidate) if trial.state is State.DONE]
     if not training_tokens or not tokens:
         return None
     return fmean(tokens) / training_tokens

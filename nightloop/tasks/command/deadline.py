@@ -26,6 +26,16 @@ def timed_out_under_an_earlier_deadline(trial: Trial, budget: Budget) -> bool:
     return timed_out and trial.seconds < (budget.trial or math.inf) + budget.grace
 
 
+def require_a_reader_on_a_ladder(workspace: Workspace, section: CommandSection) -> None:
+    """Raise InputError if the trials are to have several budgets, and the program cannot tell them apart."""
+    if workspace.config.budget.is_ladder and reader_of_budget(workspace, section) is None:
+        raise workspace.file.error(
+            ("budget", "final"),
+            "nothing reads a trial's budget, so a long trial would do no more than a short one. "
+            f'Pass "{{budget}}" in task.run, or read {BUDGET_VARIABLE} in your code, and train for so many seconds.',
+        )
+
+
 def reader_of_budget(workspace: Workspace, section: CommandSection) -> str | None:
     """Return what reads `budget.trial`: `task.run`, or the name of a file in the working tree or in any candidate."""
     for word in [*section.run, *section.env.values()]:

@@ -75,13 +75,15 @@ class Outputs:
     def best_trial(self, history: History, candidate: str) -> Trial | None:
         """Return the trial whose files stand for a candidate.
 
-        A trial that has all its files is preferred, then one that is comparable, and then the best score.
+        A trial that has all its files is preferred, then one that is comparable, then the longest rung, and then
+        the best score.
         """
 
-        def rank(trial: Trial) -> tuple[bool, bool, float]:
+        def rank(trial: Trial) -> tuple[bool, bool, float, float]:
             assert trial.score is not None
             has_lost_files = self._removal_record(trial.id).exists()
-            return has_lost_files, not history.is_comparable(trial), history.objective.loss(trial.score)
+            rung = 0 if history.is_final(trial.budget) else trial.budget or 0
+            return has_lost_files, not history.is_comparable(trial), -rung, history.objective.loss(trial.score)
 
         scored = [trial for trial in history.trials_of(candidate) if trial.score is not None]
         return min(scored, key=rank, default=None)
@@ -101,7 +103,7 @@ class Outputs:
 
     def _trials_of_leaders(self, history: History) -> set[int]:
         """Return the best trial of the champion, of each leader, and of the challenger in an open verdict."""
-        candidates = {candidate.id for candidate in history.ranked(top=LEADERS)}
+        candidates = {candidate.id for candidate in history.at(history.leading_rung).ranked(top=LEADERS)}
         if champion := history.champion():
             candidates.add(champion.id)
         if verdict := history.open_verdict:

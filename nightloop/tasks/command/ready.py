@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import islice
 
-from nightloop.config.kinds.command import CommandSection
+from nightloop.config.kinds.command import CommandSection, grace_at
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.ledger import open_ledger
 from nightloop.runs.ledger.records import Candidate, Point, SeedUse, State, Trial
@@ -16,7 +16,7 @@ from nightloop.system.devices import visible_only
 from nightloop.system.files import move, remove_folder
 from nightloop.tasks.base import Doubt, ReadyTask
 from nightloop.tasks.command.isolation.layer import written_layers
-from nightloop.tasks.command.job import CommandJob
+from nightloop.tasks.command.job import SETUP_SECONDS, CommandJob
 from nightloop.tasks.command.outputs import Outputs
 from nightloop.tasks.command.project import Project
 from nightloop.tasks.command.reach.check import ReachCheck
@@ -57,13 +57,19 @@ class ReadyCommand(ReadyTask):
         workspace = self._workspace
         candidate = history.candidates[trial.candidate]
         assert candidate.code
+        budget = self.budget.at(trial.budget)
+        grace = grace_at(workspace.config.budget, budget.seconds)
+        pruning = (
+            pruning_for(history.at(trial.budget), trial, self._curve_of) if workspace.config.search.prune else None
+        )
         return CommandJob(
             task=self._section,
             code=candidate.code,
             params=candidate.params,
             seed=trial.seed,
-            budget=self.budget.at(trial.budget),
-            grace=workspace.config.budget.grace,
+            budget=budget,
+            grace=grace,
+            extra_seconds=SETUP_SECONDS + max(0.0, grace - workspace.config.budget.grace),  # a worker knows only that
             tree=self._project.tree,
             project_info=None if resources.remote else self._project.info(),
             store=workspace.store,
@@ -76,7 +82,7 @@ class ReadyCommand(ReadyTask):
             environment=self._environment_for(resources),
             memory=workspace.config.workers.memory,
             may_retry=may_retry,
-            pruning=pruning_for(history, trial, self._curve_of) if workspace.config.search.prune else None,
+            pruning=pruning,
         )
 
     def warning(self, finished: Sequence[Trial]) -> str | None:
@@ -102,7 +108,7 @@ class ReadyCommand(ReadyTask):
         return read_seeds(self._workspace.config, self._workspace.store, candidate.code).use
 
     def doubt(self, history: History) -> Doubt | None:
-        return self._reach.doubt(history)
+        return self._reach.doubt(history.at(self._workspace.config.budget.short_rung))
 
     def tidy(self, history: History) -> None:
         self._bound_outputs(history)

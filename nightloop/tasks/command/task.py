@@ -16,7 +16,12 @@ from nightloop.runs.views.read import SearchState, read_search
 from nightloop.search.design import Design
 from nightloop.tasks.base import Fingerprint, NamedDesign, Opened, Opening, Report, Task, has_been_tried
 from nightloop.tasks.command.code import first_code, require_edits_to_parse, script_name, working_tree
-from nightloop.tasks.command.deadline import is_raised, reader_of_budget, timed_out_under_an_earlier_deadline
+from nightloop.tasks.command.deadline import (
+    is_raised,
+    reader_of_budget,
+    require_a_reader_on_a_ladder,
+    timed_out_under_an_earlier_deadline,
+)
 from nightloop.tasks.command.project import check_isolation, inputs_stamp
 from nightloop.tasks.command.protection import (
     breach_since,
@@ -70,7 +75,7 @@ class CommandTask(Task[CommandSection]):
 
     def comparison_key(self, split: str, report: Report) -> str:
         keys = ("kind", "run", "metric", "direction", "result", "protect", "deterministic", "root", *_LATER_KEYS)
-        parts: list[object] = [self._values_of(*keys), self.workspace.config.budget.trial]
+        parts: list[object] = [self._values_of(*keys), self.workspace.config.budget.final_rung]
         if self.section.env:  # only a few digits of the hash are kept, so it gives away no secret
             parts.append(sorted(self.section.env.items()))
         return repr(tuple(parts))  # of built-in types only, so it does not depend on any class of ours
@@ -78,6 +83,7 @@ class CommandTask(Task[CommandSection]):
     def check_inputs(self) -> None:
         require_protected_files(self.workspace, self.section)
         self._require_input_files()
+        require_a_reader_on_a_ladder(self.workspace, self.section)
         if self._runs_locally:
             check_isolation(self.workspace, self.section)
 
@@ -98,6 +104,7 @@ class CommandTask(Task[CommandSection]):
         metadata = opening.metadata
         if opening.recorded and metadata.seals:
             self._require_input_files()
+            require_a_reader_on_a_ladder(self.workspace, self.section)
             seals = metadata.seals
         else:
             self.check_inputs()
@@ -131,7 +138,8 @@ class CommandTask(Task[CommandSection]):
     def may_fare_better(self, search: SearchState, candidate: Candidate) -> bool:
         """It may if the deadline has been raised since it timed out, or if the inputs have changed since the run."""
         last_trial = search.history.trials_of(candidate.id)[-1]
-        if timed_out_under_an_earlier_deadline(last_trial, self.workspace.config.budget):
+        has_one_deadline = search.history.final_budget is None
+        if has_one_deadline and timed_out_under_an_earlier_deadline(last_trial, self.workspace.config.budget):
             return True
         stamps = search.metadata.input_stamps
         return bool(stamps) and stamps[search.history.inputs] != inputs_stamp(self.workspace, self.section)

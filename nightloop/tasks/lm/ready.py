@@ -6,6 +6,7 @@ from pathlib import Path
 
 from nightloop.config.fitting import FEW_PASSES
 from nightloop.config.kinds.lm import LmSection
+from nightloop.config.recipe import PREFIX
 from nightloop.connectome.graph import read_graph
 from nightloop.errors import InputError
 from nightloop.runs.ledger.history import History
@@ -48,7 +49,7 @@ class ReadyLm(ReadyTask):
             rescore_seconds = RESCORE_SECONDS
         return LmJob(
             model=model_file or candidate.setting,
-            params=candidate.params,
+            params=self.workspace.config.params_at(candidate.params, trial.budget),
             seed=trial.seed,
             corpus=self.corpus.folder,
             window_shape=self.window_shape,
@@ -69,7 +70,7 @@ class ReadyLm(ReadyTask):
         """Warn if a trial has read the training text often, and the search has no regulariser to try."""
         longest = max(finished, key=lambda trial: trial.tokens)
         passes = self.passes(longest.tokens)
-        if passes <= FEW_PASSES or self._regularises:
+        if passes <= FEW_PASSES or self._regularises(longest.budget):
             return None
         return (
             f"Trial {longest.id} made {describe_passes(passes)}, and may have learned it by heart. "
@@ -80,10 +81,10 @@ class ReadyLm(ReadyTask):
         """Return how often a trial that reads so many tokens goes through the training text."""
         return tokens / self.corpus.count("train")
 
-    @property
-    def _regularises(self) -> bool:
+    def _regularises(self, rung: float | None) -> bool:
         config = self.workspace.config
-        return any(name in config.space or config.usual_params.get(name) for name in _REGULARISERS)
+        usual = config.params_at(config.usual_params, rung)
+        return any(name in config.space or usual.get(name) for name in _REGULARISERS)
 
     def _remark_on_passes(self) -> str:
         config = self.workspace.config
@@ -93,7 +94,18 @@ class ReadyLm(ReadyTask):
             remark = f"A trial of a quick model makes about {passes}."
         if config.usual_params.get("train.table_decay"):
             remark += " So the recipe starts with regularisers, lest the text be learned by heart."
+        if config.budget.is_ladder:
+            remark += f" {self._remark_on_the_final_budget()}"
         return remark
+
+    def _remark_on_the_final_budget(self) -> str:
+        config = self.workspace.config
+        final = config.budget.final_rung
+        passes = describe_passes(self.passes(config.defaults.tokens_in(config.budget, final)))
+        remark = f"At the final budget it makes {passes}"
+        scaled = config.params_at(config.usual_params, final)
+        names = [name.removeprefix(PREFIX) for name in scaled if scaled[name] != config.usual_params.get(name)]
+        return f"{remark}, with its recipe scaled to that in {', '.join(names)}." if names else f"{remark}."
 
 
 def _needs_longer_audit(history: History, trial: Trial) -> bool:

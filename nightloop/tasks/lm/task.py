@@ -104,6 +104,8 @@ class LmTask(Task[LmSection]):
         # The words are stored data. They do not follow when the classes that they came from are renamed.
         windows = f"Protocol(prefix={section.prefix}, output={section.output}, score_tokens={section.score_tokens})"
         trial_budget = f"TrialBudget(seconds={budget.trial!r}, tokens={budget.tokens!r})"
+        if budget.is_ladder:
+            trial_budget += f" to {budget.final_rung!r}"
         return f"({ready.corpus.id!r}, {windows}, {trial_budget}, {split!r}, {graph_id!r})"
 
     def check_inputs(self) -> None:

@@ -29,11 +29,14 @@ def ledger_in(folder: Path) -> Path:
 def read_ledger(copy: Path, name: str) -> Source:
     """Read the trials that are ranked together, and those that were imported. The file may be upgraded in place.
 
-    An imported trial has only parameters, so just the trials of the most tried code or setting are taken.
+    An imported trial has only parameters, so just the trials of the most tried code or setting are taken,
+    and of a ladder those of the most tried rung.
     """
     with open_ledger(copy) as ledger:
         history = ledger.history()
     finished = [trial for trial in history.trials.values() if trial.state.finished]
+    tried_rungs = Counter(trial.budget for trial in finished)
+    history = history.at(max(tried_rungs, key=lambda rung: tried_rungs[rung], default=None))
     tried = Counter(history.candidates[trial.candidate].setting_id for trial in finished)
     most_tried = max(tried, key=lambda setting: tried[setting], default="")
 
@@ -58,6 +61,8 @@ def read_ledger(copy: Path, name: str) -> Source:
 def _why_left_out(history: History, trial: Trial, most_tried: str) -> str | None:
     if history.candidates[trial.candidate].setting_id != most_tried:
         return "ran other code, or another model, than most"
+    if not history.is_final(trial.budget):
+        return "had another budget than most"
     if trial.pruned:
         return "pruned"
     if trial.spoiled or trial.candidate in history.fouls or not history.is_comparable(trial):
