@@ -38,7 +38,12 @@ class Measured:
 
 
 def cpu_trial(
-    setting: str | dict[str, Any], recipe: Recipe, corpus_folder: Path | str, budget: float | TrialBudget, seed: int = 0
+    setting: str | dict[str, Any],
+    recipe: Recipe,
+    corpus_folder: Path | str,
+    budget: float | TrialBudget,
+    seed: int = 0,
+    windows: WindowShape = WINDOWS,
 ) -> Measured:
     """Trains an anchor, a file or a setting's JSON on one thread, and scores it. A bare `budget` is CPU seconds."""
     hardware = _warm_hardware()
@@ -48,10 +53,10 @@ def cpu_trial(
         budget = TrialBudget(seconds=budget)
 
     torch.manual_seed(seed)
-    model = build(parse(document, vocab_size=corpus.vocab_size, context=WINDOWS.window - 1))
+    model = build(parse(document, vocab_size=corpus.vocab_size, context=windows.window - 1))
     learner = LocalLearner.following(recipe, model, hardware, corpus.vocab_size)
-    *_, last = train(learner, corpus.tokens("train"), WINDOWS, recipe, budget, Cursor.at(seed), clock=time.process_time)
-    *_, scored = score_batches(learner.logits, corpus, WINDOWS)
+    *_, last = train(learner, corpus.tokens("train"), windows, recipe, budget, Cursor.at(seed), clock=time.process_time)
+    *_, scored = score_batches(learner.logits, corpus, windows)
     return Measured(score=scored.total, tokens=last.tokens)
 
 

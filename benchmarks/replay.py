@@ -30,7 +30,7 @@ def replay(config, starts, moves, propose, score, trials, workers=1, objective=N
             running.append(trial)
         elif running:
             trial = running.popleft()
-            history.put_trial(_finished(trial, score(history.candidates[trial.candidate], trial)))
+            history.put_trial(finished(trial, score(history.candidates[trial.candidate], trial)))
             while verdict := next_ruling(history, history.champion_verdict is not None or starts_done(situation)):
                 history.put_verdict(verdict)
             yield history
@@ -39,7 +39,7 @@ def replay(config, starts, moves, propose, score, trials, workers=1, objective=N
         state |= situation.state_updates
 
 
-def _finished(trial, score):
+def finished(trial, score):
     if isinstance(score, Trial):
         return score
     if score is None or math.isinf(score):

@@ -11,6 +11,7 @@ from nightloop.config.loop_yaml import Config
 from nightloop.config.recipe import Params, Value
 from nightloop.config.space import same_value, within
 from nightloop.models.canonical import canonical
+from nightloop.models.naming import inherited_name
 from nightloop.models.setting import Setting
 from nightloop.models.size import size
 from nightloop.runs.code.store import Code
@@ -138,6 +139,9 @@ def proposal_of(
         candidate = candidate_of(situation.config, design, unused_name(history, origin), proposer)
     else:
         start_name = origin.name.rpartition("~")[0] or origin.name
+        parents_setting = Design.of(origin).setting
+        if isinstance(parents_setting, Setting) and isinstance(design.setting, Setting):
+            start_name = inherited_name(start_name, parents_setting, design.setting)
         name = _numbered(history, start_name)
         candidate = candidate_of(situation.config, design, name, proposer, parent=origin, edit=edit)
     return Proposal(candidate, proposer)

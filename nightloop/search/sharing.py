@@ -4,11 +4,14 @@ A tuner that pays has the free workers, and gets its turn even while submissions
 *rests* while an agent is at work, and only retunes some of the agent's ideas (`near_misses`).
 """
 
+from collections.abc import Iterable
+from itertools import takewhile
+
 from nightloop.runs.ledger.history import History
-from nightloop.runs.ledger.records import CONFIRMING, Candidate, Role, Ruling, Verdict
+from nightloop.runs.ledger.records import CONFIRMING, Candidate, Role, Ruling, Trial, Verdict
 from nightloop.search.proposal import Situation
 from nightloop.search.proposers.retune import RETUNE
-from nightloop.search.verdicts.accounts import tuners_trials
+from nightloop.search.verdicts.accounts import latest_trials, tuners_trials, weight
 from nightloop.search.verdicts.champion import crowned_champion
 from nightloop.search.verdicts.noise import LOOK_BACK
 
@@ -16,6 +19,8 @@ PATIENCE = 8
 PATIENCE_PER_PARAMETER = 4
 PATIENCE_FOR_SETTINGS = 24
 """The tuner is flat after so many candidates without a gain: more for each parameter, and if it edits models too."""
+PATIENCE_ON_A_LADDER = 0.4
+"""A ladder tries many candidates in the time of one final trial, so it gets only this share of that many."""
 SMALLEST_GAIN = 0.02
 """A promotion counts as a gain if it is this share of all that the search has gained."""
 TURN_WINDOW = 12
@@ -32,9 +37,9 @@ def tuner_pays(situation: Situation) -> bool:
     """
     history = situation.history
     last_gain = max((verdict.trials for verdict in history.verdicts if _is_tuners_gain(history, verdict)), default=0)
-    since = min(len(history.trials) - last_gain, LOOK_BACK)
-    tried = [trial for trial in tuners_trials(history, since) if trial.proposer not in (*CONFIRMING, RETUNE)]
-    return len(tried) < _patience(situation)
+    since = takewhile(lambda trial: trial.id > last_gain, tuners_trials(history, LOOK_BACK))
+    tried = [trial for trial in since if trial.proposer not in (*CONFIRMING, RETUNE)]
+    return _weight_of(history, tried) < _patience(situation)
 
 
 def tuner_rests(situation: Situation) -> bool:
@@ -49,14 +54,21 @@ def is_tuners_turn(situation: Situation) -> bool:
     if champion is None or history.open_verdict:
         return False
     share = SHARE_AS_CHAMPION if _is_tuners(champion) else SHARE
-    others = min(len(history.trials), TURN_WINDOW) - len(list(tuners_trials(history, TURN_WINDOW)))
+    everyones = _weight_of(history, latest_trials(history, TURN_WINDOW))
+    others = everyones - _weight_of(history, tuners_trials(history, TURN_WINDOW))
     return others > (1 - share) * TURN_WINDOW
 
 
-def _patience(situation: Situation) -> int:
+def _weight_of(history: History, trials: Iterable[Trial]) -> float:
+    return sum(weight(history, trial) for trial in trials)
+
+
+def _patience(situation: Situation) -> float:
     patience = PATIENCE + PATIENCE_PER_PARAMETER * len(situation.config.space)
     if situation.history.traits.edits_settings:
         patience += PATIENCE_FOR_SETTINGS
+    if situation.config.budget.is_ladder:
+        return PATIENCE_ON_A_LADDER * patience
     return patience
 
 

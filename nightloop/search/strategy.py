@@ -9,11 +9,14 @@
 5. other parameters for a submitted idea (`near_misses`);
 6. a new candidate, from the proposer that `search.strategy` names (`proposers.registry`), unless that rests;
 7. with nothing new left to try, the reruns and retries that were not worth a turn before.
+
+A search with a ladder of budgets has an order of its own, in `ladder.policy`.
 """
 
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Role
 from nightloop.search import retries
+from nightloop.search.ladder import opening, policy
 from nightloop.search.near_misses import retuning_trial
 from nightloop.search.proposal import Proposal, Situation, proposal_of
 from nightloop.search.proposers.registry import PROPOSERS
@@ -22,7 +25,6 @@ from nightloop.search.verdicts import submission_trials
 from nightloop.search.verdicts.closing import awaits_results
 from nightloop.search.verdicts.reruns import rerun
 from nightloop.search.verdicts.submissions import waiting
-from nightloop.search.verdicts.target import target_in_sight
 
 CARRIED_OVER = 3
 """After a move to other hardware or a change of inputs, the champion and this many leaders run again at once."""
@@ -30,6 +32,8 @@ CARRIED_OVER = 3
 
 def propose(situation: Situation) -> Proposal | None:
     """The search's next trial, or None if there is none until another trial finishes."""
+    if situation.config.budget.is_ladder:
+        return policy.propose(situation)
     return (
         _required(situation)
         or _ahead_of_the_queue(situation)
@@ -42,6 +46,8 @@ def propose(situation: Situation) -> Proposal | None:
 
 def for_submissions(situation: Situation) -> Proposal | None:
     """The next trial of a run that only judges the waiting submissions. They need a champion to be judged against."""
+    if situation.config.budget.is_ladder:
+        return policy.for_submissions(situation)
     proposal = _required(situation) or _for_the_queue(situation)
     if proposal is None and situation.history.champion_verdict is None:
         return retries.next_trial(situation, idle=True)
@@ -50,6 +56,8 @@ def for_submissions(situation: Situation) -> Proposal | None:
 
 def starts_done(situation: Situation) -> bool:
     """Whether every start candidate has had its chance."""
+    if situation.config.budget.is_ladder:
+        return opening.may_crown(situation)
     history = situation.history
     for start_id in situation.start_ids:
         trials = history.trials_of(start_id)
@@ -102,12 +110,7 @@ def _confirm_or_explore(situation: Situation) -> Proposal | None:
 
 def _confirm_only(situation: Situation) -> Proposal | None:
     """The next rerun under the strategy `none`, where nothing is rerun until there is something to decide."""
-    history = situation.history
-    if waiting(history):
-        return None
-    has_been_challenged = history.challengers_met > 0 or history.promotions > 0
-    is_outscored = history.leader() is not history.champion()
-    if has_been_challenged or is_outscored or target_in_sight(history, situation.config.target):
+    if submission_trials.has_more_to_confirm(situation):
         return rerun(situation, idle=True)
     return None
 

@@ -8,8 +8,9 @@ from nightloop.search.proposers.surrogate import surrogate_of
 def believed_best_first(situation: Situation) -> list[Candidate]:
     """The candidates that could be champion, in an order in which a lucky score is tempered by its neighbours'.
 
-    There are none until a candidate has a score, or in a search that has no designs.
+    There are none until a candidate has a score, or in a search that has no designs. Nor are there on a ladder, where
+    few have a score at the final budget, and the surrogate has had its say in who they are.
     """
-    if situation.moves is None or situation.history.leader() is None:
+    if situation.moves is None or situation.history.leader() is None or situation.config.budget.is_ladder:
         return []
     return [seen.candidate for seen in surrogate_of(situation).best_first if seen.candidate and seen.could_win]

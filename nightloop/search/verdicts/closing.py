@@ -78,10 +78,10 @@ def closing_trial(situation: Situation, champion: Candidate) -> Proposal | None:
     if guess is None or not has_room_for_a_test(situation, guess.candidate, champion):
         return _last_measurement(situation, champion)
 
-    trials_to_prove = _trials_to_prove(situation, guess, champion, noise)
-    if left > trials_to_prove + situation.horizon // TRIALS_PER_SPARE:
+    to_prove = trials_to_prove(situation, guess, champion, noise)
+    if left > to_prove + situation.horizon // TRIALS_PER_SPARE:
         return None
-    if last_test and last_test.ruling.crowns and left < trials_to_prove:
+    if last_test and last_test.ruling.crowns and left < to_prove:
         return _last_measurement(situation, champion)  # which is worth more than a test that is likely to be cut off
 
     challenger = guess.candidate
@@ -117,7 +117,7 @@ def _closing_test(situation: Situation) -> Verdict | None:
     return verdict if verdict.seeds and is_in_the_closing else None
 
 
-def _trials_to_prove(situation: Situation, guess: Lead, champion: Candidate, noise: Noise) -> float:
+def trials_to_prove(situation: Situation, guess: Lead, champion: Candidate, noise: Noise) -> float:
     """How many trials the test would take if the lead is on the low side, and the noise on the high side."""
     history = situation.history
     if not noise.at_most or is_failing(history, champion):

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, replace
 
 from nightloop.runs.ledger.history import History
-from nightloop.runs.ledger.records import Ruling, Verdict
+from nightloop.runs.ledger.records import Ruling, State, Trial, Verdict
 from nightloop.search.verdicts.bounds import BoundNoise
 from nightloop.search.verdicts.champion import crowned_champion
 
@@ -31,6 +31,15 @@ class Decision:
                 test=0 if self.ruling.crowns else history.challengers_met,
             )
         return replace(verdict, ruling=self.ruling, reason=self.reason, void=self.void, trials=len(history.trials))
+
+
+def by_failure(trials: list[Trial]) -> Decision | None:
+    """The decision on a submission that is itself why one of its trials has no score."""
+    for trial in trials:
+        if trial.at_fault:
+            ruling = Ruling.REJECTED if trial.state is State.REJECTED else Ruling.FAILED
+            return Decision(ruling, trial.reason or "")
+    return None
 
 
 def by_constraints(history: History, challenger: str) -> Decision | None:

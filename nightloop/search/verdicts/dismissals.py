@@ -6,11 +6,12 @@ Where scores repeat, a submission can also win here. None of these verdicts rais
 from statistics import fmean
 
 from nightloop.runs.ledger.history import History
-from nightloop.runs.ledger.records import FRESH_SEEDS, Candidate, Ruling, State, Submission, Trial, Verdict
+from nightloop.runs.ledger.records import FRESH_SEEDS, Candidate, Ruling, Submission, Trial, Verdict
 from nightloop.search import retries
+from nightloop.search.verdicts import short_screen
 from nightloop.search.verdicts.bounds import BoundNoise
 from nightloop.search.verdicts.champion import crowned_champion, is_failing, reference_trials
-from nightloop.search.verdicts.decisions import Decision, by_constraints, by_repeated_scores
+from nightloop.search.verdicts.decisions import Decision, by_constraints, by_failure, by_repeated_scores
 from nightloop.search.verdicts.noise import Noise, noise_of
 from nightloop.search.verdicts.screen import Lead, lead_of
 from nightloop.search.verdicts.submissions import trials_for, waiting
@@ -43,9 +44,11 @@ def _decide(history: History, submission: Submission) -> Decision | None:
         return Decision(Ruling.REJECTED, foul.reason or "")
 
     trials = trials_for(history, submission)
-    if not trials or not all(trial.state.finished for trial in trials):
+    if not trials:
+        return short_screen.decision(history, submission)
+    if not all(trial.state.finished for trial in trials):
         return None
-    failure = _candidate_failure(trials) or _machine_failure(history, submission, trials)
+    failure = by_failure(trials) or _machine_failure(history, submission, trials)
     if failure:
         return failure
 
@@ -62,15 +65,6 @@ def _decide(history: History, submission: Submission) -> Decision | None:
     if history.repeats(champion.id):
         return _behind_a_fixed_score(history, challenger, champion)
     return _not_far_enough_ahead(history, challenger, champion)
-
-
-def _candidate_failure(trials: list[Trial]) -> Decision | None:
-    """The decision on a submission that is itself why one of its trials has no score."""
-    for trial in trials:
-        if trial.at_fault:
-            ruling = Ruling.REJECTED if trial.state is State.REJECTED else Ruling.FAILED
-            return Decision(ruling, trial.reason or "")
-    return None
 
 
 def _machine_failure(history: History, submission: Submission, trials: list[Trial]) -> Decision | None:

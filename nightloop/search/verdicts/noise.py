@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import pairwise
 from statistics import fmean, median
 
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import CONFIRMING
+from nightloop.search.verdicts.accounts import latest_trials
 
 NOISE_SAMPLES = 16
 """From how many of the candidates that were last rerun the noise is estimated."""
@@ -78,7 +79,7 @@ def noise_in(history: History, champion: Losses, others: list[Losses]) -> Noise:
 
 def last_rerun(history: History, before: float = math.inf) -> list[str]:
     """The ids of the candidates that were last rerun, latest first. `before` is the number of a trial."""
-    latest = islice(reversed(history.trials.values()), LOOK_BACK)
+    latest = (trial for trial in latest_trials(history, LOOK_BACK) if history.is_final(trial.budget))
     rerun = dict.fromkeys(trial.candidate for trial in latest if trial.proposer in CONFIRMING and trial.id < before)
     return list(rerun)[:NOISE_SAMPLES]
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate, Role, Trial, Verdict
 from nightloop.search.proposal import Proposal, Situation, unused_seed
+from nightloop.search.verdicts.accounts import latest_trials
 from nightloop.search.verdicts.champion import telling_trials
 
 FEWEST_PAIRS = 3
@@ -45,8 +46,8 @@ def pairs_of(history: History, verdict: Verdict) -> list[Pair]:
     A pair is left out if one of its trials ran on other hardware or inputs. After such a change the test begins anew.
     """
     assert verdict.champion
-    challenger_trials = {trial.seed: trial for trial in history.trials_of(verdict.challenger)}
-    champion_trials = {trial.seed: trial for trial in history.trials_of(verdict.champion)}
+    challenger_trials = {trial.seed: trial for trial in history.final_trials(verdict.challenger)}
+    champion_trials = {trial.seed: trial for trial in history.final_trials(verdict.champion)}
     trials_before = history.verdicts[verdict.id - 2].trials
     pairs = []
     for seed in verdict.seeds:
@@ -59,11 +60,11 @@ def pairs_of(history: History, verdict: Verdict) -> list[Pair]:
 def seeds_to_borrow(history: History, challenger: Candidate, champion: Candidate) -> list[int]:
     """The seeds of the champion's recent trials that the challenger has not met, latest first."""
     met = {trial.seed for trial in history.trials_of(challenger.id)}
-    oldest = len(history.trials) - BORROWING_AGE
+    recent = {trial.id for trial in latest_trials(history, BORROWING_AGE)}
     return [
         trial.seed
         for trial in reversed(telling_trials(history, champion))
-        if trial.id > oldest and trial.seed not in met and not trial.at_fault
+        if trial.id in recent and trial.seed not in met and not trial.at_fault
     ]
 
 

@@ -21,7 +21,7 @@ FAR_OUT = 5.0
 def prior_of(history: History, verdict: Verdict) -> Prior:
     """The prior for the verdict's test."""
     assert verdict.champion
-    test_trials = [trial for trial in history.trials_of(verdict.challenger) if trial.seed in verdict.seeds]
+    test_trials = [trial for trial in history.final_trials(verdict.challenger) if trial.seed in verdict.seeds]
     if not test_trials:
         return NO_PRIOR
     first = test_trials[0]

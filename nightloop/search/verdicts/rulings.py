@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from nightloop.runs.ledger.history import History
-from nightloop.runs.ledger.records import Role, Ruling, Verdict
+from nightloop.runs.ledger.records import Candidate, Role, Ruling, Verdict
 from nightloop.search.verdicts.champion import crowned_champion
 from nightloop.search.verdicts.decisions import Decision, by_constraints, by_repeated_scores
 from nightloop.search.verdicts.dismissals import dismissal
@@ -46,7 +46,8 @@ def next_ruling(history: History, starts_done: bool) -> Verdict | None:
 
 def _first_champion(history: History) -> Verdict | None:
     """The verdict that gives a champion to a search that has none, or whose champion cheated or is infeasible."""
-    former_champions = [verdict.challenger for verdict in history.verdicts if verdict.ruling.crowns]
+    crownings = [verdict for verdict in history.verdicts if verdict.ruling.crowns]
+    former_champions = [verdict.challenger for verdict in crownings if history.is_final(verdict.budget)]
     feasible = [candidate for candidate in history.ranked() if not history.is_infeasible(candidate.id)]
     breach = history.breach(former_champions[-1]) if former_champions else None
     if breach and feasible:  # the champion before it may be far behind the rest, as the start is
@@ -57,6 +58,8 @@ def _first_champion(history: History) -> Verdict | None:
     if fit:
         return Decision(Ruling.FIRST, "the champion that had replaced it was rejected").to_verdict(history, fit[-1])
 
+    if len(history.rungs) > 1:
+        return _first_on_a_ladder(history, feasible)
     starts = [candidate for candidate in feasible if candidate.proposer == Role.START]
     entrants = starts or feasible
     if not entrants:
@@ -68,6 +71,16 @@ def _first_champion(history: History) -> Verdict | None:
     else:
         reason = "the search begins with it"
     return Decision(Ruling.FIRST, reason).to_verdict(history, entrants[0].id)
+
+
+def _first_on_a_ladder(history: History, feasible: list[Candidate]) -> Verdict | None:
+    """The verdict that crowns the best at the final budget. Only start candidates are there, if a test will follow."""
+    if not feasible:
+        return None
+    reason = "it is the only one that has a score at the final budget"
+    if len(feasible) > 1:
+        reason = f"it had the best score of the first {len(feasible)} at the final budget, which may be luck"
+    return Decision(Ruling.FIRST, reason).to_verdict(history, feasible[0].id)
 
 
 def _promotion_without_test(history: History) -> Verdict | None:

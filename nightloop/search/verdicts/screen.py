@@ -6,13 +6,13 @@ The estimates here are rough, and may be: they only choose who is tested, and wh
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from statistics import fmean
 
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate, Role
 from nightloop.search.proposal import Proposal, Situation
 from nightloop.search.proposers.beliefs import believed_best_first
+from nightloop.search.verdicts.accounts import latest_trials
 from nightloop.search.verdicts.bounds import BoundNoise
 from nightloop.search.verdicts.champion import is_failing, reference_trials, telling_trials
 from nightloop.search.verdicts.noise import LOOK_BACK, Noise
@@ -183,7 +183,7 @@ def _contenders(history: History, champion: Candidate, is_barred: Callable[[Cand
         if not places_left["run once"]:
             break
 
-    latest = islice(reversed(history.trials.values()), LOOK_BACK)
+    latest = latest_trials(history, LOOK_BACK)
     screened = (history.candidates[trial.candidate] for trial in latest if trial.proposer == Role.SCREEN)
     last_screened = next(screened, None)
     if last_screened and last_screened not in contenders and may_challenge(last_screened):

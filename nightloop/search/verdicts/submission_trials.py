@@ -11,18 +11,20 @@ from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import FRESH_SEEDS, Candidate, Role, Submission
 from nightloop.search import retries
 from nightloop.search.proposal import Proposal, Situation, unused_name, unused_seed
+from nightloop.search.verdicts import short_screen
 from nightloop.search.verdicts.champion import crowned_champion, is_failing, reference_trials
 from nightloop.search.verdicts.noise import Noise, noise_of
 from nightloop.search.verdicts.paired_test import begin_test, continue_test
 from nightloop.search.verdicts.screen import SCREEN_SEEDS, lead_of
 from nightloop.search.verdicts.submissions import trials_for, waiting
+from nightloop.search.verdicts.target import target_in_sight
 
 CLEAR_LEAD = 2.0
 """A submission was not picked for its score, so a lead of so many standard errors ends its screen."""
 
 
-def next_trial(situation: Situation) -> Proposal | None:
-    """The trial that the waiting submissions need next, if any."""
+def next_trial(situation: Situation, screening_rung: float | None = None) -> Proposal | None:
+    """The trial that the waiting submissions need next, if any. On a ladder each first runs at `screening_rung`."""
     history = situation.history
     queue = waiting(history)
     if not queue:
@@ -38,9 +40,26 @@ def next_trial(situation: Situation) -> Proposal | None:
         if proposal:
             return proposal
     for submission in queue:
-        if not trials_for(history, submission):
-            return _first_trial(history, submission.candidate, champion)
+        if trials_for(history, submission):
+            continue
+        first = _first_trial(history, submission.candidate, champion)
+        if not (screening_rung and champion) or short_screen.is_over(
+            history, first.candidate, champion, screening_rung
+        ):
+            return first
+        if proposal := short_screen.next_trial(history, first.candidate, champion, screening_rung):
+            return proposal
     return None
+
+
+def has_more_to_confirm(situation: Situation) -> bool:
+    """Whether a search that only judges submissions has anything to decide, now that none waits."""
+    history = situation.history
+    if waiting(history):
+        return False
+    has_been_challenged = history.challengers_met > 0 or history.promotions > 0
+    is_outscored = history.leader() is not history.champion()
+    return has_been_challenged or is_outscored or target_in_sight(history, situation.config.target)
 
 
 def _first_trial(history: History, submitted: Candidate, champion: Candidate | None) -> Proposal:

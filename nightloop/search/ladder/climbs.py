@@ -1,0 +1,61 @@
+"""Which candidate climbs to a rung: the one that is expected to gain most over those that are there already."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from nightloop.runs.ledger.history import History
+from nightloop.runs.ledger.records import Candidate
+from nightloop.search.ladder.forecast import Forecast
+from nightloop.search.model.gaussian_process import log_expected_improvement
+
+CLIMB = "climb"
+"""The proposer of a known candidate's first trial at a higher rung."""
+HOPELESS = 2.5
+"""A candidate whose forecast is so many standard deviations behind the best of a rung does not climb to it."""
+MOST_SPOILED = 2
+"""A candidate gives up a climb once the machine has spoiled it this often."""
+
+
+def best_climber(
+    history: History, forecasts: Mapping[str, Forecast], *, source: float, target: float
+) -> Candidate | None:
+    """The best of the candidates that stand at `source` to try at `target`, unless all are hopeless."""
+    waiting = [forecast for forecast in forecasts.values() if forecast.rung == source]
+    waiting = [forecast for forecast in waiting if may_climb(history, forecast.candidate, source)]
+    # A constraint may be one that only a longer training can keep.
+    waiting = _feasible(history, waiting) or waiting
+    if not waiting:
+        return None
+
+    there = [
+        forecast
+        for forecast in _feasible(history, forecasts.values())
+        if forecast.rung >= target or _is_on_its_way(history, forecast.candidate, target)
+    ]
+    to_beat = min(forecast.gap for forecast in there or waiting)
+    hopeful = [forecast for forecast in waiting if forecast.gap - HOPELESS * forecast.deviation < to_beat]
+    if not hopeful:
+        return None
+    gaps, deviations = np.array([(forecast.gap, forecast.deviation) for forecast in hopeful]).T
+    return hopeful[log_expected_improvement(to_beat, gaps, deviations).argmax()].candidate
+
+
+def may_climb(history: History, candidate: Candidate, source: float) -> bool:
+    """Whether a candidate has never failed, and has had no chance above that rung."""
+    trials = [trial for trial in history.trials_of(candidate.id) if history.is_current(trial)]
+    if any(trial.at_fault for trial in trials):
+        return False
+    above = [trial for trial in trials if (trial.budget or 0) > source]
+    return all(trial.spoiled for trial in above) and len(above) < MOST_SPOILED
+
+
+def _is_on_its_way(history: History, candidate: Candidate, rung: float) -> bool:
+    trials = history.trials_of(candidate.id)
+    return any(not trial.state.finished and (trial.budget or 0) >= rung for trial in trials)
+
+
+def _feasible(history: History, forecasts: Iterable[Forecast]) -> list[Forecast]:
+    if not history.objective.constraints:
+        return list(forecasts)
+    return [forecast for forecast in forecasts if not history.at(forecast.rung).is_infeasible(forecast.candidate.id)]

@@ -1,0 +1,148 @@
+"""What each candidate would score at the final budget, from its own trials and from those that climbed before it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise
+
+import numpy as np
+
+from nightloop.models.setting import Setting
+from nightloop.runs.ledger.history import History
+from nightloop.runs.ledger.records import Candidate
+from nightloop.search.design import Design
+from nightloop.search.ladder.step_model import PERSISTENCE, StepModel, Steps
+from nightloop.search.model.encoding import Array
+from nightloop.search.model.gaussian_process import one_thread
+from nightloop.search.proposal import Situation
+from nightloop.search.proposers.features import LOG_UNIT, setting_features
+from nightloop.search.proposers.layout import Layout
+from nightloop.search.proposers.observations import LATEST_KEPT
+
+BEST_SHORT = 96
+BEST_HIGHER = 48
+"""Forecasts are made for so many of the best at the shortest rung and at each other, and for the latest candidates."""
+STEPS_LEARNT = 40
+"""At each step the model learns from so many climbers at most: the latest of those."""
+TYPICAL_GAP = 0.75
+"""The unit of a gap is this quantile of those at the shortest rung."""
+CENTRE = 8
+"""Features are measured from the mean of so many of the best at the shortest rung."""
+SLOWEST = 2.0
+"""Slowness counts up to so many doublings, either way."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    """A candidate's expected loss at the final budget. It steers the search, and is never shown as a score."""
+
+    candidate: Candidate
+    rung: float
+    """The highest at which it has a score."""
+    loss: float
+    gap: float
+    deviation: float
+    """The same on the step model's scale, and how unsure that is."""
+
+
+def forecasts_of(situation: Situation, rungs: Sequence[float]) -> dict[str, Forecast]:
+    """The forecasts of this turn, by the candidates' ids and best first."""
+    if "forecasts" not in situation.memo:
+        candidates = _sample(situation, rungs)
+        with one_thread():
+            found = _forecasts(situation, rungs, candidates) if candidates else []
+        found.sort(key=lambda forecast: forecast.gap)
+        situation.memo["forecasts"] = {forecast.candidate.id: forecast for forecast in found}
+    return situation.memo["forecasts"]
+
+
+def _sample(situation: Situation, rungs: Sequence[float]) -> list[Candidate]:
+    """A bounded sample of the candidates that have a score at some rung, oldest first."""
+    history = situation.history
+    views = [history.at(rung) for rung in rungs]
+    kept = [candidate.id for candidate in views[0].ranked(top=BEST_SHORT)]
+    for view in views[1:]:
+        kept += [candidate.id for candidate in view.ranked(top=BEST_HIGHER)]
+    kept += [*islice(reversed(history.candidates), LATEST_KEPT), *situation.start_ids]
+    scored = [key for key in set(kept) if any(view.loss(key) is not None for view in views)]
+    return [history.candidates[key] for key in sorted(scored, key=lambda key: history.trials_of(key)[0].id)]
+
+
+def _forecasts(situation: Situation, rungs: Sequence[float], candidates: list[Candidate]) -> list[Forecast]:
+    losses = np.array([_losses_at(situation.history.at(rung), candidates) for rung in rungs])
+    is_known = ~np.isnan(losses)
+    best = np.nanmin(losses, axis=1, initial=np.inf)
+    lowest = int(is_known.any(axis=1).argmax())
+    unit = _typical_gap(losses[lowest])
+    gaps = np.log1p((losses - best[:, None]) / unit)
+    steps = _steps(situation, candidates, gaps, leaders=np.argsort(gaps[lowest])[: min(CENTRE, is_known[lowest].sum())])
+    model = _fit(steps, gaps)
+
+    mean = gaps[0].copy()
+    variance = np.zeros(len(candidates))
+    for step, gaps_above in zip(steps, gaps[1:], strict=True):
+        predicted = model.predict(step._replace(gap=np.nan_to_num(mean)))
+        is_measured = ~np.isnan(gaps_above)
+        mean = np.where(is_measured, gaps_above, predicted.mean)
+        variance = np.where(is_measured, 0, predicted.variance + PERSISTENCE**2 * variance)
+
+    level = best[np.isfinite(best)][-1]
+    final_losses = level + unit * np.where(mean > 0, np.expm1(mean), mean)
+    highest = len(rungs) - 1 - is_known[::-1].argmax(axis=0)
+    columns = zip(candidates, highest, final_losses.tolist(), mean.tolist(), np.sqrt(variance).tolist(), strict=True)
+    return [
+        Forecast(candidate=candidate, rung=rungs[place], loss=loss, gap=gap, deviation=deviation)
+        for candidate, place, loss, gap, deviation in columns
+    ]
+
+
+def _losses_at(view: History, candidates: list[Candidate]) -> Array:
+    """NaN stands for no score."""
+    return np.array([view.loss(candidate.id) for candidate in candidates], float)
+
+
+def _typical_gap(losses: Array) -> float:
+    gaps = losses[~np.isnan(losses)] - np.nanmin(losses)
+    return float(np.quantile(gaps, TYPICAL_GAP) or gaps.max() or 1)
+
+
+def _steps(situation: Situation, candidates: list[Candidate], gaps: Array, leaders: np.ndarray) -> list[Steps]:
+    """For each rung but the final one, all the candidates as they would leave it."""
+    designs = [situation.moves.design(candidate) for candidate in candidates]
+    features = Layout(situation, observations=[], pending=designs).points(designs).features
+    features = features - features[leaders].mean(axis=0)
+    work = np.array([_log_work(situation, design) for design in designs])
+    slowness = np.nan_to_num(np.clip(work - _mean_of_known(work[leaders]), -SLOWEST, SLOWEST))
+
+    steps = []
+    last_gain = np.zeros(len(candidates))
+    for number, (gap, gap_above) in enumerate(pairwise(gaps)):
+        step = np.full(len(candidates), number)
+        steps.append(Steps(step=step, gap=gap, last_gain=last_gain, slowness=slowness, features=features))
+        gain = PERSISTENCE * gap - gap_above
+        last_gain = np.nan_to_num(gain - _mean_of_known(gain))
+    return steps
+
+
+def _mean_of_known(values: Array) -> float:
+    known = values[~np.isnan(values)]
+    return float(known.mean()) if len(known) else 0.0
+
+
+def _log_work(situation: Situation, design: Design) -> float:
+    """The arithmetic in one training step, in doublings. That of code is not known, which NaN stands for."""
+    if not isinstance(design.setting, Setting):
+        return math.nan
+    log_flops = setting_features(design.setting, situation.config.lm.context)["flops"] * LOG_UNIT
+    return (log_flops + math.log(design.params["train.batch"])) / math.log(2)
+
+
+def _fit(steps: list[Steps], gaps: Array) -> StepModel:
+    """The model of the latest steps that were taken."""
+    taken = []
+    results = []
+    for step, gaps_above in zip(steps, gaps[1:], strict=True):
+        rows = np.flatnonzero(~np.isnan(step.gap + gaps_above))[-STEPS_LEARNT:]
+        taken.append([column[rows] for column in step])
+        results.append(gaps_above[rows])
+    return StepModel(Steps(*map(np.concatenate, zip(*taken, strict=True))), np.concatenate(results))

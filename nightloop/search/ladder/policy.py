@@ -1,0 +1,159 @@
+"""Which trial a ladder runs next, and at which rung.
+
+`propose` takes the first of these that has a trial to offer:
+
+1. the start candidates, and the climbs that the first champion waits for (`opening`);
+2. whatever a waiting submission needs, unless it is the turn of a tuner that pays;
+3. a rerun at the final budget (`reruns`);
+4. a climb or a grown child, at a rung that is behind its share of the time (`turns`, `climbs`, `growth`);
+5. a short trial of a new candidate, from a proposer that sees the forecasts in the place of scores (`outlook`);
+6. with nothing new left to try, the climbs and the reruns that were not worth a turn before.
+"""
+
+from dataclasses import replace
+
+from nightloop.runs.ledger.history import History
+from nightloop.runs.ledger.records import Role
+from nightloop.search.ladder.climbs import CLIMB, best_climber
+from nightloop.search.ladder.forecast import forecasts_of
+from nightloop.search.ladder.growth import grown_child, trial_below
+from nightloop.search.ladder.night import Night
+from nightloop.search.ladder.opening import required_trial, wants_a_champion
+from nightloop.search.ladder.outlook import Outlook
+from nightloop.search.ladder.reruns import rerun, short_repeat_check
+from nightloop.search.ladder.turns import due_rungs
+from nightloop.search.near_misses import retuning_trial
+from nightloop.search.proposal import Proposal, Situation
+from nightloop.search.proposers.registry import PROPOSERS
+from nightloop.search.sharing import is_tuners_turn, tuner_pays, tuner_rests
+from nightloop.search.verdicts import submission_trials
+from nightloop.search.verdicts.submissions import waiting
+
+
+def propose(situation: Situation) -> Proposal | None:
+    """The ladder's next trial, or None if there is none until another trial finishes."""
+    night = Night(situation)
+    return required_trial(situation, night) or _after_the_opening(situation, night)
+
+
+def for_submissions(situation: Situation) -> Proposal | None:
+    """The next trial of a run that only judges the waiting submissions."""
+    night = Night(situation)
+    return required_trial(situation, night) or _for_the_queue(situation, night)
+
+
+def _after_the_opening(situation: Situation, night: Night) -> Proposal | None:
+    history = situation.history
+    if situation.config.search.strategy not in PROPOSERS:
+        return _for_the_queue(situation, night) or _confirm_only(situation, night)
+    if not waiting(history):
+        return rerun(situation, night) or _explore(situation, night) or _when_idle(situation, night)
+    if is_tuners_turn(situation):
+        proposal = rerun(situation, night) or (_explore(situation, night) if tuner_pays(situation) else None)
+        if proposal:
+            return proposal
+    return _for_the_queue(situation, night) or _explore(situation, night)
+
+
+def _for_the_queue(situation: Situation, night: Night) -> Proposal | None:
+    """The next trial that a waiting submission needs. It waits for the first champion, unless there can be none."""
+    history = situation.history
+    if history.champion_verdict is None and history.finished < len(history.trials):
+        return None
+    proposal = submission_trials.next_trial(situation, screening_rung=night.rungs[-2])
+    if proposal and proposal.proposer == Role.CONTROL:
+        return replace(proposal, budget=night.short)
+    return proposal if proposal and night.fits(proposal.budget or night.final) else None
+
+
+def _confirm_only(situation: Situation, night: Night) -> Proposal | None:
+    """The next rerun under the strategy `none`."""
+    if submission_trials.has_more_to_confirm(situation):
+        return rerun(situation, night, idle=True)
+    return None
+
+
+def _explore(situation: Situation, night: Night) -> Proposal | None:
+    """The trial of the rung whose turn it is."""
+    if tuner_rests(situation):
+        return _retuning_trial(situation, night)
+    proposal = short_repeat_check(situation, night) or _grown_childs_trial(situation, night)
+    for rung in due_rungs(night):
+        proposal = proposal or _at_a_higher_rung(situation, night, rung)
+    if proposal or not _may_spare(night, night.short):
+        return proposal
+    return _retuning_trial(situation, night) or _new_candidate(situation, night)
+
+
+def _when_idle(situation: Situation, night: Night) -> Proposal | None:
+    """A climb or a rerun that takes nothing from the search, as the proposer has nothing to try."""
+    if tuner_rests(situation) or night.is_closing:
+        return None
+    for rung in night.rungs[1:]:
+        if proposal := _at_a_higher_rung(situation, night, rung):
+            return proposal
+    return rerun(situation, night, idle=True) if _is_quiet(situation.history) else None
+
+
+def _is_quiet(history: History) -> bool:
+    return history.finished == len(history.trials)
+
+
+def _may_spare(night: Night, rung: float) -> bool:
+    """Whether a lower rung's trial fits, and in the closing, whether it leaves the time for every final trial."""
+    return night.fits(rung) and not (night.is_closing and night.finals_left(after=[rung]) < _finals_wanted(night))
+
+
+def _finals_wanted(night: Night) -> float:
+    """A final trial that is under way may yet call for all the others. If none is, nothing more will."""
+    return night.finals_left() if night.awaits_a_final_trial else 0
+
+
+def _grown_childs_trial(situation: Situation, night: Night) -> Proposal | None:
+    proposal = trial_below(situation.history, night)
+    if proposal and proposal.budget and night.fits(proposal.budget) and not night.is_closing:
+        return proposal
+    return None
+
+
+def _at_a_higher_rung(situation: Situation, night: Night, rung: float) -> Proposal | None:
+    """A grown child or a climber at that rung, if one fits and is worth its time."""
+    history = situation.history
+    if rung == night.final:
+        is_start_awaited = history.champion_verdict is None and wants_a_champion(situation, night)
+        if not night.fits(rung) or (is_start_awaited and not history.ranked(top=1)):
+            return None
+    elif not _may_spare(night, rung) or night.finals_left(after=[rung]) < 1:
+        return None
+
+    forecasts = forecasts_of(situation, night.rungs)
+    if proposal := grown_child(situation, night, forecasts, rung):
+        return proposal
+    sources = [source for source in reversed(night.rungs) if source < rung]
+    can_climb_twice = night.finals_left(after=sources[:1]) >= night.finals_left() or night.finals_left() > 1
+    for source in sources[:1] if can_climb_twice else sources:
+        if climber := best_climber(history, forecasts, source=source, target=rung):
+            return Proposal(climber, CLIMB, budget=rung)
+    return None
+
+
+def _new_candidate(situation: Situation, night: Night) -> Proposal | None:
+    strategy = situation.config.search.strategy
+    if strategy == "mcmc":  # the walk is exact only if a state's energy never changes, as a forecast does
+        seen = replace(situation, history=situation.history.at(night.short))
+    else:
+        seen = _with_outlook(situation, night)
+    proposal = PROPOSERS[strategy](seen)
+    return replace(proposal, budget=night.short) if proposal else None
+
+
+def _retuning_trial(situation: Situation, night: Night) -> Proposal | None:
+    if not situation.history.submissions:
+        return None
+    proposal = retuning_trial(_with_outlook(situation, night))
+    return replace(proposal, budget=night.short) if proposal else None
+
+
+def _with_outlook(situation: Situation, night: Night) -> Situation:
+    outlook = Outlook(situation.history, night.rungs, forecasts_of(situation, night.rungs))
+    return replace(situation, history=outlook)
