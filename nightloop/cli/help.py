@@ -11,7 +11,7 @@ COMMANDS_BY_JOB = {
     "Test your own ideas": ("submit", "wait", "import", "checkout", "compare"),
     "Work with an agent": ("brief", "note", "rounds", "hook", "mcp"),
     "Prepare models and data": ("anchors", "setting", "data", "connectome", "teacher"),
-    "Train and use one model": ("train", "eval", "generate", "chat", "serve"),
+    "Train and use one model": ("train", "eval", "generate", "chat", "serve", "export"),
 }
 """Every command that is not hidden stands here once. docs/commands.md has the same order."""
 LONGEST_SUMMARY = 200

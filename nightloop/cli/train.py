@@ -1,6 +1,7 @@
 """The command that trains one model for long."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -9,7 +10,7 @@ import typer
 
 from nightloop.cli.options import seconds_in, validated
 from nightloop.cli.output import AsJson, complain, print_json, printable, say, working
-from nightloop.config.recipe import PREFIX, Params, Recipe
+from nightloop.config.recipe import PREFIX, Params, Recipe, Value
 from nightloop.errors import InputError
 from nightloop.runs.workspace import open_workspace
 from nightloop.tasks.names import path_or_name
@@ -21,10 +22,14 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 DEFAULT_SECONDS = 3600.0
 PREVIEW_LENGTH = 40
+Changes = dict[str, tuple[Value, Value]]
+"""The old and the new value of each parameter that differs."""
 
 
 def _recipe_option(text: str) -> Any:
-    return typer.Option(metavar="X", help=text, rich_help_panel="The recipe. Default: the candidate's, or the task's")
+    return typer.Option(
+        metavar="X", help=text, rich_help_panel="The recipe. Default: the candidate's or the task's, scaled"
+    )
 
 
 @commands.command()
@@ -52,14 +57,17 @@ def train(
     order: Annotated[str | None, _recipe_option("Of the windows: random or shuffled.")] = None,
     growth: Annotated[float | None, _recipe_option("The share of the budget in which windows grow.")] = None,
     warmup: Annotated[float | None, _recipe_option("A share of the budget.")] = None,
+    cooldown: Annotated[float | None, _recipe_option("The share over which the rates fall to 0.")] = None,
     decay_all: Annotated[bool, typer.Option("--decay-all", help="Decay tables and vectors too.")] = False,
     accumulate: Annotated[int, typer.Option(metavar="N", help="Passes in one step.")] = 1,
     clip: Annotated[float, typer.Option(metavar="X", help="The gradient's largest norm.")] = 1.0,
-    floor: Annotated[float, typer.Option(metavar="X", help="The share of the peak where the cosine ends.")] = 0.1,
+    floor: Annotated[
+        float | None, typer.Option(metavar="X", help="Follow a cosine down to this share of the peak rates.")
+    ] = None,
     precision: Annotated[Literal["auto", "bf16", "fp32"], typer.Option(help="Of matrix products.")] = "auto",
     compiled: Annotated[bool, typer.Option("--compile", help="Use torch.compile.")] = False,
-    threads: Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: every core.")] = None,
-    validations: Annotated[int, typer.Option(metavar="N", help="How often to validate and save.")] = 10,
+    threads: Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: every core that is free.")] = None,
+    validations: Annotated[int, typer.Option(metavar="N", help="How often to validate and save in a cycle.")] = 10,
     prompt: Annotated[str, typer.Option(metavar="TEXT", help="How the previews begin.")] = "",
     seed: Annotated[int, typer.Option(metavar="N")] = 0,
     as_json: AsJson = False,
@@ -72,6 +80,8 @@ def train(
     model_folder = (here / out).resolve()
     if tokens and duration:
         raise InputError("Give --tokens or --for, not both.")
+    if floor is not None and cooldown is not None:
+        raise InputError("--floor replaces the cooldown by a cosine. Give --floor or --cooldown, not both.")
     if source and tokenizer:
         raise InputError("--from brings its own tokenizer, and its weights fit no other. Leave --tokenizer out.")
     if source and (here / source).resolve() == model_folder:
@@ -107,8 +117,7 @@ def train(
     # With --json, standard output is kept for the one value at the end.
     print_line = partial(complain, style=None) if as_json else say
     with working() as spinner, staying_awake(complain):
-        show_progress = partial(_show_progress, spinner, print_line)
-        training, mlflow_fault = run_training(workspace, request, spinner, show_progress)
+        training, mlflow_fault = run_training(workspace, request, spinner, _Display(spinner, print_line))
     if mlflow_fault:
         complain(f"MLflow is behind ({mlflow_fault}). Nothing is lost: the same command catches it up.")
     _print_outcome(training, out, as_json)
@@ -129,18 +138,49 @@ def _tokenizer_named(here: Path, text: str) -> str:
     return text
 
 
-def _show_progress(
-    spinner: Callable[[str], None],
-    print_line: Callable[[str], None],
-    training: "TrainingRun",
-    progress: "TrainProgress",
-) -> None:
-    point = progress.point
-    if point:
-        speed = compact(point.tokens / point.seconds)
-        spinner(f"{progress.share:.0%}: loss {point.loss:.3f}, {speed} tokens/s. Ctrl-C saves.")
-    if progress.validation:
-        print_line(_validation_line(training, progress.share, progress.validation))
+@dataclass(frozen=True)
+class _Display:
+    """Shows a training in the terminal."""
+
+    spinner: Callable[[str], None]
+    print_line: Callable[[str], None]
+
+    def begins(self, training: "TrainingRun") -> None:
+        card = training.trained.card
+        if card.found:
+            changes = _in_words(_changes_from_the_search(training))
+            self.print_line(f"{card.name} was found in trials of {compact(card.found['tokens'])} tokens. {changes}")
+
+    def stepped(self, training: "TrainingRun", progress: "TrainProgress") -> None:
+        point = progress.point
+        if point:
+            speed = compact(point.tokens / point.seconds)
+            self.spinner(f"{progress.share:.0%}: loss {point.loss:.3f}, {speed} tokens/s. Ctrl-C saves.")
+        if progress.validation:
+            self.print_line(_validation_line(training, progress.share, progress.validation))
+        if progress.begins_cycle:
+            ended = len(training.record.cycles)
+            changes = _in_words(_changes(training.cycles[ended - 1].recipe, training.cycle.recipe))
+            self.print_line(f"Cycle {ended + 1} begins, after {training.passes:,.0f} passes. {changes}")
+
+
+def _changes_from_the_search(training: "TrainingRun") -> Changes:
+    found = training.trained.card.found
+    if not found:
+        return {}
+    return _changes(Recipe.from_params(found["recipe"]), training.cycles[0].recipe)
+
+
+def _changes(old: Recipe, new: Recipe) -> Changes:
+    was = old.params
+    return {name: (was[name], value) for name, value in new.params.items() if value != was[name]}
+
+
+def _in_words(changes: Changes) -> str:
+    if not changes:
+        return "The recipe is unchanged."
+    listed = ", ".join(f"{name.removeprefix(PREFIX)} {old} → {new}" for name, (old, new) in changes.items())
+    return f"The recipe changes: {listed}."
 
 
 def _validation_line(training: "TrainingRun", share: float, validation: Mapping[str, Any]) -> str:
@@ -160,18 +200,30 @@ def _validation_line(training: "TrainingRun", share: float, validation: Mapping[
 
 
 def _print_outcome(training: "TrainingRun", out: Path, as_json: bool) -> None:
+    from nightloop.training.long.checkpoint import holds_text
+
     record = training.record
     steps = training.cursor.steps
     best = next((entry for entry in record.entries if entry.get("validation_loss") == record.best), None)
     if as_json:
         print_json(
-            {"finished": record.finished, "steps": steps, "passes": training.passes, "best": best, "folder": str(out)}
+            {
+                "finished": record.finished,
+                "steps": steps,
+                "passes": training.passes,
+                "cycles": record.cycles,
+                "changes": _changes_from_the_search(training),
+                "best": best,
+                "folder": str(out),
+            }
         )
-    elif record.finished and best:
+        return
+
+    if record.has_stalled:
+        say(f"More passes no longer help, so it ends after {training.share:.0%} of its budget. More text would help.")
+    if record.finished and best:
         say(f"Finished: {best['bits_per_byte']:.4f} bits per byte at best. Next: `nightloop eval {out}`.")
     else:
         say(f"Saved in {out} after {steps:,} steps. The same command carries on.")
-
-    setting = training.trained.card.setting or {}
-    if setting.get("memory_rows") and not as_json:
+    if holds_text(training.trained.model):
         say("Its memory holds pieces of the training text, so share it only with those who may read that text.")

@@ -5,6 +5,8 @@ import math
 from nightloop.config.fitting import FEWEST_STEPS_PER_PASS, regularised
 from nightloop.config.recipe import Recipe
 
+RATE_EXPONENT = 0.25
+"""The rates go with this power of the batch. A larger batch alone would call for 0.5, but more steps for less."""
 MOST_DROPOUT = 0.8
 
 
@@ -21,9 +23,9 @@ def scaled_recipe(
     step_tokens_limit = min(most_step_tokens, training_tokens / FEWEST_STEPS_PER_PASS)
     largest_batch = max(recipe.batch, int(step_tokens_limit / context))
     batch = min(max(1, round(recipe.batch * stretch)), largest_batch)
-    # Short windows help a model to get started, so they keep their number of steps, and not their share.
-    growth = min(recipe.growth, round(recipe.growth / stretch, 2))
-    stretched = recipe.model_copy(update={"batch": batch, "growth": growth})
+    rate_factor = (batch / recipe.batch) ** RATE_EXPONENT
+    rates = {"lr": _times(recipe.lr, rate_factor), "embedding_lr": _times(recipe.embedding_lr, rate_factor)}
+    stretched = recipe.model_copy(update={"batch": batch, **rates})
 
     usual_before = _usual_regularisers(recipe, found_tokens, context, training_tokens)
     usual_after = _usual_regularisers(stretched, tokens, context, training_tokens)
@@ -49,4 +51,9 @@ def _moved_regularisers(own: Recipe, before: Recipe, after: Recipe) -> dict[str,
 def _moved_decay(own: float, before: float, after: float) -> float:
     if not (own and before and after):
         return max(own, after)
-    return own if before == after else float(f"{own * after / before:.2g}")
+    return _times(own, after / before)
+
+
+def _times(value: float, factor: float) -> float:
+    """The product, to two digits. A factor of 1 keeps every digit."""
+    return value if factor == 1 else float(f"{value * factor:.2g}")

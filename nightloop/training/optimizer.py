@@ -17,6 +17,7 @@ from nightloop.training.tables import table_decay_shares
 
 SMALL_BATCH = 4
 """Up to here Muon's rounds are much of a step, and more of them buy less than they cost."""
+BETA2 = 0.99
 Multiples = tuple[float, float]
 """A weight's multiples of the recipe's `embedding_lr` and of its `weight_decay`."""
 
@@ -115,7 +116,7 @@ def make_optimizers(
     recipe: Recipe,
     precision: torch.dtype,
     vocab_size: int,
-    beta2: float = 0.99,
+    beta2: float = BETA2,
     decay_all: bool = False,
 ) -> list[Optimizer]:
     """The optimizers that between them update every trained weight once.

@@ -5,6 +5,7 @@ They are found by their types, so a recipe needs no help from a model's own code
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 TIED_SHARE = 0.2
 """How much of the tables' decay an embedding gets if it is the head too, as that shrinks the logits twice over."""
@@ -19,10 +20,10 @@ def table_decay_shares(model: nn.Module, vocab_size: int) -> dict[int, float]:
     return shares
 
 
-def add_dropout(model: nn.Module, share: float, vocab_size: int) -> None:
-    """Makes training drop that share of what the embeddings give, and of what the head is given."""
+def add_dropout(model: nn.Module, share: float, vocab_size: int) -> list[RemovableHandle]:
+    """Makes training drop that share of what the embeddings give, and of what the head is given. Returns the hooks."""
     if not share:
-        return
+        return []
 
     def drop_output(embedding: nn.Module, ids: object, vectors: Tensor) -> Tensor:
         return F.dropout(vectors, share, embedding.training)
@@ -30,10 +31,10 @@ def add_dropout(model: nn.Module, share: float, vocab_size: int) -> None:
     def drop_input(head: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return tuple(F.dropout(vectors, share, head.training) for vectors in inputs)
 
-    for embedding in _embeddings(model):
-        embedding.register_forward_hook(drop_output)
+    hooks = [embedding.register_forward_hook(drop_output) for embedding in _embeddings(model)]
     if head := _head(model, vocab_size):
-        head.register_forward_pre_hook(drop_input)
+        hooks.append(head.register_forward_pre_hook(drop_input))
+    return hooks
 
 
 def _embeddings(model: nn.Module) -> list[nn.Embedding]:

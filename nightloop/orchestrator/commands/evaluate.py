@@ -11,6 +11,7 @@ from nightloop.config.loop_yaml import Workers
 from nightloop.connectome.about import read_about
 from nightloop.errors import InputError
 from nightloop.models.parse import parse
+from nightloop.orchestrator.commands.trained_text import find_corpus
 from nightloop.orchestrator.workers.allocation import allocate_single_worker
 from nightloop.runs.workspace import Workspace, find_root
 from nightloop.training.data.chat import ANY_MARK, MARKS
@@ -22,7 +23,8 @@ from nightloop.training.device import Hardware
 from nightloop.training.diagnostics.anesthesia import anesthesia_test
 from nightloop.training.diagnostics.diagnose import diagnose
 from nightloop.training.long.checkpoint import GRAPH, Card, Trained
-from nightloop.training.long.evaluation import Score, evaluate, evaluation_windows
+from nightloop.training.long.evaluation import Score, evaluate, evaluation_windows, scored_windows
+from nightloop.training.threads import take_free_cores
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,10 +59,10 @@ def evaluate_model(
     else:
         split = "test" if options.test else "validation"
         text = f"the {split} split"
-        stream = _corpus(trained, folder, workspace).tokens(split)
-    windows = evaluation_windows(stream, context, options.tokens)
+        stream = _corpus(card, folder, here).tokens(split)
+    windows = scored_windows(stream, card.context, options.tokens, context)
 
-    findings: dict[str, Any] = {"text": text, "context": len(windows[0]) - 1}
+    findings: dict[str, Any] = {"text": text, "context": max(len(window.scored) for window in windows)}
     if card.graph:
         findings["wiring"] = read_about(folder / GRAPH).label
     if options.heat_maps:
@@ -71,6 +73,7 @@ def evaluate_model(
     workers = workspace.config.workers if workspace else Workers()
     with allocate_single_worker(workers) as resources:
         trained.model.to(Hardware.take(resources.threads, resources.gpu).device)
+        take_free_cores(most=resources.threads)
         if options.anesthesia:
             tell("Sweeping the anesthesia")
             findings["anesthesia"] = anesthesia_test(trained, stream)
@@ -94,17 +97,14 @@ def _diagnostics(trained: Trained, stream: Tokens, tokens: int) -> dict[str, flo
     return diagnose(trained.model, evaluation_windows(stream, trained.card.context, tokens))
 
 
-def _corpus(trained: Trained, folder: Path, workspace: Workspace | None) -> Corpus:
-    """Finds the token files that the model was trained on. Its folder holds none, so that it can be passed on."""
-    recorded = folder.resolve() / trained.card.corpus
-    places = [recorded]
-    if workspace:
-        places.append(workspace.corpora / recorded.name)
-    for place in filter(Path.is_dir, places):
-        corpus = Corpus(place)
-        if corpus.id == trained.card.plan["the text"]:
-            return corpus
-    raise InputError("The text that this model was trained on is not here. Run this in its workspace, or give --data.")
+def _corpus(card: Card, folder: Path, here: Path) -> Corpus:
+    if corpus := find_corpus(card, folder, here):
+        return corpus
+    raise InputError(
+        f"`eval` needs a text to score. A model's folder holds none, and the token files that {card.name} was trained "
+        f"on are not here. Name any text, as in `nightloop eval {folder} --data FILE`. For the model's own splits, "
+        "run it in the workspace that trained it, after `nightloop data prepare` if its runs folder is gone."
+    )
 
 
 def _given_text(trained: Trained, entries: Sequence[str], here: Path) -> Tokens:

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from nightloop.config.recipe import PREFIX, Params
 from nightloop.connectome.graph import read_graph
 from nightloop.errors import InputError
 from nightloop.models.compiler import build
@@ -21,7 +22,7 @@ from nightloop.training.data import tokenizer
 from nightloop.training.data.tokenizer import Codec, read_tokenizer
 from nightloop.training.model_file.loader import ModelFileModule
 
-FORMAT = 1
+FORMAT = 2
 CARD = "model.json"
 GRAPH = "wiring.graph"
 CODE = "model.py"
@@ -49,7 +50,18 @@ class Card:
     corpus: str
     """The path of the token files, relative to the model's folder."""
     plan: dict[str, Any]
-    """All that the result depends on. A resume has to repeat it."""
+    """All that the result depends on. A resume has to repeat it. The recipe is that of the first cycle."""
+    cycles: list[dict[str, Any]] = field(default_factory=list)
+    """The `end` and the `recipe` of each planned cycle. Format 1 has none, and one schedule over its whole budget."""
+    found: dict[str, Any] | None = None
+    """For a candidate: its own `recipe`, and the `tokens` that its trials read."""
+    lineage: list[dict[str, str]] = field(default_factory=list)
+    """The `name` of each model that this one comes from, oldest first, and the `edit` that made it."""
+
+    @property
+    def params(self) -> Params:
+        """The recipe that the training began with."""
+        return {key: value for key, value in self.plan.items() if key.startswith(PREFIX)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +137,11 @@ def weights_of(model: nn.Module) -> dict[str, Tensor]:
     all_names = dict(model.named_parameters(remove_duplicate=False)).keys()
     aliases = all_names - dict(model.named_parameters()).keys()
     return {name: tensor for name, tensor in model.state_dict().items() if name not in aliases}
+
+
+def holds_text(model: nn.Module) -> bool:
+    """Whether the weights hold pieces of the training text, as recall's memory does."""
+    return any(name.endswith("memory.entries") for name in model.state_dict())
 
 
 def save(path: Path, card: Card, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:

@@ -13,7 +13,7 @@ from nightloop.api import anesthetize, load_model, phi_hat
 from nightloop.errors import InputError
 from nightloop.models.parse import parse
 from nightloop.training.diagnostics.anesthesia import entropy, judge
-from nightloop.training.long.evaluation import evaluation_windows
+from nightloop.training.long.evaluation import evaluation_windows, scored_windows
 from tests.models.drawn import redrawn
 from tests.models.test_contract import same
 from tests.support import mt_lnn
@@ -30,6 +30,25 @@ def test_no_token_is_scored_twice_and_without_a_limit_each_is_scored(length, con
     scored = [token for window in evaluation_windows(np.arange(length), context, most) for token in window[1:]]
     assert len(set(scored)) == len(scored) > 0
     assert most < length or scored == list(range(1, length))
+
+
+@given(st.integers(2, 300), st.integers(1, 30), st.integers(1, 300), st.integers(1, 150))
+def test_every_context_scores_the_same_targets_with_as_much_text_before_them_as_it_promises(
+    length, block, most, context
+):
+    stream = np.arange(length)
+    windows = scored_windows(stream, block, most, context)
+    targets = [token for window in windows for token in window.tokens[1:][window.scored]]
+    assert targets == [token for window in evaluation_windows(stream, block, most) for token in window[1:]]
+    for tokens, scored in windows:
+        assert len(scored) <= context
+        assert tokens[0] == 0 or scored.argmax() >= min(context - block, context // 2)
+
+
+def test_eval_counts_the_same_tokens_and_bytes_at_every_context(cli, liquid):
+    scores = [evaluated(cli, liquid, "--tokens", 100, "--context", context) for context in (5, 31, 200)]
+    assert len({(score["tokens"], score["bytes"]) for score in scores}) == 1
+    assert len({score["loss"] for score in scores}) == 3
 
 
 def test_a_long_context_in_chunks_equals_one_pass(cli, liquid):

@@ -8,12 +8,15 @@ import torch
 from safetensors.torch import load_file
 
 from nightloop.api import load_model
+from nightloop.config.recipe import Recipe
 from nightloop.errors import InputError, NightloopError
 from nightloop.orchestrator.commands import train as long_training
 from nightloop.runs.mirror.client import load_mlflow, tracking_uri
 from nightloop.runs.workspace import Workspace
 from nightloop.tasks.lm.ready import prepare_task
+from nightloop.training.long import checkpoint
 from nightloop.training.long.run import cosine
+from nightloop.training.trainer import rate_factor
 from tests.fake_search import search
 from tests.stored.release import unpack
 from tests.support import ATTENTION, BIGRAM, MOE, background, graph_file, make_workspace, mt_lnn, nightloop, stack
@@ -141,11 +144,24 @@ def test_the_schedule_is_torchs_cosine_after_a_warm_up():
     assert cosine(0.05, 0.2, 0.1) == pytest.approx(0.25)
 
 
-def test_the_champion_brings_its_recipe_and_a_time_budget_ends(here, cli, no_mlflow):
-    champion = search(here, 12).history.champion()
-    cli(here, "train", "champion", "--out", "m", "--for", "1s", "--context", 100, *QUICK)
+def test_the_champion_brings_its_recipe_and_its_schedule_scaled_to_the_budget(here, cli, no_mlflow):
+    history = search(here, 12).history
+    champion = history.champion()
+    own = Recipe.from_params(champion.params)
+    [found] = {trial.tokens for trial in history.trials_of(champion.id)}
+    printed = cli(here, "train", "champion", "--out", "m", "--tokens", 16 * found, "--momentum", 0.5, *QUICK)
     card = load_model(here / "m").card
-    assert (card.name, card.context, card.plan["train.lr"]) == (champion.name, 100, champion.params["train.lr"])
+    assert (card.name, card.plan["train.batch"], card.plan["train.momentum"]) == (champion.name, 4 * own.batch, 0.5)
+    assert f"batch {own.batch} → {4 * own.batch}" in " ".join(printed.split())
+
+    log = checkpoint.read(here / "m" / "last.safetensors", card).metadata["record"]["entries"]
+    step = 4 * own.batch * 31
+    for entry in filter(lambda entry: "rate" in entry, log):
+        assert entry["rate"] == pytest.approx(rate_factor((entry["tokens"] - step / 2) / (16 * found), own))
+
+    cli(here, "train", "champion", "--out", "timed", "--for", "0.3s", "--context", 100, "--lr", 0.001, *QUICK)
+    card = load_model(here / "timed").card
+    assert (card.context, card.plan["train.lr"]) == (100, 0.001)
 
 
 def test_from_widens_a_connectome_and_adds_the_marks_of_a_chat(here, cli, no_mlflow):
@@ -218,7 +234,7 @@ def test_a_damaged_folder_is_named(talker, liquid, tmp_path):
         (damaged("tokenizer.json", (liquid / "tokenizer.json").read_bytes()), "not the tokenizer"),
         (damaged("tokenizer.json", b"{"), "not a whole tokenizer"),
         (damaged("model.json", card[:50]), "is damaged"),
-        (damaged("model.json", card.replace(b'"format": 1', b'"format": 2')), "newer nightloop"),
+        (damaged("model.json", card.replace(b'"format": 2', b'"format": 3')), "newer nightloop"),
         (damaged("model.json", card.replace(b'"d_model": 32', b'"d_model": 64')), "does not fit"),
         (tmp_path, "holds no trained model"),
     ]:
