@@ -66,9 +66,6 @@ class Budget(Section):
         if self.short_rung and self.final_rung and self.final_rung < self.short_rung:
             short = self.describe(self.short_rung)
             raise BadKeyError((self.final_key,), f"it is below the {short} of a short trial. Raise it, or remove it")
-        if self.final and self.total and self.total < self.final:
-            total = format_duration(self.total)
-            raise BadKeyError(("final",), f"not one such trial fits the total of {total}. Lower it, or raise `total`")
 
     @model_validator(mode="after")
     def _require_time_or_tokens(self) -> Self:

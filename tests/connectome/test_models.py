@@ -234,6 +234,7 @@ def test_init_fly_then_run_then_export(tmp_path, cli):
     config = (
         (tmp_path / "loop.yaml").read_text().replace("name: fly", "name: test").replace("trial: 30s", "tokens: 2100")
     )
+    config = config.replace("final: 8m", "")
     config = config.replace("# data: tinystories", "data: other/text.jsonl\n  score_tokens: 256\n  vocab_size: 300")
     (tmp_path / "loop.yaml").write_text(config.replace("wiring: synthetic", "wiring: small.graph"))
     assert "SYNTHETIC" in nightloop(tmp_path, "run", "--trials", "10").stdout

@@ -15,6 +15,7 @@ task:
 budget:
   trials: 100
   # trial: 10m               # a deadline for each run
+  # final: 2h                # for a program that trains for "{budget}" seconds: the best climb to this
 
 space:
   lr: {low: 1e-5, high: 1e-2, log: true}

@@ -15,6 +15,7 @@ task:
 
 budget:
   trial: 30s
+  final: 8m                  # the best climb to this, and the champion is chosen at it
   total: 8h
 
 space:

@@ -13,7 +13,8 @@ task:
   # start: [strong]          # anchors (see `nightloop anchors`), groups of them, .json settings or .py models
 
 budget:
-  trial: 30s                 # training time per seed; or `tokens: 200000`, which a CPU repeats exactly
+  trial: 30s                 # training time of most trials; or `tokens: 200000`, which a CPU repeats exactly
+  final: 8m                  # the best climb to this, and the champion is chosen at it; or `final_tokens`
   total: 8h                  # running time; time switched off is not charged
   # trials: 200
 

@@ -10,6 +10,7 @@ task:
 
 budget:
   trial: 1m
+  final: 8m                  # the best climb to this, and the champion is chosen at it
   total: 8h
 
 # search:                    # to keep to MT-LNN's own fields, leave llama out of `start`, and:

@@ -1,0 +1,211 @@
+"""The engine with trials of unequal length. It is real, and only the scores and the clock are not."""
+
+import json
+import math
+import random
+import time
+from dataclasses import replace
+
+import pytest
+import yaml
+
+from nightloop.errors import InputError
+from nightloop.hooks.rounds import has_champion
+from nightloop.orchestrator.commands.importing.other_search import read_ledger
+from nightloop.orchestrator.engine.plan import comparison_plan
+from nightloop.runs.ledger.records import Role, Ruling, State
+from nightloop.runs.views.leaderboard import Standing, leaderboard
+from nightloop.runs.workspace import Workspace
+from nightloop.search.design import Design
+from nightloop.training.job import Outcome
+from tests.fake_search import FormulaWorker, engine_of, landscape, really, search, story
+from tests.support import history_of, make_project, make_workspace
+
+SHORT, FINAL = 2000, 32000
+TIMED = {"tokens": None, "trial": 15, "final": 240}
+RATES = {"train.lr": {"low": 1e-3, "high": 3e-2, "log": True}}
+
+
+def longer_is_better(job):
+    outcome = landscape(job)
+    return replace(outcome, score=outcome.score - 0.1 * math.log(job.budget.tokens or job.budget.seconds))
+
+
+def ladder(folder, **budget):
+    return make_workspace(folder, budget=budget, space=RATES, search={"strategy": "random"})
+
+
+def set_final(folder, tokens):
+    config = yaml.safe_load((folder / "loop.yaml").read_text())
+    config["budget"]["final_tokens"] = tokens
+    (folder / "loop.yaml").write_text(yaml.safe_dump(config))
+
+
+def rungs_of(history):
+    return [trial.budget for trial in history.trials.values()]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = ladder(tmp_path_factory.mktemp("ladder"), final_tokens=FINAL)
+    return folder, search(folder, 50, longer_is_better).history
+
+
+def test_a_ladder_that_is_killed_again_and_again_equals_an_unbroken_one(tmp_path, unbroken):
+    _, whole = unbroken
+    ladder(tmp_path, final_tokens=FINAL)
+    turns = random.Random(0)
+    while (resumed := search(tmp_path, 50, longer_is_better, turns=turns.randint(4, 12)).history).finished < 50:
+        pass
+    resumed = search(tmp_path, 50, longer_is_better).history
+    assert (story(resumed), rungs_of(resumed), resumed.verdicts) == (story(whole), rungs_of(whole), whole.verdicts)
+    assert len(whole.rungs) == 3
+
+
+def test_every_view_names_the_rung_and_only_the_final_one_is_judged(unbroken, cli):
+    folder, history = unbroken
+    assert [trial["budget"] for trial in json.loads(cli(folder, "trials", "--json"))] == rungs_of(history)
+    rows = json.loads(cli(folder, "leaderboard", "--top", "99", "--json"))
+    budgets = [row["budget"] for row in rows]
+    assert budgets == sorted(budgets, reverse=True)
+    assert (rows[0]["champion"], budgets[0], budgets[-1]) == (True, FINAL, SHORT)
+    assert {trial.budget for trial in history.trials.values() if trial.proposer == Role.VERDICT} <= {FINAL}
+    assert {verdict.budget for verdict in history.verdicts} == {FINAL}
+    assert "32,000 tokens" in cli(folder, "status")
+    assert "32,000 tokens" in cli(folder, "brief")
+
+
+def test_another_search_imports_one_rung(unbroken):
+    folder, history = unbroken
+    source = read_ledger(Workspace(folder).ledger, "ladder")
+    short = rungs_of(history).count(SHORT)
+    assert (len(source.records), dict(source.left_out)) == (short, {"had another budget than most": 50 - short})
+
+
+def test_a_comparison_at_another_final_budget_is_another_comparison(tmp_path, unbroken):
+    entries = [("champion", Design.of(unbroken[1].champion()))]
+    names = set()
+    for final in (None, FINAL, 2 * FINAL):
+        plan = comparison_plan(Workspace(ladder(tmp_path, final_tokens=final)), entries, 2, "test", print)
+        names.add(plan.workspace.config.name)
+    assert len(names) == 3
+
+
+def test_a_search_keeps_its_history_when_a_final_budget_is_added_raised_and_removed(tmp_path):
+    flat = search(ladder(tmp_path), 20, longer_is_better).history
+    ledger = str(Workspace(tmp_path).ledger)
+    assert flat.promotions and has_champion(ledger)
+
+    set_final(tmp_path, FINAL)
+    with engine_of(tmp_path) as engine:
+        assert engine.history.champion() is None and not has_champion(ledger)
+        assert {row.standing for row in leaderboard(engine.history)} == {Standing.OTHER_BUDGET}
+    for final, trials in ((FINAL, 50), (4 * FINAL, 80)):
+        set_final(tmp_path, final)
+        history = search(tmp_path, trials, longer_is_better).history
+        assert (history.champion_verdict.budget, leaderboard(history)[0].budget) == (final, final)
+        assert has_champion(ledger)
+    assert history.at(FINAL).scores(flat.champion().id)
+    assert story(history)[:20] == story(flat)
+    assert history.verdicts[: flat.rulings] == [replace(one, budget=SHORT) for one in flat.verdicts[: flat.rulings]]
+
+    set_final(tmp_path, None)
+    with engine_of(tmp_path) as engine:
+        assert engine.history.champion() == flat.champion()
+    assert set(rungs_of(search(tmp_path, 90, longer_is_better).history)[80:]) == {SHORT}
+
+
+def test_an_open_verdict_is_given_up_when_the_final_budget_changes(tmp_path):
+    ladder(tmp_path)
+    trials = 1
+    while not search(tmp_path, formula=longer_is_better, turns=3).history.open_verdict:
+        trials += 1
+        assert trials < 30
+    set_final(tmp_path, FINAL)
+    with engine_of(tmp_path) as engine:
+        last = engine.history.verdicts[-1]
+    assert (last.ruling, last.void, last.budget) == (Ruling.FAILED, True, SHORT)
+
+
+class Night:
+    """Two workers on a clock that jumps from the end of one trial to the next. A trial takes 2 s beyond its budget."""
+
+    def __init__(self, monkeypatch):
+        self.now = 1000.0
+        monkeypatch.setattr(time, "monotonic", lambda: self.now)
+        monkeypatch.setattr(time, "time", lambda: self.now)
+
+    def run(self, folder, seconds, until=lambda history: False):
+        workers = [BudgetedWorker(self) for _ in range(2)]
+        with engine_of(folder, seconds=seconds) as engine:
+            while (reason := engine.stop_reason()) is None and not until(engine.history):
+                engine.turn(workers)
+                self.now = min([worker.ends for worker in workers if not worker.idle], default=self.now)
+            engine.close(reason or "it was interrupted")
+        return engine, reason
+
+
+class BudgetedWorker(FormulaWorker):
+    def __init__(self, night):
+        super().__init__(longer_is_better, "abacus")
+        self.ends = 0.0
+        self._night = night
+
+    def launch(self, trial, job):
+        super().launch(trial, job)
+        self.ends = self._night.now + job.budget.seconds + 2
+
+    def poll(self):
+        return super().poll() if self._night.now >= self.ends else None
+
+
+@pytest.mark.parametrize("seconds", [200, 600, 1800])
+def test_the_time_is_used_and_no_trial_is_cut_off(tmp_path, monkeypatch, seconds):
+    engine, reason = Night(monkeypatch).run(ladder(tmp_path, **TIMED), seconds)
+    history = engine.history
+    assert reason.startswith("no further trial fits")
+    assert engine.elapsed <= seconds + 2
+    assert sum(trial.budget + 2 for trial in history.trials_in(State.DONE)) > 0.8 * 2 * seconds
+    assert (history.champion_verdict is not None) == (seconds > 240)
+
+
+def test_an_interrupted_final_trial_waits_for_a_run_that_has_time_for_it(tmp_path, monkeypatch):
+    def final_is_running(history):
+        return any(trial.budget == 240 for trial in history.trials_in(State.RUNNING))
+
+    night = Night(monkeypatch)
+    engine, _ = night.run(ladder(tmp_path, **TIMED), 3600, until=final_is_running)
+    waiting = next(trial.id for trial in engine.history.trials_in(State.QUEUED) if trial.budget == 240)
+    brief, _ = night.run(tmp_path, engine.elapsed + 100)
+    assert brief.history.trials[waiting].state is State.QUEUED
+    assert brief.history.finished >= engine.history.finished + 4
+    longer, _ = night.run(tmp_path, history_seconds(tmp_path) + 300)
+    assert longer.history.trials[waiting].state is State.DONE
+
+
+def history_seconds(folder):
+    with engine_of(folder) as engine:
+        return engine.elapsed
+
+
+def test_a_command_is_told_its_own_rung_and_has_a_grace_to_match(tmp_path):
+    script = "import os, sys; print('loss:', float(sys.argv[1]) + float(os.environ['NIGHTLOOP_BUDGET_S']))"
+    task = {"run": ["python", "train.py", "{budget}"], "deterministic": True}
+    graces = {}
+
+    def run(job):
+        graces[job.budget.seconds] = job.grace
+        return really(job)
+
+    search(make_project(tmp_path, script, task=task, budget={"trial": 100, "final": 400}), 2, run)
+    assert [(trial.budget, trial.score) for trial in history_of(tmp_path).trials.values()] == [(100, 200), (400, 800)]
+    assert graces == {100: 25, 400: 100}
+
+
+def test_a_command_that_cannot_know_its_rung_is_refused(tmp_path):
+    make_project(tmp_path, "print('loss: 1')", budget={"trial": 100})
+    search(tmp_path, 1, lambda job: Outcome(State.DONE, 1.0))
+    make_project(tmp_path, "print('loss: 1')", budget={"trial": 100, "final": 400})
+    with pytest.raises(InputError, match=r"budget\.final.*nothing reads a trial's budget"):
+        search(tmp_path, 2)
+    assert history_of(tmp_path).champion_verdict
