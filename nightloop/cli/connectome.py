@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from nightloop.cli.output import AsJson, print_facts, print_json, say, working
+from nightloop.cli.output import AsJson, print_facts, print_json, print_table, say, working
 from nightloop.connectome.about import FOLDER, SUFFIX, read_about
 from nightloop.connectome.locate import find_graph
 from nightloop.connectome.releases import RELEASES
@@ -17,6 +17,7 @@ from nightloop.system.files import make_ignored_folder
 if TYPE_CHECKING:
     from nightloop.connectome.build import Options
     from nightloop.connectome.graph import Graph
+    from nightloop.training.diagnostics.spread import Reach
 
 COLUMNS_SHOWN = 12
 COLUMNS_IN_JSON = 30
@@ -113,6 +114,43 @@ def shuffle(
     with working("Swapping edges"):
         graph = shuffled(_stored(context, source), seed)
     _save(context, graph, out, as_json)
+
+
+@connectome_commands.command()
+def spread(
+    context: typer.Context,
+    source: Annotated[str, typer.Argument(metavar="GRAPH", help="A graph file, or its name.")],
+    hops: Annotated[int, typer.Option(min=1, max=256, metavar="N", help="Follow it over this many edges.")] = 8,
+    seeds: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="Each draws a drive and a shuffle.")] = 5,
+    as_json: AsJson = False,
+) -> None:
+    """Test how far a sensory drive spreads, untrained, on the real wiring and on shuffled wiring."""
+    from nightloop.training.diagnostics.spread import spread_test
+
+    about = _stored(context, source).about  # reading it whole checks it
+    with working() as report:
+        rows = spread_test(graph_named(context, source), hops, seeds, report)
+    if as_json:
+        print_json({"wiring": about.label, "seeds": seeds, "spread": [asdict(row) for row in rows]})
+        return
+    inputs, _ = about.sizes["port_cells"]
+    others = about.sizes["neurons"] - inputs
+    say(f"Wiring: {about.label}.")
+    say(f"With {inputs:,} sensory cells driven, so many of the other {others:,} have fired:\n")
+    print_table(
+        [">hops", ">real", ">shuffled", ">difference", ">outputs: real", ">shuffled", ">difference"],
+        [[row.hops, *_reach_cells(row.cells), *_reach_cells(row.outputs)] for row in rows],
+    )
+    if seeds > 1:
+        say(f"These are means over {seeds} seeds, with 95% intervals.")
+
+
+def _reach_cells(reach: "Reach") -> list[str]:
+    difference = f"{round(reach.real - reach.shuffled):+,}"
+    if reach.interval:
+        low, high = reach.interval
+        difference += f" ± {(high - low) / 2:,.0f}"
+    return [f"{reach.real:,.0f}", f"{reach.shuffled:,.0f}", difference]
 
 
 def _root(context: typer.Context) -> Path:

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
+from nightloop.cli.anesthesia import Batches, Delta, Kappas, Neighbour, Parts, Samples, print_anesthesia, read_kappas
 from nightloop.cli.generate import Folder, Last, RunCode
-from nightloop.cli.output import AsJson, print_facts, print_json, print_table, say, working
+from nightloop.cli.output import AsJson, print_facts, print_json, say, working
 from nightloop.errors import InputError
 
 commands = typer.Typer()
@@ -26,6 +27,12 @@ def evaluate(
     diagnostics: Annotated[bool, typer.Option("--diagnostics", help="What its mechanisms have become.")] = False,
     heat_maps: Annotated[Path | None, typer.Option(metavar="DIR", help="Draw the lateral coupling there.")] = None,
     anesthesia: Annotated[bool, typer.Option("--anesthesia", help="MT-LNN's sweep, with its verdict.")] = False,
+    kappas: Kappas = None,
+    delta: Delta = None,
+    phi_parts: Parts = None,
+    phi_neighbour: Neighbour = None,
+    phi_samples: Samples = None,
+    phi_batches: Batches = None,
     last: Last = False,
     run_code: RunCode = False,
     as_json: AsJson = False,
@@ -38,9 +45,19 @@ def evaluate(
         raise InputError("Give --data or --test, not both.")
 
     from nightloop.orchestrator.commands.evaluate import EvalOptions, evaluate_model
+    from nightloop.training.diagnostics.anesthesia import AnesthesiaTest
     from nightloop.training.long.checkpoint import load_model
 
     here: Path = invocation.obj
+    of_the_test: dict[str, Any] = {
+        "kappas": read_kappas(kappas),
+        "delta": delta,
+        "parts": phi_parts,
+        "neighbour": phi_neighbour,
+        "samples": phi_samples,
+        "batches": phi_batches,
+    }
+    given = {name: value for name, value in of_the_test.items() if value is not None}
     options = EvalOptions(
         data=data or [],
         test=test,
@@ -49,7 +66,7 @@ def evaluate(
         chunk=chunk,
         diagnostics=diagnostics,
         heat_maps=heat_maps and here / heat_maps,
-        anesthesia=anesthesia,
+        anesthesia=AnesthesiaTest(**given) if anesthesia or given else None,
     )
     with working("Loading the model") as progress:
         trained = load_model(here / folder, last=last, run_code=run_code, window=window)
@@ -69,27 +86,14 @@ def evaluate(
     )
     if diagnostics:
         _print_diagnostics(report["diagnostics"])
-    if anesthesia:
-        _print_anesthesia(report["anesthesia"])
+    if options.anesthesia:
+        print_anesthesia(report["anesthesia"])
 
 
 def _print_diagnostics(diagnostics: dict[str, float]) -> None:
     say()
     figures = {name: f"{value:.4g}" for name, value in diagnostics.items()}
+    for name in diagnostics:
+        if f"{name}.low" in figures:
+            figures[name] += f" (95%: {figures.pop(f'{name}.low')} to {figures.pop(f'{name}.high')})"
     print_facts(figures or {"Diagnostics": "none of its mechanisms has any"})
-
-
-def _print_anesthesia(result: dict[str, Any]) -> None:
-    say()
-    print_table([">κ", ">level", ">Φ̂", ">less its shuffle"], map(_dose_cells, result["sweep"]))
-    if result["passed"] is None:
-        say("Inconclusive: without anesthesia, the corrected figure is not three standard errors above zero.")
-        return
-    direction = "fell" if result["collapse_pct"] > 0 else "rose"
-    change = f"it {direction} by {abs(result['collapse_pct']):.0f}%"
-    say(f"{result['verdict'].capitalize()}: {change}; a pass needs a fall of {result['delta_threshold']:.0%}.")
-
-
-def _dose_cells(dose: dict[str, float]) -> list[object]:
-    corrected = f"{dose['phi']:.2f} ± {dose['error']:.2f}"
-    return [dose["kappa"], f"{dose['level']:.2f}", f"{dose['phi_raw']:.2f}", corrected]

@@ -1,6 +1,7 @@
 """The commands that check, show, compare and export settings."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
@@ -12,7 +13,7 @@ from nightloop.cli.output import AsJson, print_facts, print_heading, print_json,
 from nightloop.errors import InputError
 from nightloop.models import export as exporter
 from nightloop.models.canonical import canonical
-from nightloop.models.describe import layer_table
+from nightloop.models.describe import layer_table, norm_counts
 from nightloop.models.distance import Edit, coordinate_edits, semantic_edits
 from nightloop.models.formatting import format_json
 from nightloop.models.schema import json_schema
@@ -30,6 +31,14 @@ commands = typer.Typer()
 setting_commands = typer.Typer(no_args_is_help=True)
 commands.add_typer(setting_commands, name="setting", help="Work with settings, the JSON that describes a model.")
 Name = Annotated[str, typer.Argument(metavar="SETTING", help="An anchor, a candidate, `champion`, or a path.")]
+_NORM_PLACES = {
+    "embedding": "on the embedding",
+    "sublayers": "around sublayers",
+    "mechanisms": "inside mechanisms",
+    "residuals": "in the residual",
+    "head": "in the head",
+    "recall": "in recall",
+}
 
 
 @commands.command()
@@ -62,19 +71,17 @@ def show(context: typer.Context, name: Name, as_json: AsJson = False) -> None:
     found = find_setting(name, context.obj)
     groups = lock_groups(found.setting, context.obj)
     layers = layer_table(found.setting)
+    norms = norm_counts(found.setting)
     spelling = canonical(found.setting)
     if as_json:
-        print_json(found.summary() | {"setting": spelling, "layers": layers, "lock_groups": groups})
+        print_json(found.summary() | {"setting": spelling, "layers": layers, "norms": norms, "lock_groups": groups})
         return
     _print_summary(name, found.summary())
     say(f"\n{format_json(spelling)}\n")
     print_table([">loop", ">layer", "type", "norm", ">own parameters", ">FLOPs", "fields"], map(_layer_cells, layers))
-    print_heading("Lock groups, in the JSON above")
-    for group, paths in groups.items():
-        line = f"{group}: {', '.join(paths['members'])}"
-        if paths["weak"]:
-            line += f"; weak: {', '.join(paths['weak'])}"
-        say(line)
+    say(_norms_sentence(norms))
+    print_heading("Lock groups")
+    print_table(["group", "in", "name", "where, in the JSON above"], _lock_rows(groups))
 
 
 @setting_commands.command()
@@ -160,15 +167,41 @@ def _print_summary(name: str, summary: dict[str, Any]) -> None:
 
 def _layer_cells(layer: dict[str, Any]) -> list[object]:
     fields = " ".join(_field_text(name, value) for name, value in layer["fields"].items() if value)
+    inner_norms = [f"inside: {', '.join(layer['inner_norms'])}"] if layer["inner_norms"] else []
     return [
         layer["loop"],
         layer["layer"],
         layer["type"],
-        layer["norm"],
+        _norm_text(layer),
         f"{layer['parameters']:,}",
         compact(layer["flops"]),
-        "; ".join([fields, *layer["shares"]]),
+        "; ".join([fields, *inner_norms, *layer["shares"]]),
     ]
+
+
+def _norm_text(layer: dict[str, Any]) -> str:
+    """Give a sublayer's own norm, and how many more its mechanism has."""
+    inside = len(layer["inner_norms"])
+    if not inside:
+        return layer["norm"]
+    if layer["norm"] == "none":
+        return f"{inside} inside"
+    return f"{layer['norm']} + {inside} inside"
+
+
+def _norms_sentence(norms: dict[str, int]) -> str:
+    if not norms:
+        return "It has no normalisation layer."
+    places = ", ".join(f"{count} {_NORM_PLACES[place]}" for place, count in norms.items())
+    return f"Normalisation layers: {places}."
+
+
+def _lock_rows(groups: dict[str, dict[str, Any]]) -> Iterator[list[str]]:
+    """Give a row for each name in each group. The names are spelled as loop.yaml takes them."""
+    for group, bound in groups.items():
+        for role, key in (("members", "members"), ("weak_lock", "weak")):
+            for name, paths in bound["names"][key].items():
+                yield [group, role, name.removeprefix("root."), ", ".join(paths)]
 
 
 def _field_text(name: str, value: object) -> str:

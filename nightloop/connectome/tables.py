@@ -26,6 +26,8 @@ TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 SUFFIXES = (*TEXT_SUFFIXES, ".feather", ".arrow", ".parquet", ".zip")
 TITLE_LINES = 50
 LONGEST_LINE = 2**22
+LARGEST_BLOCK = 8 * LONGEST_LINE
+"""In bytes. A block has at most twice the longest line's characters."""
 PARQUET_BATCH_ROWS = 2**20
 SEPARATORS = ",\t;|"
 UNNAMED_COLUMNS = ["pre", "post", "weight"]
@@ -72,7 +74,8 @@ def reading(name: object) -> Iterator[None]:
     except UnicodeDecodeError:
         raise InputError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
     except (pa.ArrowException, OSError, EOFError, zlib.error, zipfile.BadZipFile, csv.Error) as error:
-        raise InputError(f"Cannot read {name}: {str(error)[:300]}.") from None
+        cause = re.sub(r"Row #\d+: ", "", str(error))  # Arrow counts from the start of a block
+        raise InputError(f"Cannot read {name}: {cause[:300]}.") from None
 
 
 def suffix_of(name: str) -> str:
@@ -133,11 +136,9 @@ def _text_table(name: str, opener: Opener, known: Collection[str]) -> Table:
         # A header's names may repeat or be empty, so pyarrow is given the columns' numbers.
         numbers = [str(number) for number in range(len(layout.columns))]
         wanted_numbers = [numbers[layout.columns.index(column)] for column in wanted]
-        read_options = pyarrow.csv.ReadOptions(
-            skip_rows=layout.lines_above,
-            column_names=numbers,
-            block_size=LONGEST_LINE,
-        )
+        # Arrow's own threads must never hold a Python object: one that lets go of it at exit aborts the process.
+        # So Python reads the file, and each block is parsed on this thread, from memory that is Arrow's.
+        read_options = pyarrow.csv.ReadOptions(column_names=numbers, block_size=LARGEST_BLOCK, use_threads=False)
         parse_options = pyarrow.csv.ParseOptions(
             delimiter=layout.separator,
             newlines_in_values=True,
@@ -147,11 +148,47 @@ def _text_table(name: str, opener: Opener, known: Collection[str]) -> Table:
             include_columns=wanted_numbers,
             column_types=dict.fromkeys(wanted_numbers, pa.string()),
         )
-        with opener() as file:
-            for batch in pyarrow.csv.open_csv(file, read_options, parse_options, convert_options):
-                yield batch.rename_columns(wanted)
+        for block in _blocks_of_rows(opener, layout):
+            table = pyarrow.csv.read_csv(_in_arrows_memory(block), read_options, parse_options, convert_options)
+            yield from table.rename_columns(wanted).to_batches()
 
     return Table(name, layout.columns, read)
+
+
+def _blocks_of_rows(opener: Opener, layout: "_Layout") -> Iterator[bytes]:
+    """Read a text table's rows, some megabytes at a time. No row is cut in two."""
+    with io.TextIOWrapper(opener(), "utf-8-sig", errors="surrogateescape", newline="") as file:
+        for _ in range(layout.lines_above):
+            file.readline(LONGEST_LINE)
+        rest = ""
+        while more := file.read(LONGEST_LINE):
+            text = rest + more
+            end = _end_of_whole_rows(text, layout.separator)
+            rest = text[end:]
+            if len(rest) > LONGEST_LINE:
+                raise csv.Error(f"a row has over {LONGEST_LINE:,} characters, or a quotation mark is never closed")
+            if end:
+                yield text[:end].encode(errors="surrogateescape")
+        if rest:
+            yield rest.encode(errors="surrogateescape")
+
+
+def _end_of_whole_rows(text: str, separator: str) -> int:
+    """Find the end of the last line break that is not inside a quoted cell."""
+    if '"' not in text:
+        return max(text.rfind("\n"), text.rfind("\r")) + 1
+    within_cell = rf"[^{re.escape(separator)}\r\n]"
+    quoted_cell = rf'(?<!{within_cell})"(?:[^"]++|"")*+"'
+    stray_quote = rf'(?<={within_cell})"'
+    rows = re.match(rf'(?:(?:[^"\r\n]++|{quoted_cell}|{stray_quote})*+[\r\n])*+', text)
+    assert rows  # it may be empty
+    return rows.end()
+
+
+def _in_arrows_memory(content: bytes) -> Any:
+    copy = pa.BufferOutputStream()
+    copy.write(content)
+    return pa.BufferReader(copy.getvalue())
 
 
 def _skip_if_empty(row: Any) -> str:

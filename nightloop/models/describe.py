@@ -4,7 +4,7 @@ from typing import Any
 
 from nightloop.models.canonical import canonical, nodes
 from nightloop.models.layout import Position, positions
-from nightloop.models.setting import Setting
+from nightloop.models.setting import LayerLoop, Setting
 from nightloop.models.size import position_size, size
 
 Q_CONTEXT = 511
@@ -35,6 +35,7 @@ def layer_table(setting: Setting) -> list[dict[str, Any]]:
                 "layer": position.layer,
                 "type": position.item.type,
                 "norm": position.item.norm,
+                "inner_norms": _inner_norms(position, setting),
                 "fields": position.item.values,
                 "parameters": sublayer_size.parameters,
                 "flops": sublayer_size.flops,
@@ -42,6 +43,29 @@ def layer_table(setting: Setting) -> list[dict[str, Any]]:
             }
             rows.append(row)
     return rows
+
+
+def norm_counts(setting: Setting) -> dict[str, int]:
+    """Count the normalisation layers that a token passes, by where they are. Places without any are left out."""
+    sublayers = [position for loop in setting.loops for position in positions(loop, setting.root)]
+    layer_loops = [loop for loop in setting.loops if isinstance(loop, LayerLoop)]
+    counts = {
+        "embedding": _count_norms([setting.root["embed_norm"]]),
+        "sublayers": _count_norms([position.item.norm for position in sublayers]),
+        "mechanisms": sum(len(_inner_norms(position, setting)) for position in sublayers),
+        "residuals": sum(loop.residual_spec.norms(loop.sublayers_run) for loop in layer_loops),
+        "head": _count_norms([setting.head["norm"]]),
+        "recall": 1 if setting.root["recall"] else 0,
+    }
+    return {place: count for place, count in counts.items() if count}
+
+
+def _count_norms(kinds: list[str]) -> int:
+    return len(kinds) - kinds.count("none")
+
+
+def _inner_norms(position: Position, setting: Setting) -> list[str]:
+    return position.item.spec.inner_norms(position.values(setting.root))
 
 
 def _shares(position: Position) -> list[str]:

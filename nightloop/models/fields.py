@@ -168,14 +168,18 @@ class Flag(Field):
 
 @dataclass(frozen=True, kw_only=True)
 class Choice(Field):
-    """One of the names in `domain`."""
+    """One of the names in `domain`, or in `untried`."""
+
+    untried: tuple[str, ...] = ()
+    """The names that the walk tries only if it is told to."""
 
     def schema(self) -> dict[str, Any]:
-        return {"enum": list(self.domain)}
+        return {"enum": [*self.domain, *self.untried]}
 
     def read(self, value: object, path: str) -> str:
-        if not isinstance(value, str) or value.lower() not in self.domain:
-            raise SettingError(path, f"{reprlib.repr(value)} is unknown", suggest(value, self.domain))
+        names = (*self.domain, *self.untried)
+        if not isinstance(value, str) or value.lower() not in names:
+            raise SettingError(path, f"{reprlib.repr(value)} is unknown", suggest(value, names))
         return value.lower()
 
 

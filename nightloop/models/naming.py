@@ -22,11 +22,12 @@ def wiring_label(setting: Setting, graph_label: str) -> str | None:
 
 def inherited_name(name: str, parent: Setting, child: Setting) -> str:
     """Name an edit of `parent`, whose name is given without its number. It keeps that name while it is true."""
-    if _wirings(child):
-        is_outdated = EDGELESS in name.split("-")
-    else:
-        is_outdated = bool(_wirings(parent)) or _is_a_flys(name)
-    return _name_from_mechanisms(child) if is_outdated else name
+    was_wired = bool(_wirings(parent)) or _is_a_flys(name)
+    lost_its_edges = was_wired and not _wirings(child)
+    regained_them = EDGELESS in name.split("-") and bool(_wirings(child))
+    if lost_its_edges or regained_them:
+        return _name_from_mechanisms(child)
+    return name
 
 
 def _wirings(setting: Setting) -> set[str]:

@@ -16,7 +16,7 @@ from nightloop.models.read_loop_options import (
 from nightloop.models.selectors import select
 from nightloop.models.setting import Item, LayerLoop, Operation, Slots, TimeLoop
 from nightloop.models.sharing import read_share
-from nightloop.models.specs import MECHANISMS
+from nightloop.models.specs import MECHANISMS, mechanisms_in
 from nightloop.models.specs.frame import EXTRAS, LAYER_LOOP, MAX_ITEMS, NORM
 
 _OPTIONS = ("norm", "residual", "share", "execution", "repeat_untie", "over-encoding")
@@ -90,15 +90,17 @@ def read_operation(kind: str, document: object, path: str, root: Values) -> Oper
 
 def _read_item(entry: object, path: str, slots: Sequence[str], root: Values, norm: str) -> tuple[Item, Values]:
     """Read a mechanism that fits one of these slots. Return it, and its keys as they are written."""
-    types = Choice("the mechanism", domain=tuple(name for name, spec in MECHANISMS.items() if spec.slot in slots))
+    fitting = mechanisms_in(*slots)
+    types = Choice("the mechanism", domain=tuple(fitting))
     kind = read_fields(read_object(entry, path), {"type": types}, path, root)["type"]
-    spec = MECHANISMS[kind]
+    spec = fitting[kind]
+    is_cell = spec.slot == "cell"
     keys = ["type", *spec.fields, "norm"]
-    if spec.slot != "cell":
+    if not is_cell:
         keys.append("layers")
     written = read_object(entry, path, keys)
     values = read_fields(written, spec.fields, path, root)
     spec.check({**root, **values}, path)
     if "norm" in written:
         norm = NORM.read(written["norm"], at(path, "norm"))
-    return Item(type=kind, values=values, norm=norm, path=path), written
+    return Item(type=kind, values=values, norm=norm, path=path, is_cell=is_cell), written

@@ -5,7 +5,7 @@ from typing import Any
 
 from nightloop.models.fields import REQUIRED, Field, Fields
 from nightloop.models.sharing import SLOT_OF
-from nightloop.models.specs import MECHANISMS, OPERATIONS
+from nightloop.models.specs import MECHANISMS, OPERATIONS, mechanisms_in
 from nightloop.models.specs.frame import EXTRAS, LAYER_LOOP, LM_HEAD, MAX_ITEMS, MAX_LAYERS, MAX_OPERATIONS, NORM, ROOT
 from nightloop.models.specs.residuals import RESIDUALS
 
@@ -47,10 +47,9 @@ def _layer_loop() -> Schema:
 def _any_item(slots: tuple[str, ...], other_keys: Schema) -> Schema:
     """Describe an item of a body, which is any mechanism that fits one of these slots."""
     choices = []
-    for name, spec in MECHANISMS.items():
-        if spec.slot in slots:
-            item = _object({**spec.fields, "norm": NORM}, {"type": {"const": name}} | other_keys, required=["type"])
-            choices.append(item | {"description": spec.__doc__})
+    for name, spec in mechanisms_in(*slots).items():
+        item = _object({**spec.fields, "norm": NORM}, {"type": {"const": name}} | other_keys, required=["type"])
+        choices.append(item | {"description": spec.__doc__})
     return {"oneOf": choices}
 
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from nightloop.models.fields import Values, without_defaults
-from nightloop.models.specs import MECHANISMS
+from nightloop.models.specs import CELLS, MECHANISMS
 from nightloop.models.specs.base import Mechanism
 from nightloop.models.specs.frame import LM_HEAD, ROOT
 from nightloop.models.specs.residuals import RESIDUALS, Residual
@@ -26,10 +26,12 @@ class Item:
     """It is never `none` for an A or an M."""
     path: str = field(compare=False)
     """Where it is written in the JSON."""
+    is_cell: bool = False
+    """Whether it stands in a time_loop."""
 
     @property
     def spec(self) -> Mechanism:
-        return MECHANISMS[self.type]
+        return CELLS[self.type] if self.is_cell else MECHANISMS[self.type]
 
     def stated(self, root: Values) -> dict[str, Any]:
         """Return what has to be written of it: its type, and the fields that differ from their defaults."""
@@ -125,7 +127,7 @@ class LayerLoop:
 
 @dataclass(frozen=True)
 class TimeLoop:
-    """Recurrent cells, each of which runs over all of time before the next."""
+    """Cells, each of which runs over all of time before the next."""
 
     items: list[Item]
 

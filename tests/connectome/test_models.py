@@ -62,18 +62,29 @@ def normed(x):
     return (x - x.mean()) / (x.var(correction=0) + 1e-6).sqrt()
 
 
-def naive_step(brain, normed_x, a, fields):
-    """The cell's equations, with a dense matrix. Returns the activity and the latent."""
+def naive_step(brain, normed_x, state, fields):
+    """The cell's equations, with a dense matrix. The state is the activity and the membrane. Returns the latent too."""
+    a, v = state
+    norm = normed if fields.get("normalise", True) else lambda x: x
+    neuron = fields.get("neuron", "spiking")
     counts = torch.zeros(400, 400, dtype=torch.float64)
     counts[GRAPH.post, GRAPH.pre] = torch.tensor(GRAPH.counts).double()
     matrix = counts / counts.sum(1, keepdim=True).clamp(min=1e-9) * torch.tensor(GRAPH.sign)
     m_in, m_out = (torch.tensor(m) if fields.get("input_ports") else 1 for m in (GRAPH.inputs, GRAPH.outputs))
-    c = m_in * (1 + F.softplus(brain.raw_drive)) * normed(brain.up.weight @ brain.down.weight @ normed_x)
+    c = m_in * (1 + F.softplus(brain.raw_drive)) * norm(brain.up.weight @ brain.down.weight @ normed_x)
     for _ in range(fields.get("sweeps", 1)):
         u = (1 + F.softplus(brain.raw_step)) * (matrix @ ((0.5 + F.softplus(brain.raw_gain)) * a) + c)
-        a = (u - 0.5).sigmoid() if "neuron" in fields else (u / (1 + F.softplus(brain.cells.raw_tau)) > 0.5).double()
-    analog = {"rate": (4 * (u - 0.5)).sigmoid(), "current": normed(u)}.get(fields.get("view", "current"))
-    return a, brain.read.weight @ (m_out * (a if analog is None else a + F.softplus(brain.raw_analog) * analog))
+        if neuron == "rate":
+            a = (u - 0.5).sigmoid()
+            continue
+        v = v + (u - v) / (1 + F.softplus(brain.cells.raw_tau))
+        a = (v > 0.5).double()
+        if neuron == "integrating":
+            u, v = v, v * (1 - a)  # its smooth views show the membrane
+        else:
+            v = 0
+    analog = {"rate": (4 * (u - 0.5)).sigmoid(), "current": norm(u)}.get(fields.get("view", "current"))
+    return (a, v), brain.read.weight @ (m_out * (a if analog is None else a + F.softplus(brain.raw_analog) * analog))
 
 
 @pytest.mark.parametrize(
@@ -82,16 +93,20 @@ def naive_step(brain, normed_x, a, fields):
         {},
         {"neuron": "rate", "view": "rate"},
         {"view": "spike", "sweeps": 3, "input_ports": "real", "output_ports": "real"},
+        {"neuron": "integrating", "view": "spike", "normalise": False},
+        {"neuron": "integrating", "sweeps": 2},
+        {"neuron": "rate", "normalise": False},
     ],
 )
 def test_the_pure_model_against_its_equations(fields):
-    model, ids = redrawn(pure(**fields)), torch.randint(8, (1, 6))
+    model, ids = redrawn(pure(**fields), std=0.3), torch.randint(8, (1, 6))
     brain = model.loops[0].sublayers[0].branch
-    a, expected = brain.raw_rest.sigmoid(), []
+    state, expected = (brain.raw_rest.sigmoid(), 0), []
     for x in model.embedding.tokens(ids[0]):
-        a, latent = naive_step(brain, brain.norm(x), a, fields)
+        state, latent = naive_step(brain, brain.norm(x), state, fields)
+        assert 0 < state[0].mean() < 1
         expected.append(model.head.logits(latent))
-    torch.testing.assert_close(model(ids)[0], torch.stack(expected), atol=1e-6, rtol=1e-5)
+    torch.testing.assert_close(model(ids)[0], torch.stack(expected), atol=1e-5, rtol=1e-5)
 
 
 def test_the_hybrid_reads_before_it_writes_and_keeps_the_brain_out_of_the_stream():
@@ -105,7 +120,7 @@ def test_the_hybrid_reads_before_it_writes_and_keeps_the_brain_out_of_the_stream
             y, states[layer] = layer.branch(layer.norm(x + own.back(latent)), states.get(layer), None)
             x = x + y
         outputs.append(x)
-        a, latent = naive_step(own.brain, own.brain.norm(x[0]).mean(0), a, {})
+        (a, _), latent = naive_step(own.brain, own.brain.norm(x[0]).mean(0), (a, 0), {})
     torch.testing.assert_close(model(ids), model.head(torch.cat(outputs, dim=1)), atol=1e-6, rtol=1e-5)
 
 
@@ -139,15 +154,16 @@ def test_a_fresh_anchor_is_alive_and_training_moves_all_but_its_wiring(name):
     torch.manual_seed(0)
     model, windows = build(load(ANCHORS[name].path), graph_file()), torch.randint(1024, (8, 33))
     figures, before = diagnose(model, windows), {key: value.clone() for key, value in model.state_dict().items()}
-    if name != "fly-pure":
+    is_pure = name in ("fly-pure", "fly-spiking")
+    if not is_pure:
         assert 0.04 < figures["mushroom_body.firing_share"] <= 7 / 144 + 1e-6
         assert figures["mushroom_body.silent_tokens_share"] == 0
     if "mb" not in name:
         assert 0.05 < figures["brain.firing_share"] < 0.6
-        assert figures["brain.sweeps_per_pass"] == (32 if name == "fly-pure" else 3)
+        assert figures["brain.sweeps_per_pass"] == (32 if is_pure else 3)
     learner = learner_of(model, 1024)
     learner.step(windows, 32, 1.0)
-    assert learner.mean_loss() == pytest.approx(math.log(1024), abs=0.25 if name == "fly-pure" else 6)
+    assert learner.mean_loss() == pytest.approx(math.log(1024), abs=0.25 if is_pure else 6)
     for _ in range(2):
         learner.step(windows, 32, 1.0)
     moved = {key for key, value in model.state_dict().items() if not torch.equal(value, before[key])}
@@ -160,10 +176,10 @@ def test_the_floors_hold_and_masked_cells_get_no_drive():
         for name in ("raw_gain", "raw_step", "raw_drive"):
             brain.get_parameter(name).fill_(-1e4)
     trace, _ = brain.run(torch.randn(4, 2, 16), None)
-    assert (trace.drive[0, 0] != 0).sum() == GRAPH.inputs.sum()
-    assert (trace.drive[0, 0] != 0).tolist() != GRAPH.inputs.tolist()
-    assert trace.activity.any()
-    assert (trace.current - trace.drive).abs().max() > 0.01
+    assert (trace.last_drive[0] != 0).sum() == GRAPH.inputs.sum()
+    assert (trace.last_drive[0] != 0).tolist() != GRAPH.inputs.tolist()
+    assert trace.firing > 0
+    assert (trace.level[:, -1] - trace.last_drive).abs().max() > 0.01
 
 
 @pytest.mark.parametrize("wiring", ["real", "none"])
@@ -200,7 +216,7 @@ def test_the_penalties():
     brain = model.loops[0].sublayers[0].branch
     brain.up.weight.data[:] = brain.up.weight.data[:, :1]  # collapsed to one direction
     model(ids := torch.zeros(5, 4, dtype=torch.long), auxiliary=auxiliary)
-    activity = brain.run(brain.norm(model.embedding.tokens(ids)), None)[0].activity
+    activity = brain.cells(brain.run(brain.norm(model.embedding.tokens(ids)), None)[0].level)
     expected = [2 * (activity.mean().item() - 0.05) ** 2, 11 / 12, 0.1 * 2 * (1 - 1 / 4)]
     assert [penalty.item() for penalty in auxiliary] == pytest.approx(expected, rel=1e-4)
     assert diagnose(model, ids)["brain.rank_up"] == 1

@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 
 from nightloop.models.compiler import build
 from nightloop.models.fields import SettingError
+from nightloop.models.modules.brain import Brain
 from nightloop.models.parse import parse
 from nightloop.models.sharing import SLOT_OF
 from nightloop.models.specs.frame import LM_HEAD, NORM, ROOT
+from nightloop.training.diagnostics.inspection import modules_of
 from tests.support import ATTENTION, MLP, SMALL_BRAIN, graph_for
 
 
@@ -23,6 +25,9 @@ def redrawn(setting, seed=0, std=0.1):
             parameter.normal_(mean=float(name.endswith(("norm.weight", "gains", "keep"))), std=std)
             if name.endswith("gtp_gamma"):  # below its floor it has no effect
                 parameter.abs_()
+        for brain in modules_of(model, Brain):
+            if not brain.normalise:  # three small maps in a row would leave every cell below its threshold
+                brain.down.weight /= 2 * std**3 * brain.down.weight.numel() ** 0.5
         for name, buffer in model.named_buffers():
             if name.endswith("choice_bias"):
                 buffer.normal_(std=std)
@@ -76,7 +81,8 @@ M_ITEMS = item("mlp", {"hidden_dim": [8, 24]}, gated=FLAG, bias=FLAG) | item(
 M_ITEMS |= item("mt_lnn", {"protofilaments": [1, 3], "map_hidden_dim": [8]}, time_scales=[1, 2], gtp_period=[5])
 M_ITEMS |= item("mushroom_body", {"sparsity": [0.2]}, copies=[2], wiring=["shuffled"], neuron=["rate"])
 BRAIN = {
-    "neuron": ["rate"],
+    "neuron": ["rate", "integrating"],
+    "normalise": [False],
     "view": ["spike", "rate"],
     "wiring": ["shuffled", "none"],
     "input_ports": ["random"],
@@ -143,7 +149,8 @@ def layer_loops(draw):
     return {"layer_loop": loop}
 
 
-TIME_LOOPS = st.lists(item("elman", bias=FLAG), min_size=1, max_size=2).map(lambda body: {"time_loop": {"body": body}})
+CELLS = item("elman", bias=FLAG) | item("mlp", {"hidden_dim": [8]}, gated=FLAG)
+TIME_LOOPS = st.lists(CELLS, min_size=1, max_size=2).map(lambda body: {"time_loop": {"body": body}})
 
 
 @st.composite

@@ -119,7 +119,7 @@ def test_mixed_precision_trains_and_decodes(name):
         decoded, _ = model.decode(ids[:, 25:], model.decode(ids[:, :25])[1])
     sum(auxiliary, logits.float().square().mean()).backward()
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
-    bound = 0.15 if name == "fly-hybrid" else 0.05  # its flipped spikes reach every later token
+    bound = 0.15 if name in ("fly-hybrid", "fly-spiking") else 0.05  # their flipped spikes reach every later token
     for rounded, exact in [(logits, model(ids)), (decoded, model(ids)[:, 25:])]:
         errors = (rounded - exact).norm(dim=-1) / exact.norm(dim=-1)
         assert errors.median() < bound  # not the largest: rounding flips a few tokens' experts

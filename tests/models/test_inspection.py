@@ -1,15 +1,18 @@
 import json
 from itertools import product
+from unittest.mock import patch
 
 import jsonschema
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from torch.utils.flop_counter import FlopCounterMode
 
 from nightloop.models.anchors import ANCHORS
 from nightloop.models.canonical import canonical
 from nightloop.models.compiler import build
+from nightloop.models.describe import norm_counts
 from nightloop.models.distance import Edit, coordinate_edits, semantic_edits
 from nightloop.models.files import load, read_document
 from nightloop.models.modules import attention as attention_module
@@ -17,7 +20,7 @@ from nightloop.models.parse import parse
 from nightloop.models.schema import json_schema
 from nightloop.models.size import size
 from nightloop.models.specs import attention as attention_spec
-from tests.models.drawn import documents
+from tests.models.drawn import documents, redrawn
 from tests.support import ATTENTION, MLP, graph_for, stack
 
 WIDE = MLP | {"hidden_dim": 64}
@@ -132,3 +135,35 @@ def test_the_schema_accepts_the_anchors_and_catches_slips():
 @pytest.mark.parametrize("name", ["QUERY_BLOCK", "MOST_KEYS_IN_BLOCKS", "GATE_CHANNELS"])
 def test_the_spec_of_attention_has_the_constants_of_its_module(name):
     assert getattr(attention_spec, name) == getattr(attention_module, name)
+
+
+def norms_that_run(setting):
+    """Counts torch's norms in one step of decoding, at a position where every block and chunk has just ended."""
+    model = redrawn(setting)
+    ids = torch.zeros(1, 24, dtype=torch.long)
+    with torch.no_grad():
+        _, state = model.decode(ids)
+        with (
+            patch.object(F, "layer_norm", wraps=F.layer_norm) as layer_norm,
+            patch.object(F, "rms_norm", wraps=F.rms_norm) as rms_norm,
+        ):
+            model.decode(ids[:, :1], state)
+    return layer_norm.call_count + rms_norm.call_count
+
+
+@pytest.mark.parametrize("name", ANCHORS)
+def test_every_norm_of_an_anchor_is_counted(name):
+    setting = load(ANCHORS[name].path)
+    assert sum(norm_counts(setting).values()) == norms_that_run(setting)
+
+
+@settings(max_examples=30)
+@given(documents())
+def test_every_norm_of_a_random_setting_is_counted(document):
+    setting = parse(document)
+    assert sum(norm_counts(setting).values()) == norms_that_run(setting)
+
+
+def test_show_tells_the_pure_models_apart(tmp_path, cli):
+    assert "Normalisation layers: 3 inside mechanisms." in cli(tmp_path, "setting", "show", "fly-pure")
+    assert "It has no normalisation layer." in cli(tmp_path, "setting", "show", "fly-spiking")

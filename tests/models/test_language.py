@@ -92,7 +92,7 @@ def test_selectors(written, layers):
         (stack(loop={"over-encoding": {"layers": 1}, "residual": "attnres"}), "the attnres residual has no one stream"),
         (stack(loop={"over-encoding": {"layers": 2}, "residual": "parallel"}), "Name sublayer 1 instead"),
         ({"forward": [{"lm_head": {}}, {"lm_head": {}}]}, "forward[0]: lm_head comes once, and last"),
-        ({"forward": [{"time_loop": {"body": [MLP]}}, {"lm_head": {}}]}, "'mlp' is unknown. Use one of: elman"),
+        ({"forward": [{"time_loop": {"body": [ATTENTION]}}, {"lm_head": {}}]}, "is unknown. Use one of: elman, mlp"),
         ({"forward": [{"lm_head": {}}] * 9}, "Write a list of 1 to 8 entries"),
     ],
 )

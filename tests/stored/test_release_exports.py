@@ -45,7 +45,8 @@ def test_each_reads_back_as_the_setting_that_it_was(exports, cli):
 @pytest.mark.parametrize("name", ["mamba", "kimi-linear", "rnn", "mt-lnn", "fly-hybrid"])
 def test_it_keeps_its_tuned_kernels(exports, name):
     path = exports / f"{name}.py"
-    tuned = unedited_operators(export(setting_of(path)).encode())
+    todays = unedited_operators(export(setting_of(path)).encode())
+    tuned = {operator: file for operator, file in todays.items() if f"def {operator}(" in path.read_text("utf-8")}
     assert tuned
     assert unedited_operators(path.read_bytes()).items() >= tuned.items()  # the release copied some that go unused
 

@@ -8,24 +8,26 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nightloop.kernels.native import tuned
+from nightloop.models.modules.circuit import Circuit, Excitation, respond
 from nightloop.models.modules.graph import Wiring
-from nightloop.models.modules.neurons import THRESHOLD, Lif, Rate
+from nightloop.models.modules.neurons import Integrator, Lif, Rate
 from nightloop.models.modules.norms import LayerNorm
 from nightloop.models.modules.parts import Context, State, exact, linear, small_linear, without_autocast
 from nightloop.models.modules.synapses import Synapses
 
 RESTING_ACTIVITY = 0.05
+UNNORMALISED_GAIN = 0.5
+"""Where no norm sets the drive's scale, this does. An input of variance 1 then fires a quarter of the cells."""
+CELLS = {"spiking": Lif, "integrating": Integrator, "rate": Rate}
 
 
 class Trace(NamedTuple):
-    """What some drives did to the brain. All but `firing` are [B, T, ...], taken after each drive's last sweep."""
+    """What T drives did to the brain, as in `Response`, and the latents [B, T, rank] that were read from it."""
 
-    drive: Tensor
-    activity: Tensor
-    current: Tensor
+    last_drive: Tensor
+    level: Tensor
     latent: Tensor
     firing: Tensor
-    """The mean activity over all sweeps."""
 
 
 @tuned("pointwise")
@@ -64,12 +66,12 @@ class Penalties(nn.Module):
 
     def participation(self, traces: list[Trace], up: Tensor) -> Tensor:
         """Penalise a batch whose last drives, or whose last latents, differ in few directions."""
-        batch = len(traces[0].drive)
+        batch = len(traces[0].latent)
         if batch < 3:  # two vectors always differ in one direction
             return up.new_zeros(())
         ratios = []
         for trace in traces:
-            ratios.append(participation_ratio(trace.drive[:, -1]))
+            ratios.append(participation_ratio(trace.last_drive))
             ratios.append(participation_ratio(trace.latent[:, -1]))
         shortfalls = (1 - torch.stack(ratios) / (batch - 1)).relu()
         return shortfalls.sum() / len(traces)
@@ -86,7 +88,8 @@ class Brain(nn.Module):
     """A whole connectome as a recurrent cell. Each token drives the brain, which is then read.
 
     A sweep sends the cells' activity along every edge once. The gains have floors, so training cannot silence the
-    circuit, though the read-out stays free to ignore it. The state is the cells' activity, [B, neurons].
+    circuit, though the read-out stays free to ignore it. The state is the cells' excitation.
+    Unless `normalise`, it has no norm anywhere.
     """
 
     driven: Tensor
@@ -104,6 +107,7 @@ class Brain(nn.Module):
         wiring: str,
         input_ports: str,
         output_ports: str,
+        normalise: bool = True,
         read_at_rest: bool = False,
         **penalties: float,
     ) -> None:
@@ -111,13 +115,14 @@ class Brain(nn.Module):
         neurons = len(graph.sign)
         self.view = view
         self.sweeps = sweeps
-        self.norm = LayerNorm(d_model)
-        self.down = small_linear(d_model, rank)
+        self.normalise = normalise
+        self.norm = LayerNorm(d_model) if normalise else nn.Identity()
+        self.down = small_linear(d_model, rank) if normalise else linear(d_model, rank, gain=UNNORMALISED_GAIN)
         self.up = linear(rank, neurons, gain=1)
         self.read = linear(neurons, rank, gain=1)
         self.raw_drive = nn.Parameter(torch.zeros(()))
         self.raw_step = nn.Parameter(torch.zeros(()))
-        self.cells = Lif() if neuron == "spiking" else Rate()
+        self.cells = CELLS[neuron]()
         self.penalties = Penalties(**penalties)
         if view != "spike":
             self.raw_analog = nn.Parameter(torch.tensor(-1.0))
@@ -136,61 +141,46 @@ class Brain(nn.Module):
             context.auxiliary += self.penalties([trace], self.up.weight)
         return trace.latent, state
 
-    def run(self, normed: Tensor, activity: Tensor | None) -> tuple[Trace, Tensor]:
-        """Drive the brain with each of normed [B, T, d] in turn. Return the trace, and the last activity."""
-        drive = exact(self.up(self.down(normed)))  # [B, T, neurons]
-        with without_autocast(drive):  # all that touches a cell's current is kept out of bf16
-            strength = self.driven * (1 + F.softplus(self.raw_drive))
-            drive = F.layer_norm(drive, drive.shape[-1:], strength, eps=1e-6)
-            activities, currents, firing = self._respond(drive, activity)
-            view = activities
-            if self.view != "spike":
-                view = view + self._analog(currents)
-        trace = Trace(drive=drive, activity=activities, current=currents, latent=self.latent(view), firing=firing)
-        return trace, activities[:, -1]
+    def run(self, normed: Tensor, state: State) -> tuple[Trace, State]:
+        """Drive the brain with each of normed [B, T, d] in turn. Return the trace, and the state after it."""
+        drives = self.up(self.down(normed))  # [B, T, neurons]
+        with without_autocast(drives):  # all that touches a cell's current is kept out of bf16
+            before = Excitation(*state) if state else self._at_rest(len(drives))
+            response = respond(drives, self._circuit(), before, at_rest=not state)
+        latent = self.latent(response.view)
+        trace = Trace(last_drive=response.last_drive, level=response.level, latent=latent, firing=response.firing)
+        return trace, tuple(response.after)
 
     def latent(self, view: Tensor) -> Tensor:
         """Read the watched cells of view [..., neurons] into [..., rank]."""
         return exact(F.linear(view, self.read.weight * self.watched))
 
-    def _respond(self, drives: Tensor, activity: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Run the sweeps, which are the only serial part. Return the activities, the currents and the mean activity."""
+    def _at_rest(self, batch: int) -> Excitation:
+        shape = (batch, len(self.driven))
+        activity = self.raw_rest.sigmoid().expand(shape) if self.synapses else None
+        membrane = self.driven.new_zeros(shape) if isinstance(self.cells, Integrator) else None
+        return Excitation(activity, membrane)
+
+    def _circuit(self) -> Circuit:
         step = 1 + F.softplus(self.raw_step)
-        if not self.synapses:
-            current = step * drives
-            activity = self.cells(current)
-            return activity, current, activity.mean()
-
-        gain = step * (0.5 + F.softplus(self.raw_gain))  # [neurons]
-        activities = []
-        currents = []
-        mean_activities = []
-        for drive in (step * drives).unbind(1):
-            for _ in range(self.sweeps):
-                is_spikes = isinstance(self.cells, Lif) and activity is not None
-                if activity is None:
-                    activity = self.raw_rest.sigmoid().expand_as(drive)
-                current = self.synapses(activity, gain, is_spikes) + drive  # [B, neurons]
-                activity = self.cells(current)
-                mean_activities.append(activity.mean())
-            assert activity is not None
-            activities.append(activity)
-            currents.append(current)
-        return torch.stack(activities, dim=1), torch.stack(currents, dim=1), torch.stack(mean_activities).mean()
-
-    def _analog(self, currents: Tensor) -> Tensor:
-        """Give a smooth view of the currents, which brings back the small differences that a threshold erases."""
-        weight = F.softplus(self.raw_analog)
-        if self.view == "rate":
-            return weight * (4 * (currents - THRESHOLD)).sigmoid()
-        return F.layer_norm(currents, currents.shape[-1:], weight.expand(currents.shape[-1]), eps=1e-6)
+        return Circuit(
+            cells=self.cells,
+            synapses=self.synapses,
+            sweeps=self.sweeps,
+            gain=step * (0.5 + F.softplus(self.raw_gain)) if self.synapses else None,
+            strength=step * (1 + F.softplus(self.raw_drive)),
+            driven=self.driven,
+            normalise=self.normalise,
+            view=self.view,
+            analog=F.softplus(self.raw_analog) if self.view != "spike" else None,
+        )
 
 
 class Interleaved(nn.Module):
     """A loop that runs chunk by chunk beside a brain. Its sublayers read the brain, and then the chunk drives it.
 
     The other order would leak the future. Chunks end at fixed positions, so decoding equals one pass. The state is
-    the loop's state, the brain's activity, what was last read, and the sum over the unfinished chunk.
+    the loop's state, the brain's excitation, what was last read, and the sum over the unfinished chunk.
     """
 
     def __init__(self, *, loop: nn.Module, chunk: int, **brain: Any) -> None:
@@ -203,14 +193,14 @@ class Interleaved(nn.Module):
     def forward(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
         if state is None:
             state = (None, None, self.brain.latent(self.brain.raw_rest.sigmoid()), 0)
-        loop_state, activity, latent, chunk_sum = state
+        loop_state, excitation, latent, chunk_sum = state
         start = context.start
         borders = list(range(self.chunk - start % self.chunk, x.shape[1], self.chunk))
         outputs = []
         traces = []
         for piece, ids in zip(x.tensor_split(borders, dim=1), context.ids.tensor_split(borders, dim=1), strict=True):
             if start and start % self.chunk == 0:  # a chunk has just ended, and its mean drives the brain
-                trace, activity = self.brain.run(torch.div(chunk_sum, self.chunk), activity)
+                trace, excitation = self.brain.run(torch.div(chunk_sum, self.chunk), excitation)
                 traces.append(trace)
                 latent = trace.latent  # [B, 1, rank]
                 chunk_sum = 0
@@ -221,4 +211,4 @@ class Interleaved(nn.Module):
             start += ids.shape[1]
         if traces and context.auxiliary is not None:
             context.auxiliary += self.brain.penalties(traces, self.brain.up.weight)
-        return torch.cat(outputs, dim=1), (loop_state, activity, latent, chunk_sum)
+        return torch.cat(outputs, dim=1), (loop_state, excitation, latent, chunk_sum)

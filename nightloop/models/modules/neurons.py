@@ -29,16 +29,34 @@ class Spike(torch.autograd.Function):
         return gradient / excess.abs().mul_(SURROGATE_STEEPNESS).add_(1).square_()
 
 
-class Lif(nn.Module):
+class Leaky(nn.Module):
+    """Cells with a membrane, which moves towards their current with a learned time constant τ. It starts at 2."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.raw_tau = nn.Parameter(torch.tensor(softplus_inverse(1.0)))
+
+    def leak(self) -> Tensor:
+        """Give 1 / τ, which is how much of the way the membrane moves in a step."""
+        return 1 / (1 + F.softplus(self.raw_tau))
+
+
+class Integrator(Leaky):
+    """Leaky integrate-and-fire cells whose membrane is carried on, by their caller. They are given that membrane."""
+
+    def forward(self, membrane: Tensor) -> Tensor:
+        return Spike.apply(membrane - THRESHOLD)
+
+
+class Lif(Leaky):
     """Leaky integrate-and-fire cells. They count their spikes in `steps` steps of a constant current, from rest."""
 
     def __init__(self, steps: int = 1) -> None:
         super().__init__()
         self.steps = steps
-        self.raw_tau = nn.Parameter(torch.tensor(softplus_inverse(1.0)))
 
     def forward(self, current: Tensor) -> Tensor:
-        leak = 1 / (1 + F.softplus(self.raw_tau))
+        leak = self.leak()
         membrane = current * leak
         spikes = Spike.apply(membrane - THRESHOLD)
         total = spikes

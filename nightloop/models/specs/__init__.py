@@ -9,7 +9,7 @@ from nightloop.models.specs.kda import Kda
 from nightloop.models.specs.mamba import Mamba
 from nightloop.models.specs.microtubule import Coherence, GlobalWorkspace, MtAttention, MtLnn
 from nightloop.models.specs.mla import Mla
-from nightloop.models.specs.mlp import Mlp, Moe
+from nightloop.models.specs.mlp import Mlp, MlpCell, Moe
 from nightloop.models.specs.over_encoding import OverEncoding
 
 MECHANISMS: dict[str, Mechanism] = {
@@ -33,3 +33,10 @@ MECHANISMS: dict[str, Mechanism] = {
     "brain": Brain(),
 }
 OPERATIONS = tuple(name for name, spec in MECHANISMS.items() if spec.slot == "operation")
+CELLS = {name: spec for name, spec in MECHANISMS.items() if spec.slot == "cell"} | {"mlp": MlpCell()}
+"""What a time_loop's body may hold. One that can also stand elsewhere has the same fields in both places."""
+
+
+def mechanisms_in(*slots: str) -> dict[str, Mechanism]:
+    """Find the mechanisms that fit one of these slots, by their types."""
+    return {name: spec for name, spec in [*MECHANISMS.items(), *CELLS.items()] if spec.slot in slots}

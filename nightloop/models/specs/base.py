@@ -72,6 +72,10 @@ class Mechanism:
         """Give the shape of every parameter of its module."""
         raise NotImplementedError
 
+    def inner_norms(self, v: Values) -> list[str]:
+        """Name the normalisation layers inside its module. One that has no parameters must be added by hand."""
+        return [name.removesuffix(".weight") for name in self.shapes(v) if name.endswith("norm.weight")]
+
     def flops(self, v: Values, length: int) -> int:
         """Count the forward FLOPs for each token of a sequence. By default there is one product with each matrix."""
         return matrix_flops(self.shapes(v))

@@ -76,6 +76,9 @@ class SlidingAttention(Mechanism):
         shapes |= {"sinks": (v["n_heads"],), "groups.weight": (groups, v["out_rank"], inner // groups)}
         return shapes | linear("out", groups * v["out_rank"], width)
 
+    def inner_norms(self, v: Values) -> list[str]:
+        return [*super().inner_norms(v), "q_heads_norm"]
+
     def flops(self, v: Values, length: int) -> int:
         return matrix_flops(self.shapes(v)) + 4 * v["n_heads"] * v["head_dim"] * self._entries_seen(v, length)
 

@@ -1,20 +1,19 @@
 """The mechanisms that run on a connectome. The root says how large it is; the graph itself comes with the task."""
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from nightloop.models.fields import Choice, Condition, Fields, Integer, Number, SettingError, Values, at
+from nightloop.models.fields import Choice, Condition, Fields, Flag, Integer, Number, SettingError, Values, at
 from nightloop.models.specs.base import Lock, Mechanism, Shapes, Slot, inside, linear, matrix_flops, norm
 
-NEURON = Choice("what a cell puts out", default="spiking", domain=("spiking", "rate"))
 PORTS = ("all", "real", "random")
 
 
 def _cell_shapes(v: Values) -> Shapes:
     """Give the shapes of the cells, of which only spiking ones have a parameter."""
-    if v["neuron"] == "spiking":
-        return {"cells.raw_tau": ()}
-    return {}
+    if v["neuron"] == "rate":
+        return {}
+    return {"cells.raw_tau": ()}
 
 
 def _penalty(doc: str, *domain: float) -> Number:
@@ -31,7 +30,11 @@ class Connectome(Mechanism):
     adds_to_stream = False
     fields: ClassVar[Fields] = {
         "rank": Integer("the width of the drive and of the read-out", default=64, domain=(16, 32, 64, 128, 256)),
-        "neuron": NEURON,
+        "neuron": Choice(
+            "what a cell puts out; an integrating one spikes, and keeps its membrane from token to token",
+            default="spiking",
+            domain=("spiking", "rate", "integrating"),
+        ),
         "view": Choice("what is read out", default="current", domain=("spike", "rate", "current")),
         "wiring": Choice("which edges", default="real", domain=("real", "shuffled", "none")),
         "sweeps": Integer(
@@ -43,6 +46,7 @@ class Connectome(Mechanism):
         ),
         "input_ports": Choice("the cells that are driven", default="all", domain=PORTS),
         "output_ports": Choice("the cells that are read", default="all", domain=PORTS),
+        "normalise": Flag("a LayerNorm on the input, on the drive, and on the view `current`", default=True),
         "firing": _penalty("a mean activity other than 5%", 2.0),
         "orthogonality": _penalty("drive directions that overlap", 1.0),
         "participation": _penalty("a batch whose states are alike", 0.1),
@@ -57,13 +61,27 @@ class Connectome(Mechanism):
                 rule = f"the graph marks {cells} of its {v['neurons']} cells as such"
                 raise SettingError(at(path, name), rule, "Leave it out, or build the graph with its neurons' classes.")
 
+    def keywords(self, v: Values) -> dict[str, Any]:
+        keywords = super().keywords(v)
+        if v["normalise"]:
+            del keywords["normalise"]
+        return keywords
+
+    def inner_norms(self, v: Values) -> list[str]:
+        if not v["normalise"]:
+            return []
+        if v["view"] == "current":
+            return ["input_norm", "drive_norm", "view_norm"]
+        return ["input_norm", "drive_norm"]
+
     def width(self, v: Values) -> int:
         return v["rank"]
 
     def shapes(self, v: Values) -> Shapes:
         neurons = v["neurons"]
         rank = v["rank"]
-        shapes = norm("norm", "layer_norm", v["d_model"]) | linear("down", v["d_model"], rank)
+        shapes = norm("norm", "layer_norm" if v["normalise"] else "none", v["d_model"])
+        shapes |= linear("down", v["d_model"], rank)
         shapes |= linear("up", rank, neurons) | linear("read", neurons, rank) | {"raw_drive": (), "raw_step": ()}
         if v["wiring"] != "none":
             shapes["raw_gain"] = (neurons,)
@@ -115,7 +133,7 @@ class MushroomBody(Mechanism):
         "copies": Integer("how often the circuit is repeated side by side", default=1, high=256, domain=(1, 2, 4)),
         "wiring": Choice("which edges", default="real", domain=("real", "shuffled")),
         "sparsity": Number("the share of Kenyon cells that win", default=0.05, low=0, high=1, domain=(0.05, 0.1, 0.2)),
-        "neuron": NEURON,
+        "neuron": Choice("what a cell puts out", default="spiking", domain=("spiking", "rate")),
         "steps": Integer(
             "the membrane's steps for each token",
             default=1,

@@ -27,6 +27,9 @@ class Kda(Mechanism):
         shapes |= linear("write", width, v["n_heads"])
         return shapes | norm("norm", "rms_norm", head_dim) | linear("out", inner, width)
 
+    def inner_norms(self, v: Values) -> list[str]:
+        return ["q_norm", "k_norm", *super().inner_norms(v)]
+
     def flops(self, v: Values, length: int) -> int:
         inner = v["n_heads"] * v["head_dim"]
         delta_rule = 7 * inner * v["head_dim"]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from nightloop.models.fields import Choice, Condition, Fields, Flag, Integer, Integers, Number, SettingError, Values, at
-from nightloop.models.specs.base import Lock, Mechanism, Shapes, inside, linear, matrix_flops
+from nightloop.models.specs.base import Lock, Mechanism, Shapes, Slot, inside, linear, matrix_flops
 
 GATED = Flag("multiply the activation by a second projection")
 CLAMP = Number(
@@ -27,7 +27,7 @@ def _mlp(d_model: int, hidden_dim: int, gated: bool, bias: bool = False) -> Shap
 class Mlp(Mechanism):
     """Up, the root's `act`, and down again."""
 
-    slot = "M"
+    slot: ClassVar[Slot] = "M"
     module = "mlp.Mlp"
     reads = ("d_model", "act")
     fields: ClassVar[Fields] = {
@@ -43,6 +43,13 @@ class Mlp(Mechanism):
     def activations(self, v: Values, length: int) -> int:
         copies = 4 if v["gated"] else 2
         return copies * v["hidden_dim"]
+
+
+class MlpCell(Mlp):
+    """Up, the root's `act`, and down again, at each step and with no residual."""
+
+    slot = "cell"
+    module = "mlp_cell.MlpCell"
 
 
 class Moe(Mechanism):

@@ -28,6 +28,9 @@ class OverEncoding(Mechanism):
         tables = len(v["ngram"]) * v["heads"]
         return {"tables.weight": (tables * v["buckets"], v["d_model"] // v["heads"])} | self._maps(v)
 
+    def inner_norms(self, v: Values) -> list[str]:
+        return ["gate_norm"] if v["gate"] == "mlp" else []
+
     def flops(self, v: Values, length: int) -> int:
         return matrix_flops(self._maps(v))
 

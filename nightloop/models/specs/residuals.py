@@ -24,6 +24,10 @@ class Residual:
     def parameters(self, v: Values, count: int) -> int:
         return 0
 
+    def norms(self, count: int) -> int:
+        """Count the normalisation layers of its own."""
+        return 0
+
     def flops(self, v: Values, count: int) -> int:
         return 0
 
@@ -83,6 +87,9 @@ class Mhc(Residual):
         scales = 3 * count + 1
         return logits * (n * v["d_model"] + 1) + scales
 
+    def norms(self, count: int) -> int:
+        return count + 1  # before each sublayer, and at the exit
+
     def flops(self, v: Values, count: int) -> int:
         n = v["streams"]
         mixing = 2 * v["d_model"] * (n * n + 2 * n)
@@ -105,6 +112,9 @@ class AttnRes(Residual):
 
     def parameters(self, v: Values, count: int) -> int:
         return 2 * count * v["d_model"]
+
+    def norms(self, count: int) -> int:
+        return count + 1  # on the loop's input, and on each output
 
     def flops(self, v: Values, count: int) -> int:
         sources = sum(1 + ceil(done / v["block_size"]) for done in range(1, count + 1))  # over all the mixes

@@ -20,7 +20,7 @@ from nightloop.training.data.documents import Source, whole_documents
 from nightloop.training.data.prepare import Report
 from nightloop.training.data.sources import own_files
 from nightloop.training.device import Hardware
-from nightloop.training.diagnostics.anesthesia import anesthesia_test
+from nightloop.training.diagnostics.anesthesia import AnesthesiaTest, anesthesia_test
 from nightloop.training.diagnostics.diagnose import diagnose
 from nightloop.training.long.checkpoint import GRAPH, Card, Trained
 from nightloop.training.long.evaluation import Score, evaluate, evaluation_windows, scored_windows
@@ -39,7 +39,7 @@ class EvalOptions:
     chunk: int
     diagnostics: bool
     heat_maps: Path | None
-    anesthesia: bool
+    anesthesia: AnesthesiaTest | None
 
 
 def evaluate_model(
@@ -76,7 +76,7 @@ def evaluate_model(
         take_free_cores(most=resources.threads)
         if options.anesthesia:
             tell("Sweeping the anesthesia")
-            findings["anesthesia"] = anesthesia_test(trained, stream)
+            findings["anesthesia"] = anesthesia_test(trained, stream, options.anesthesia)
         if options.diagnostics:
             findings["diagnostics"] = _diagnostics(trained, stream, options.tokens)
         tell("Scoring")

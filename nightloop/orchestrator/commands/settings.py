@@ -76,7 +76,7 @@ def anchor_distances() -> dict[str, list[int]]:
     return distances
 
 
-def lock_groups(setting: Setting, folder: Path) -> dict[str, dict[str, list[str]]]:
+def lock_groups(setting: Setting, folder: Path) -> dict[str, dict[str, Any]]:
     """List the setting's fields in each lock group: those of the folder's search, or else the built-in ones."""
     # These load the whole search, which the other commands on settings do without.
     from nightloop.orchestrator.engine.plan import read_moves

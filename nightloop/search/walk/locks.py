@@ -1,6 +1,7 @@
 """Lock groups: names that the walk edits only together, and seldom, and where each of them is in a setting."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from nightloop.config.fields import BadKeyError
 from nightloop.config.loop_yaml import Locks
@@ -8,11 +9,11 @@ from nightloop.config.yaml_file import Key
 from nightloop.models.canonical import Json, canonical
 from nightloop.models.fields import path_text
 from nightloop.models.setting import Setting
-from nightloop.models.specs import MECHANISMS, OPERATIONS
+from nightloop.models.specs import CELLS, MECHANISMS, OPERATIONS
 from nightloop.models.specs.base import Lock, Mechanism
 from nightloop.models.specs.frame import CACHE_SHARES, EXTRAS
 from nightloop.search.walk.domains import Domains
-from nightloop.search.walk.names import NAMES, OWNERS, PARAMETERS, names_matching
+from nightloop.search.walk.names import NAMES, OWNERS, PARAMETERS, WRITTEN_AS, names_matching
 
 Groups = Mapping[str, Lock]
 """Lock groups, by their names."""
@@ -73,7 +74,7 @@ def _read_names(patterns: list[str], key: Key, domains: Domains) -> tuple[str, .
     without_values = set(domains.parameters) - domains.values.keys()
     names = []
     for index, pattern in enumerate(patterns):
-        matching = names_matching(pattern, (*key, index), domains.names)
+        matching = _members_of(pattern, domains) or names_matching(pattern, (*key, index), domains.names)
         usable = [name for name in matching if name not in without_values]
         if not usable:
             raise BadKeyError((*key, index), f"the walk has no values for {pattern}. List them in search.locks.domains")
@@ -81,24 +82,38 @@ def _read_names(patterns: list[str], key: Key, domains: Domains) -> tuple[str, .
     return tuple(names)
 
 
-def bound_paths(setting: Setting, groups: Groups) -> dict[str, dict[str, list[str]]]:
-    """The groups that bind to something in this setting, with the JSON paths of their `members` and `weak` names."""
-    located = list(_locate_names(setting))
+def _members_of(group: str, domains: Domains) -> list[str]:
+    """The members of the built-in group that has this name. There are none if it is no group's name."""
+    lock = BUILTIN.get(group.lower(), Lock(members=()))
+    return [name for name in lock.members if name in domains.names]
+
+
+def bound_paths(setting: Setting, groups: Groups) -> dict[str, dict[str, Any]]:
+    """The groups that bind to something in this setting, with the JSON paths of their `members` and `weak` names.
+
+    Under `names`, each has those two again, as the paths of each name.
+    """
+    paths: dict[str, list[str]] = {}
+    for name, path in dict.fromkeys(_locate_names(setting)):
+        paths.setdefault(name, []).append(path)
     bound = {}
     for group, lock in groups.items():
-        members = [path for name, path in located if name in lock.members]
-        weak = [path for name, path in located if name in lock.weak and name not in lock.members]
+        members = {name: paths[name] for name in lock.members if name in paths}
+        weak = {name: paths[name] for name in lock.weak if name in paths and name not in members}
         if members or weak:
-            bound[group] = {"members": list(dict.fromkeys(members)), "weak": list(dict.fromkeys(weak))}
+            names = {"members": members, "weak": weak}
+            bound[group] = {"members": _all_paths(members), "weak": _all_paths(weak), "names": names}
     return bound
+
+
+def _all_paths(paths_by_name: Mapping[str, list[str]]) -> list[str]:
+    return list(dict.fromkeys(path for paths in paths_by_name.values() for path in paths))
 
 
 _Place = tuple[str | int, ...]
 """The keys and indices that lead to a place in a setting's JSON."""
 _Located = Iterator[tuple[str, str]]
 """Names of the walk, each with the path of a place that it edits."""
-_WRITTEN_AS = {"repeats": "execution", "cells": "body"}
-"""The JSON keys of the fields that exist only for the walk."""
 
 
 def _locate_names(setting: Setting) -> _Located:
@@ -119,12 +134,13 @@ def _locate_names(setting: Setting) -> _Located:
 
 def _locate_fields(owner: str, place: _Place) -> _Located:
     for key in OWNERS[owner]:
-        yield f"{owner}.{key}", path_text([*place, _WRITTEN_AS.get(key, key)])
+        yield f"{owner}.{key}", path_text([*place, WRITTEN_AS.get(key, key)])
 
 
 def _locate_body(body: list[Json], loop: _Place) -> _Located:
+    specs = CELLS if loop[-1] == "time_loop" else MECHANISMS
     for position, item in enumerate(body):
-        spec = MECHANISMS[item["type"]]
+        spec = specs[item["type"]]
         yield from _locate_fields(item["type"], (*loop, "body", position))
         yield from _locate_fields(spec.slot, (*loop, "body", position))
         yield f"{spec.slot}.override", path_text([*loop, "body"])

@@ -3,6 +3,7 @@
 A field's name is `OWNER.KEY`, as in `attention.n_heads`. Its owner is a mechanism, a slot or a part of the frame.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -12,17 +13,23 @@ from nightloop.config.recipe import Recipe
 from nightloop.config.yaml_file import Key
 from nightloop.errors import suggest
 from nightloop.models.fields import REQUIRED, Choice, Field, Fields, Flag, Integer
-from nightloop.models.specs import MECHANISMS
+from nightloop.models.specs import MECHANISMS, OPERATIONS, mechanisms_in
 from nightloop.models.specs.frame import CACHE_SHARES, EXTRAS, LAYER_LOOP, LM_HEAD, MAX_ITEMS, NORM, ROOT, WEIGHT_SHARES
 from nightloop.models.specs.residuals import RESIDUAL_TYPE, RESIDUALS
 
 SLOTS = ("A", "M", "cell", "operation")
 """The places that a mechanism can fill: in a layer (A and M), in a time loop, or alone in `forward`."""
+WRITTEN_AS = {"repeats": "execution", "cells": "body"}
+"""The JSON keys of the fields that exist only for the walk."""
+_WALKS_KEYS = {written: key for key, written in WRITTEN_AS.items()}
+_BODY_SLOTS = {"layer_loop": ("A", "M"), "time_loop": ("cell",)}
 
 
 def _slot_fields(slot: str) -> Fields:
     """What can be edited of a slot, whichever mechanism fills it: that mechanism's type, and its norm."""
     types = [name for name, spec in MECHANISMS.items() if spec.slot == slot]
+    # An MLP in an Elman cell's place would leave a model that reads one token.
+    untried = tuple(name for name in mechanisms_in(slot) if name not in types)
     if slot == "M":
         types.append("none")
     norm = NORM
@@ -30,7 +37,7 @@ def _slot_fields(slot: str) -> Fields:
         norm = Choice(NORM.doc, default="none", domain=("none", *NORM.domain))
     elif slot == "operation":
         norm = Choice(NORM.doc, default="none", domain=("none",))
-    return {"type": Choice("the mechanism", domain=tuple(types)), "norm": norm}
+    return {"type": Choice("the mechanism", domain=tuple(types), untried=untried), "norm": norm}
 
 
 OWNERS: Mapping[str, Fields] = {
@@ -82,11 +89,15 @@ def listed_default(field: Field) -> Any:
 
 
 def names_matching(written: str, key: Key, known: Sequence[str]) -> list[str]:
-    """The known names that a name or a pattern in loop.yaml means, in any letter case. `root.` may be left out."""
+    """The known names that a name or a pattern in loop.yaml means, in any letter case. `root.` may be left out.
+
+    A path in a setting's JSON, as `setting show` prints it, means the names that can edit such a place.
+    """
     pattern = written.lower()
     found = [
         name for name in known if fnmatchcase(name.lower(), pattern) or fnmatchcase(name.lower(), f"root.{pattern}")
     ]
+    found = found or [name for name in _names_at(pattern) if name in known]
     if found:
         return found
 
@@ -96,3 +107,29 @@ def names_matching(written: str, key: Key, known: Sequence[str]) -> list[str]:
     else:
         advice = suggest(written, (name.removeprefix("root.") for name in known))
     raise BadKeyError(key, f"{written[:80]!r} names nothing that the walk edits. {advice}")
+
+
+def _names_at(path: str) -> list[str]:
+    """The names that may edit the place at this path, whatever stands there. They apply in every loop and layer."""
+    if path == "forward":
+        return ["forward.loops"]
+    in_forward = re.fullmatch(r"forward\[\d+\]\.([\w-]+)\.(.+)", path)
+    if in_forward is None:
+        return []
+    kind, rest = in_forward.groups()
+    slots = _BODY_SLOTS.get(kind, ())
+    if rest == "body":
+        overrides = [f"{slot}.override" for slot in slots]
+        return [*overrides, f"{kind}.cells"]
+    if in_body := re.fullmatch(r"body\[(\d+)\]\.(\w+)", rest):
+        position, key = in_body.groups()
+        if position == "0":  # a body begins with its first slot's item
+            slots = slots[:1]
+        return [f"{owner}.{key}" for owner in (*slots, *mechanisms_in(*slots))]
+    if kind in OPERATIONS:
+        return [f"{kind}.{rest}", f"operation.{rest}"]
+    if rest.startswith("residual."):
+        return [f"{residual}.{rest.removeprefix('residual.')}" for residual in RESIDUALS]
+    if kind == "layer_loop" and "." in rest:  # within `share`, `over-encoding` or an extra
+        return [rest]
+    return [f"{kind}.{_WALKS_KEYS.get(rest, rest)}"]

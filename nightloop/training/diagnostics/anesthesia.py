@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from statistics import fmean, stdev
 from typing import Any, Self
 
@@ -13,22 +14,57 @@ from scipy.special import digamma
 from torch import Tensor, nn
 
 from nightloop.errors import InputError
+from nightloop.models.fields import MAX_WIDTH
 from nightloop.models.modules.coherence import Coherence
 from nightloop.models.modules.liquid import Liquid
 from nightloop.models.modules.loops import Sublayer
 from nightloop.training.data.corpus import Tokens, windows_at
 from nightloop.training.long.checkpoint import Trained
 
-KAPPAS = (1, 2, 5, 10)
-"""The doses of the test. The first is no anesthesia, and the last is full."""
-DELTA = 0.7
-"""The test is passed if full anesthesia takes this share of Φ̂ away."""
+NO_DOSE = 1
+FULL_DOSE = 10
+MOST_DOSES = 100
 NEIGHBOUR = 3
-"""The entropy is estimated from the distance to this nearest neighbour."""
 PARTS = 4
-SAMPLES = 512
 MOST_SAMPLES = 2048
-BATCHES = 10
+MOST_BATCHES = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnesthesiaTest:
+    """How the test is run. The defaults are the specification's."""
+
+    kappas: tuple[float, ...] = (1, 2, 5, 10)
+    """The doses. No anesthesia is always among them, and the largest is judged."""
+    delta: float = 0.7
+    """The test is passed if the largest dose takes this share of Φ̂ away."""
+    parts: int = PARTS
+    neighbour: int = NEIGHBOUR
+    """The entropy is estimated from the distance to this nearest neighbour."""
+    samples: int = 512
+    batches: int = 10
+
+    def __post_init__(self) -> None:
+        if not all(NO_DOSE <= kappa <= FULL_DOSE for kappa in self.kappas) or not 1 < len(self.doses) <= MOST_DOSES:
+            raise InputError(
+                f"--kappas takes up to {MOST_DOSES} doses from {NO_DOSE} to {FULL_DOSE}, "
+                f"and one of them must be above {NO_DOSE}."
+            )
+        if not 0 < self.delta <= 1:
+            raise InputError(f"--delta is a share above 0 and up to 1, such as 0.7, and not {self.delta:g}.")
+        _require_within("--phi-parts", self.parts, 2, MAX_WIDTH)
+        _require_within("--phi-neighbour", self.neighbour, 1, MOST_SAMPLES - 2)
+        _require_within("--phi-samples", self.samples, self.neighbour + 2, MOST_SAMPLES)
+        _require_within("--phi-batches", self.batches, 2, MOST_BATCHES)  # a standard error needs two
+
+    @property
+    def doses(self) -> list[float]:
+        return sorted({NO_DOSE, *self.kappas})
+
+
+def _require_within(option: str, value: int, low: int, high: int) -> None:
+    if not low <= value <= high:
+        raise InputError(f"{option} is from {low:,} to {high:,}, and not {value:,}.")
 
 
 class Anesthesia:
@@ -81,59 +117,64 @@ def anesthetize(model: nn.Module, level: float) -> Iterator[Anesthesia]:
         controller.detach()
 
 
-def entropy(samples: Tensor) -> float:
+def entropy(samples: Tensor, neighbour: int = NEIGHBOUR) -> float:
     """Kozachenko and Leonenko's estimate of the entropy of samples [N, n], in nats, by the maximum norm."""
     count, width = samples.shape
-    if not NEIGHBOUR + 1 < count <= MOST_SAMPLES:
-        raise InputError(f"Φ̂ takes from {NEIGHBOUR + 2} to {MOST_SAMPLES} samples, not {count}.")
+    if not neighbour + 1 < count <= MOST_SAMPLES:
+        raise InputError(f"Φ̂ takes from {neighbour + 2} to {MOST_SAMPLES} samples, not {count}.")
     distances = squareform(pdist(samples.detach().double().cpu().numpy(), "chebyshev"))
-    reach = np.partition(distances, NEIGHBOUR)[:, NEIGHBOUR]  # the nearest of all is the sample itself
-    return float(digamma(count) - digamma(NEIGHBOUR) + width * np.log(2 * reach.clip(1e-12)).mean())
+    reach = np.partition(distances, neighbour)[:, neighbour]  # the nearest of all is the sample itself
+    return float(digamma(count) - digamma(neighbour) + width * np.log(2 * reach.clip(1e-12)).mean())
 
 
-def phi_hat(samples: Tensor, parts: int = PARTS, seed: int = 0) -> tuple[float, float]:
+def phi_hat(samples: Tensor, parts: int = PARTS, seed: int = 0, neighbour: int = NEIGHBOUR) -> tuple[float, float]:
     """Φ̂, which at a model's width is mostly bias; and Φ̂ less its value with the parts shuffled apart."""
     if samples.shape[1] % parts:
         raise InputError(f"{parts} parts do not divide a width of {samples.shape[1]}.")
     pieces = samples.chunk(parts, dim=1)
     generator = torch.Generator().manual_seed(seed)
     shuffled = torch.cat([piece[torch.randperm(len(piece), generator=generator)] for piece in pieces], dim=1)
-    whole = entropy(samples)
-    return sum(map(entropy, pieces)) - whole, entropy(shuffled) - whole
+    whole = entropy(samples, neighbour)
+    of_the_parts = sum(entropy(piece, neighbour) for piece in pieces)
+    return of_the_parts - whole, entropy(shuffled, neighbour) - whole
 
 
-def anesthesia_test(trained: Trained, stream: Tokens) -> dict[str, Any]:
+def anesthesia_test(trained: Trained, stream: Tokens, test: AnesthesiaTest) -> dict[str, Any]:
     """Φ̂ at each dose, on the same batches of the text, and the verdict."""
-    length = min(trained.card.context, SAMPLES, len(stream))
-    windows_a_batch = math.ceil(SAMPLES / length)
-    all_starts = np.random.default_rng(0).integers(len(stream) - length + 1, size=(BATCHES, windows_a_batch))
+    length = min(trained.card.context, test.samples, len(stream))
+    shape = (test.batches, math.ceil(test.samples / length))
+    all_starts = np.random.default_rng(0).integers(len(stream) - length + 1, size=shape)
     batches = [torch.from_numpy(windows_at(stream, starts, length)).to(trained.device) for starts in all_starts]
 
-    rows = [_at_dose(trained.model, kappa, batches) for kappa in KAPPAS]
-    return {"sweep": rows} | judge(clean=rows[0]["phi"], error=rows[0]["error"], full=rows[-1]["phi"])
+    rows = [_at_dose(trained.model, kappa, batches, test) for kappa in test.doses]
+    verdict = judge(clean=rows[0]["phi"], error=rows[0]["error"], full=rows[-1]["phi"], delta=test.delta)
+    return {"options": asdict(test), "sweep": rows} | verdict
 
 
-def _at_dose(model: nn.Module, kappa: int, batches: list[Tensor]) -> dict[str, float]:
-    level = (kappa - 1) / (KAPPAS[-1] - 1)
+def _at_dose(model: nn.Module, kappa: float, batches: list[Tensor], test: AnesthesiaTest) -> dict[str, float]:
+    level = (kappa - NO_DOSE) / (FULL_DOSE - NO_DOSE)
+    figures = []
     with anesthetize(model, level):
-        figures = [phi_hat(_hidden_states(model, ids), seed=seed) for seed, ids in enumerate(batches)]
+        for seed, ids in enumerate(batches):
+            samples = _hidden_states(model, ids)[: test.samples]
+            figures.append(phi_hat(samples, test.parts, seed, test.neighbour))
     raw, corrected = zip(*figures, strict=True)
     return {
         "kappa": kappa,
         "level": level,
         "phi_raw": fmean(raw),
         "phi": fmean(corrected),
-        "error": stdev(corrected) / BATCHES**0.5,
+        "error": stdev(corrected) / len(batches) ** 0.5,
     }
 
 
-def judge(clean: float, error: float, full: float) -> dict[str, Any]:
-    """The verdict, from Φ̂ without anesthesia, its standard error, and Φ̂ under full anesthesia."""
-    figures = {"phi_clean": clean, "phi_full": full, "delta_threshold": DELTA}
+def judge(clean: float, error: float, full: float, delta: float = AnesthesiaTest.delta) -> dict[str, Any]:
+    """The verdict, from Φ̂ without anesthesia, its standard error, and Φ̂ under the largest dose."""
+    figures = {"phi_clean": clean, "phi_full": full, "delta_threshold": delta}
     if not clean > 3 * error:  # a ratio to a figure that may be zero or below says nothing
         return figures | {"ratio": None, "passed": None, "collapse_pct": None, "verdict": "inconclusive"}
     ratio = full / clean
-    passed = ratio <= 1 - DELTA
+    passed = ratio <= 1 - delta
     return figures | {
         "ratio": ratio,
         "passed": passed,
@@ -147,4 +188,4 @@ def _hidden_states(model: Any, ids: Tensor) -> Tensor:
     states: list[Tensor] = []
     with model.head.logits.register_forward_pre_hook(lambda module, inputs: states.append(inputs[0])):
         model(ids)
-    return states[0].flatten(0, 1)[:SAMPLES].float().cpu()
+    return states[0].flatten(0, 1).float().cpu()

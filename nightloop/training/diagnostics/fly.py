@@ -6,12 +6,14 @@ from statistics import fmean
 
 import torch
 from torch import Tensor
+from torch.func import functional_call
 
 from nightloop.models.modules.brain import Brain, Trace, participation_ratio
 from nightloop.models.modules.model import LanguageModel
 from nightloop.models.modules.mushroom import MushroomBody
-from nightloop.models.modules.neurons import THRESHOLD, Lif
+from nightloop.models.modules.neurons import THRESHOLD, Rate
 from nightloop.training.diagnostics.inspection import modules_of
+from nightloop.training.diagnostics.memory import memory
 from nightloop.training.scoring import target_nats
 
 LONGEST = 128
@@ -36,9 +38,7 @@ def connectome(model: LanguageModel, windows: Tensor) -> dict[str, float]:
     figures = {"loss": nats.mean().item()}
     figures |= _ranks(brain)
     figures |= _gradients(model, brain, windows)
-    for power in range(nats.shape[1].bit_length()):
-        position = 2**power
-        figures[f"loss_from_position_{position}"] = nats[:, position - 1 : 2 * position - 1].mean().item()
+    figures |= memory(model, windows, nats)
     if brain.synapses:
         with _without_edges(brain):
             figures["loss_without_edges"] = target_nats(model(windows[:, :-1]), windows).mean().item()
@@ -58,14 +58,15 @@ def _without_edges(brain: Brain) -> Iterator[None]:
 
 
 def _activity(brain: Brain, traces: list[Trace]) -> dict[str, float]:
-    over_time = list(zip(*traces, strict=True))[:4]
-    drive, activity, current, latent = (torch.cat(part, dim=1) for part in over_time)
-    firing = 0 if isinstance(brain.cells, Lif) else RATE_FIRING
+    level = torch.cat([trace.level for trace in traces], dim=1)
+    latent = torch.cat([trace.latent for trace in traces], dim=1)
+    activity = brain.cells(level)
+    firing = RATE_FIRING if isinstance(brain.cells, Rate) else 0
     figures = {
         "firing_share": _share(activity > firing),
         "silent_share": _share(activity <= SILENT),
-        "near_threshold_share": _share((current - THRESHOLD).abs() < NEAR_THRESHOLD),
-        "drive_participation": participation_ratio(drive[:, -1]).item(),
+        "near_threshold_share": _share((level - THRESHOLD).abs() < NEAR_THRESHOLD),
+        "drive_participation": participation_ratio(traces[-1].last_drive).item(),
         "latent_participation": participation_ratio(latent[:, -1]).item(),
         "latent_std": latent.std().item(),
     }
@@ -94,9 +95,12 @@ def _ranks(brain: Brain) -> dict[str, float]:
 
 def _gradients(model: LanguageModel, brain: Brain, windows: Tensor) -> dict[str, float]:
     """How much of the signal gets back through the brain: norms of gradients, relative to the head's."""
-    weights = [model.head.logits.weight, model.embedding.tokens.weight, brain.up.weight]
+    # The head gets a copy of its weights. If they are the embedding's too, the two gradients would be one.
+    head_weight = model.head.logits.weight.detach().clone().requires_grad_()
+    weights = [head_weight, model.embedding.tokens.weight, brain.up.weight]
     with torch.enable_grad():
-        loss = target_nats(model(windows[:2, :-1]), windows[:2]).mean()
+        logits = functional_call(model, {"head.logits.weight": head_weight}, windows[:2, :-1], tie_weights=False)
+        loss = target_nats(logits, windows[:2]).mean()
         head, embedding, up = torch.autograd.grad(loss, weights, materialize_grads=True)
     return {
         "gradient_embedding": (embedding.norm() / head.norm()).item(),

@@ -129,3 +129,30 @@ def test_entropy_and_what_it_refuses():
 def test_a_rise_from_below_zero_is_no_pass():
     cases = [(10, 1, 2), (10, 1, 5), (2, 1, 0), (-30, 1, -5)]
     assert [judge(*case)["verdict"] for case in cases] == ["passed", "failed", "inconclusive", "inconclusive"]
+
+
+def test_the_anesthesia_tests_options(cli, liquid):
+    small = ["--phi-samples", 12, "--phi-batches", 2]
+    result = evaluated(cli, liquid, "--tokens", 64, "--kappas", "5.5, 4", "--delta", 0.25, *small)["anesthesia"]
+    assert (result["options"]["samples"], result["options"]["batches"]) == (12, 2)
+    assert [row["level"] for row in result["sweep"]] == pytest.approx([0, 1 / 3, 1 / 2])
+    assert (result["delta_threshold"], result["phi_full"]) == (0.25, result["sweep"][-1]["phi"])
+    for option in (["--phi-parts", 2], ["--phi-neighbour", 1]):
+        other = evaluated(cli, liquid, "--tokens", 64, "--kappas", 4, *small, *option)["anesthesia"]
+        assert other["phi_clean"] != result["phi_clean"], option
+    assert [judge(clean=10, error=1, full=5, delta=delta)["verdict"] for delta in (0.4, 0.6)] == ["passed", "failed"]
+
+
+@pytest.mark.parametrize(
+    "option",
+    ["--kappas=1", "--kappas=0,5", "--kappas=nan", "--kappas=two", "--delta=70", "--phi-samples=4", "--phi-batches=1"],
+)
+def test_an_anesthesia_option_out_of_range_is_refused_before_the_model_is_loaded(cli, tmp_path, option):
+    with pytest.raises(InputError, match=option.partition("=")[0]):
+        cli(tmp_path, "eval", "nowhere", option)
+
+
+@pytest.mark.parametrize("neighbour", [1, 8])
+def test_any_neighbour_gives_a_gaussians_entropy(neighbour):
+    samples = torch.randn(2048, 1, generator=torch.Generator().manual_seed(0))
+    assert entropy(samples, neighbour) == pytest.approx(math.log(2 * math.pi * math.e) / 2, abs=0.08)

@@ -1,0 +1,1 @@
+"""A connectome's response to its drives."""
