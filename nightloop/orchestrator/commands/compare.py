@@ -1,21 +1,25 @@
-"""`nightloop compare`: train some candidates on the same fresh seeds, in a search of their own."""
+"""`nightloop compare`: train some arms on the same fresh seeds, in a search of their own."""
 
+import hashlib
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
-from nightloop.config.objective import Objective
+from nightloop.connectome.about import read_about
 from nightloop.errors import InputError, NightloopError
+from nightloop.orchestrator.commands.arms import find_arms
 from nightloop.orchestrator.commands.guard import refuse_an_agent
-from nightloop.orchestrator.engine.plan import comparison_plan
-from nightloop.orchestrator.engine.session import INTERRUPTED, run_search
+from nightloop.orchestrator.engine.plan import Plan, comparison_plan
+from nightloop.orchestrator.engine.session import INTERRUPTED, Ending, run_search
 from nightloop.orchestrator.engine.status import Display
-from nightloop.runs.ledger.history import History
-from nightloop.runs.views.format import seed_warning
+from nightloop.runs.ledger.comparison import GRAPH, GRAPH_ID
+from nightloop.runs.views.comparisons import Comparison, Setup, read_comparison, save_setup
 from nightloop.runs.views.read import read_search
 from nightloop.runs.workspace import Workspace
-from nightloop.search.verdicts.comparison import Entry, results
-from nightloop.tasks.designs import find_designs
+from nightloop.search.proposers.state_keys import space_key
+from nightloop.search.verdicts import equal_tuning
+from nightloop.tasks.base import NamedDesign, Report
 from nightloop.tasks.opening import settled
 
 
@@ -24,68 +28,97 @@ class CompareRequest:
     """What is to be compared, and how."""
 
     names: Sequence[str]
-    """Anchors, candidates or the full paths of files. The first is the one that the others are measured against."""
+    """Anchors, candidates or files, each perhaps with `@GRAPH`. The others are measured against the first."""
+    folder: Path
+    """Where the paths among them start."""
     seeds: int
     trial_seconds: float | None = None
     """This or `tokens`, if either is given, takes the place of the search's own budget for a trial."""
     tokens: int | None = None
+    tuning_trials: int = 0
+    """How many trials each arm gets for tuning first."""
     on_test_split: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison:
-    """The results of a comparison."""
+class Compared:
+    """A comparison, and how its last run ended."""
 
-    split: str
-    objective: Objective
-    baselines: dict[str, float]
-    wiring: str | None
-    entries: list[Entry]
-    warnings: list[str]
-    is_complete: bool
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "split": self.split,
-            "baselines": self.baselines or None,
-            "wiring": self.wiring,
-            "entries": [asdict(entry) for entry in self.entries],
-        }
+    comparison: Comparison
+    ending: Ending
 
     def raise_if_incomplete(self) -> None:
-        if not self.is_complete:
-            failures = next(entry.failures for entry in self.entries if entry.failures)
-            raise NightloopError(f"The comparison is not complete. {failures[-1]}.")
+        if self.ending.failed:
+            failures = [entry.failures[-1] for entry in self.comparison.entries if entry.failures]
+            raise NightloopError(f"The comparison is not complete. {next(iter(failures), self.ending.reason)}.")
 
 
-def compare(workspace: Workspace, request: CompareRequest, display: Display) -> Comparison:
+def compare(workspace: Workspace, request: CompareRequest, display: Display) -> Compared:
     """Run the trials that this comparison does not have yet, and give its results."""
     refuse_an_agent("`compare`")
     _check_options(workspace, request)
     workspace = settled(_with_requested_budget(workspace, request), display.phase)
-    entries = []
-    for name in request.names:
-        entries += find_designs(workspace, name)
-    if len(entries) < 2 and not request.on_test_split:
+    arms = [arm for name in request.names for arm in find_arms(workspace, name, request.folder)]
+    if len(arms) < 2 and not request.on_test_split:
         raise InputError("Name two or more, as in `nightloop compare llama gpt2`.")
 
+    tuning_trials = 0
+    if request.tuning_trials:
+        arms, tuning_trials = _tuned(workspace, arms, request.tuning_trials, display)
+
     split = "test" if request.on_test_split else "validation"
-    plan = comparison_plan(workspace, entries, request.seeds, split, display.phase)
+    plan = comparison_plan(workspace, arms, request.seeds, split, display.phase)
+    setup = Setup(
+        search=workspace.config.name,
+        arms=[(name, design.id) for name, design in arms],
+        seeds=request.seeds,
+        search_seed=workspace.config.search.seed,
+        split=split,
+        tuning_trials=tuning_trials,
+        tuned=list(workspace.config.space) if tuning_trials else [],
+        graphs=_labels_of_own_graphs(workspace, arms),
+    )
+    save_setup(plan.workspace, setup)
+    ending = _run(plan, display)
+    return Compared(comparison=read_comparison(plan.workspace), ending=ending)
+
+
+def tuning_plan(workspace: Workspace, arms: Sequence[NamedDesign], trials: int, report: Report) -> Plan:
+    """Plan so many trials for each arm, on the validation split. A later plan with more trials carries it on."""
+    plan = comparison_plan(workspace, arms, 1, "validation", report)
+    config = workspace.config
+    # Stored tunings are found by this name, so it must never change.
+    conditions = f"{plan.workspace.config.name} {config.search.seed} {space_key(config.space)}"
+    name = f"{config.name[:40]}-tuning-{hashlib.sha256(conditions.encode()).hexdigest()[:8]}"
+    return replace(
+        plan,
+        workspace=plan.workspace.changed(name=name, goal="Tune each arm."),
+        propose=partial(equal_tuning.next_trial, trials),
+    )
+
+
+def _tuned(
+    workspace: Workspace, arms: list[NamedDesign], trials: int, display: Display
+) -> tuple[list[NamedDesign], int]:
+    """The arms with their best parameters, and how many trials each has had. A small space may need fewer."""
+    _require_distinct_after_tuning(workspace, arms)
+    plan = tuning_plan(workspace, arms, trials, display.phase)
+    ending = _run(plan, display)
+    history = read_search(plan.workspace).history
+    counts = [min(trials, len(equal_tuning.trials_of_arm(history, design))) for _, design in arms]
+
+    was_cut_short = min(counts) < trials and bool(history.spoiled)
+    if ending.failed or was_cut_short:
+        causes = [trial.reason for trial in history.trials.values() if trial.reason and not trial.sound]
+        raise NightloopError(f"The tuning is not complete: {causes[-1] if causes else ending.reason}.")
+    return [NamedDesign(name, equal_tuning.best_of(history, design, trials)) for name, design in arms], max(counts)
+
+
+def _run(plan: Plan, display: Display) -> Ending:
     ending = run_search(plan, display, trials=None, more_seconds=None)
     if ending.reason == INTERRUPTED:
         raise NightloopError("The comparison was interrupted. The same command carries it on.")
-
-    finished = read_search(plan.workspace)
-    rows = results(finished.history, plan.starts, workspace.config.search.seed, request.seeds)
-    return Comparison(
-        split=split,
-        objective=finished.history.objective,
-        baselines=finished.metadata.baselines,
-        wiring=finished.metadata.wiring,
-        entries=rows,
-        warnings=_seed_warnings(finished.history, rows),
-        is_complete=not ending.failed,
-    )
+    return ending
 
 
 def _check_options(workspace: Workspace, request: CompareRequest) -> None:
@@ -96,6 +129,20 @@ def _check_options(workspace: Workspace, request: CompareRequest) -> None:
     lacks_test_split = request.on_test_split and not task.traits.has_test_split
     if lacks_tokens or lacks_test_split:
         raise InputError(f"--tokens and --test are for `task.kind: lm`, and this search has `task.kind: {task.kind}`.")
+    if request.tuning_trials and all(len(dimension.domain) == 1 for dimension in workspace.config.space.values()):
+        raise InputError("--tune has nothing to change. Give a parameter a range under `space` in loop.yaml.")
+
+
+def _require_distinct_after_tuning(workspace: Workspace, arms: list[NamedDesign]) -> None:
+    names: dict[str, str] = {}
+    for name, design in arms:
+        key = equal_tuning.untuned_part(design, workspace.config.space).id
+        if key in names:
+            raise InputError(
+                f"{names[key]} and {name} differ at most in parameters of `space`, so tuning would make them the same. "
+                "Leave out --tune, or one of them."
+            )
+        names[key] = name
 
 
 def _with_requested_budget(workspace: Workspace, request: CompareRequest) -> Workspace:
@@ -105,7 +152,6 @@ def _with_requested_budget(workspace: Workspace, request: CompareRequest) -> Wor
     return workspace.changed(budget=budget)
 
 
-def _seed_warnings(history: History, entries: list[Entry]) -> list[str]:
-    """Collect the warnings about the entries' seeds, each once."""
-    warnings = [seed_warning(history, entry.candidate) for entry in entries if entry.candidate in history.candidates]
-    return [warning for warning in dict.fromkeys(warnings) if warning]
+def _labels_of_own_graphs(workspace: Workspace, arms: list[NamedDesign]) -> dict[str, str]:
+    files = [design.params[GRAPH] for _, design in arms if GRAPH_ID in design.params]
+    return {file: read_about(workspace.root / file).label for file in files}

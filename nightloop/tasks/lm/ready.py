@@ -9,12 +9,14 @@ from nightloop.config.kinds.lm import LmSection
 from nightloop.config.recipe import PREFIX
 from nightloop.connectome.graph import read_graph
 from nightloop.errors import InputError
+from nightloop.runs.ledger.comparison import without_graph
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Role, State, Trial
 from nightloop.runs.views.passes import describe_passes
 from nightloop.runs.workspace import Workspace
 from nightloop.tasks.base import ReadyTask, Report
 from nightloop.tasks.lm.job import LmJob
+from nightloop.tasks.lm.own_graph import own_graph
 from nightloop.tasks.resources import WorkerResources
 from nightloop.training.data.corpus import Corpus, WindowShape
 from nightloop.training.data.task_data import open_corpus, remarks_on
@@ -49,7 +51,7 @@ class ReadyLm(ReadyTask):
             rescore_seconds = RESCORE_SECONDS
         return LmJob(
             model=model_file or candidate.setting,
-            params=self.workspace.config.params_at(candidate.params, trial.budget),
+            params=self.workspace.config.params_at(without_graph(candidate.params), trial.budget),
             seed=trial.seed,
             corpus=self.corpus.folder,
             window_shape=self.window_shape,
@@ -59,7 +61,7 @@ class ReadyLm(ReadyTask):
             cpu_share=resources.cpu_share,
             may_retry=may_retry,
             rescore_seconds=rescore_seconds,
-            graph=self.graph,
+            graph=own_graph(self.workspace, candidate.params) or self.graph,
             constraints=history.objective.constraints,
         )
 

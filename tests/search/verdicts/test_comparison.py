@@ -9,6 +9,7 @@ from benchmarks.replay import replay
 from nightloop.config.loop_yaml import Config
 from nightloop.models.parse import parse
 from nightloop.orchestrator.engine.plan import comparison_plan, search_plan
+from nightloop.rounding import format_estimate
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import State
 from nightloop.runs.workspace import Workspace
@@ -76,7 +77,7 @@ def test_the_command_leaves_the_search_alone_and_does_not_train_twice(tmp_path):
     tiny, narrow = report(tmp_path, *arguments)["entries"]
     assert (tiny["seeds"], narrow["seeds"], narrow["verdict"]) == (3, 3, "worse")
     again = nightloop(tmp_path, *arguments)
-    assert f"{narrow['difference']:+.4f}" in again.stdout
+    assert format_estimate(narrow["difference"], narrow["difference_interval"], sign="+") in again.stdout
     assert not again.stderr.strip()
     assert not history_of(tmp_path).trials
     held_out = report(tmp_path, "compare", "tiny.json", "--seeds", "3", "--test")
