@@ -1,5 +1,6 @@
 """The arms of a comparison, as the command line names them: `llama`, `my.json`, `champion`, or `fly-mb@larva`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from nightloop.connectome.locate import find_graph
@@ -13,8 +14,13 @@ from nightloop.tasks.lm.own_graph import on_graph
 from nightloop.tasks.names import path_or_name
 
 
-def find_arms(workspace: Workspace, written: str, folder: Path) -> list[NamedDesign]:
-    """The arms that one word stands for, which are several for a group of anchors. Paths start at `folder`."""
+def find_arms(workspace: Workspace, names: Sequence[str], folder: Path) -> list[NamedDesign]:
+    """The arms that these words stand for. Paths among them start at `folder`."""
+    return [arm for written in names for arm in _arms_of(workspace, written, folder)]
+
+
+def _arms_of(workspace: Workspace, written: str, folder: Path) -> list[NamedDesign]:
+    """One word stands for several arms if it is a group of anchors."""
     if not _names_a_graph(workspace, written, folder):
         return find_designs(workspace, path_or_name(written, folder))
 

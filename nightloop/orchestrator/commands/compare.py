@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from nightloop.config.budget import Budget
 from nightloop.connectome.about import read_about
 from nightloop.errors import InputError, NightloopError
 from nightloop.orchestrator.commands.arms import find_arms
@@ -13,7 +14,7 @@ from nightloop.orchestrator.commands.guard import refuse_an_agent
 from nightloop.orchestrator.engine.plan import Plan, comparison_plan
 from nightloop.orchestrator.engine.session import INTERRUPTED, Ending, run_search
 from nightloop.orchestrator.engine.status import Display
-from nightloop.runs.ledger.comparison import GRAPH, GRAPH_ID
+from nightloop.runs.ledger.comparison import GRAPH, GRAPH_ID, without_graph
 from nightloop.runs.views.comparisons import Comparison, Setup, read_comparison, save_setup
 from nightloop.runs.views.read import read_search
 from nightloop.runs.workspace import Workspace
@@ -57,8 +58,7 @@ def compare(workspace: Workspace, request: CompareRequest, display: Display) -> 
     """Run the trials that this comparison does not have yet, and give its results."""
     refuse_an_agent("`compare`")
     _check_options(workspace, request)
-    workspace = settled(_with_requested_budget(workspace, request), display.phase)
-    arms = [arm for name in request.names for arm in find_arms(workspace, name, request.folder)]
+    arms, workspace = _arms_and_their_workspace(workspace, request, display.phase)
     if len(arms) < 2 and not request.on_test_split:
         raise InputError("Name two or more, as in `nightloop compare llama gpt2`.")
 
@@ -80,7 +80,7 @@ def compare(workspace: Workspace, request: CompareRequest, display: Display) -> 
     )
     save_setup(plan.workspace, setup)
     ending = _run(plan, display)
-    return Compared(comparison=read_comparison(plan.workspace), ending=ending)
+    return Compared(comparison=read_comparison(plan.workspace, setup), ending=ending)
 
 
 def tuning_plan(workspace: Workspace, arms: Sequence[NamedDesign], trials: int, report: Report) -> Plan:
@@ -145,11 +145,31 @@ def _require_distinct_after_tuning(workspace: Workspace, arms: list[NamedDesign]
         names[key] = name
 
 
-def _with_requested_budget(workspace: Workspace, request: CompareRequest) -> Workspace:
-    if not request.trial_seconds and not request.tokens:
-        return workspace
-    budget = workspace.config.budget.model_copy(update={"trial": request.trial_seconds, "tokens": request.tokens})
-    return workspace.changed(budget=budget)
+def _arms_and_their_workspace(
+    workspace: Workspace, request: CompareRequest, report: Report
+) -> tuple[list[NamedDesign], Workspace]:
+    """The arms with the recipes that they will run with, and the workspace with the comparison's one budget."""
+    budget = _budget_of(request, workspace.config.budget)
+    at_that_budget = settled(workspace.changed(budget=budget), report)
+    if not workspace.config.budget.is_ladder:
+        return find_arms(at_that_budget, request.names, request.folder), at_that_budget
+
+    # A ladder states recipes for its short trials, and scales them for longer ones.
+    ladder = settled(workspace, report)
+    has_the_ladders_unit = budget.is_timed == ladder.config.budget.is_timed
+    rung = budget.final_rung if has_the_ladders_unit else ladder.config.budget.final_rung
+    arms = []
+    for name, design in find_arms(ladder, request.names, request.folder):
+        scaled = ladder.config.params_at(without_graph(design.params), rung)
+        arms.append(NamedDesign(name, replace(design, params={**design.params, **scaled})))
+    return arms, at_that_budget
+
+
+def _budget_of(request: CompareRequest, own: Budget) -> Budget:
+    """The budget that was asked for, or else the search's final one."""
+    if request.trial_seconds or request.tokens:
+        return own.only(seconds=request.trial_seconds, tokens=request.tokens)
+    return own.only(seconds=own.final or own.trial, tokens=own.final_tokens or own.tokens)
 
 
 def _labels_of_own_graphs(workspace: Workspace, arms: list[NamedDesign]) -> dict[str, str]:

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from decimal import ROUND_CEILING, Context
 from typing import Any
 
+from nightloop.config.budget import describe_rung
 from nightloop.config.objective import Objective
 from nightloop.config.recipe import PREFIX, Params
 from nightloop.config.space import value_key
@@ -20,7 +21,6 @@ from nightloop.runs.views.format import seed_warning
 from nightloop.runs.views.read import SearchState, read_search
 from nightloop.runs.workspace import Workspace
 from nightloop.system.files import replacing
-from nightloop.units import format_duration
 
 _log = logging.getLogger(__name__)
 
@@ -70,9 +70,8 @@ class Comparison:
     @property
     def budget(self) -> str | None:
         """What each trial got, in words."""
-        if self.trial_tokens:
-            return f"{self.trial_tokens:,} tokens"
-        return format_duration(self.trial_seconds) if self.trial_seconds else None
+        rung = self.trial_tokens or self.trial_seconds
+        return describe_rung(rung, in_tokens=bool(self.trial_tokens)) if rung else None
 
     @property
     def tuning(self) -> str | None:
@@ -142,11 +141,11 @@ def save_setup(own: Workspace, setup: Setup) -> None:
         draft.write_text(json.dumps(asdict(setup), indent=2), "utf-8")
 
 
-def read_comparison(own: Workspace) -> Comparison:
-    """Read one comparison. `own` is the workspace under its name."""
+def read_comparison(own: Workspace, setup: Setup | None = None) -> Comparison:
+    """Read one comparison, by default as it was last asked for. `own` is the workspace under its name."""
     state = read_search(own)
     history = state.history
-    setup = _stored_setup(own) or _setup_from(history)
+    setup = setup or _stored_setup(own) or _setup_from(history)
     entries = entries_of(history, setup.arms, setup.search_seed, setup.seeds)
     return Comparison(
         setup=setup,

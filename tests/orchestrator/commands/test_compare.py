@@ -21,6 +21,7 @@ from nightloop.orchestrator.engine.upkeep import Upkeep
 from nightloop.runs.ledger.records import State
 from nightloop.runs.views.comparisons import SETUP_FILE, format_bound, read_comparisons
 from nightloop.runs.workspace import Workspace
+from nightloop.tasks.opening import settled
 from nightloop.training.device import Hardware
 from nightloop.training.job import Outcome
 from nightloop.training.trial import run_trial
@@ -170,9 +171,21 @@ def wired(tmp_path):
     return make_workspace(tmp_path, task={"wiring": "small", "start": ["fly.json"]}, space=RATES)
 
 
+def really_train(job):
+    return list(run_trial(job, Hardware.take(threads=1, gpu=None)))[-1]
+
+
+def test_the_test_split_gives_another_score(folder, compare, machine):
+    machine.formula = really_train
+    arguments = ("--seeds", 2, "--tokens", 200)
+    on_validation = compare(folder, *MODELS, *arguments)["entries"][0]
+    held_out = compare(folder, "tiny.json", *arguments, "--test")
+    assert held_out["split"] == "test"
+    assert 0 < abs(held_out["entries"][0]["score"] - on_validation["score"]) < 0.3
+
+
 def test_each_arm_trains_on_its_own_graph(wired, compare, machine):
-    hardware = Hardware.take(threads=1, gpu=None)
-    machine.formula = lambda job: list(run_trial(job, hardware))[-1]
+    machine.formula = really_train
     arms = ("fly.json", "fly.json@twin", "fly.json@wiring/large.graph")
     small, twin, large = compare(wired, *arms, "--seeds", 2, "--tokens", 200)["entries"]
     sizes = {job.graph.stem: parse(job.model).root["neurons"] for job in machine.jobs}
@@ -236,3 +249,18 @@ def test_stored_comparisons_read_as_they_were_printed(folder, compare):
         assert from_the_ledger.split is None
         scores = {entry.name: entry.scores for entry in comparison.entries}
         assert {entry.name: entry.scores for entry in from_the_ledger.entries} == scores
+
+
+def test_on_a_ladder_the_arms_run_as_the_search_runs_them_at_its_final_budget(tmp_path, compare, machine):
+    (tmp_path / "wide.json").write_text(json.dumps(stack(depth=1, d_model=64)))
+    make_workspace(tmp_path, task={"defaults": "auto"}, budget={"tokens": 2000, "final_tokens": 32_000})
+    found = compare(tmp_path, *MODELS, "--seeds", 2)
+    config = settled(Workspace(tmp_path), report=lambda text: None).config
+    final_recipe = config.params_at(config.usual_params, 32_000)
+    assert final_recipe["train.batch"] > config.usual_params["train.batch"]
+    assert [(job.budget.tokens, job.params) for job in machine.jobs] == [(32_000, final_recipe)] * 4
+    assert (found["budget"]["tokens"], found["entries"][0]["params"]) == (32_000, final_recipe)
+
+    machine.jobs.clear()
+    compare(tmp_path, *MODELS, "--seeds", 2, "--trial", "1s", "--tune", 2)
+    assert {(job.budget.seconds, job.budget.tokens) for job in machine.jobs} == {(1, None)}

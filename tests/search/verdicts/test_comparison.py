@@ -73,13 +73,10 @@ def test_a_comparison_is_named_after_the_commands_variables_and_stores_none(tmp_
 def test_the_command_leaves_the_search_alone_and_does_not_train_twice(tmp_path):
     make_workspace(tmp_path, budget={"tokens": 4000})
     (tmp_path / "narrow.json").write_text('{"d_model": 2, "forward": [{"lm_head": {}}]}')
-    arguments = ("compare", "tiny.json", "narrow.json", "--seeds", "3")
+    arguments = ("compare", "tiny.json", "narrow.json", "--seeds", "3", "--tune", "2")
     tiny, narrow = report(tmp_path, *arguments)["entries"]
     assert (tiny["seeds"], narrow["seeds"], narrow["verdict"]) == (3, 3, "worse")
     again = nightloop(tmp_path, *arguments)
     assert format_estimate(narrow["difference"], narrow["difference_interval"], sign="+") in again.stdout
     assert not again.stderr.strip()
     assert not history_of(tmp_path).trials
-    held_out = report(tmp_path, "compare", "tiny.json", "--seeds", "3", "--test")
-    assert held_out["split"] == "test"
-    assert 0 < abs(held_out["entries"][0]["score"] - tiny["score"]) < 0.3
