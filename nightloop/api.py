@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from nightloop.errors import InputError, NightloopError
 from nightloop.orchestrator.commands.child_engine import ask_a_child
+from nightloop.rounding import format_estimate
 from nightloop.runs.ledger.ledger import open_ledger
 from nightloop.runs.ledger.records import Candidate, Point, Ruling, State, Trial, Verdict
 from nightloop.runs.views.leaderboard import Row, leaderboard
@@ -241,7 +242,8 @@ def optimize(
         raise interrupt.with_traceback(None) from None
     champion = search.champion()
     if champion:
-        show(f"Champion: {champion.name}, with {champion.score:.6g} at {json.dumps(champion.params)}.\n")
+        score = format_estimate(champion.score, champion.interval)
+        show(f"Champion: {champion.name}, with {score} at {json.dumps(champion.params)}.\n")
     return search
 
 

@@ -8,8 +8,9 @@ ERROR_DIGITS = 2
 """An error is given to so many significant digits, and its value to the same decimal place."""
 MOST_DIGITS = 8
 """An error too small to show within so many digits of its value is only the rounding of floats."""
-_PLAIN_PLACES = range(-7, 5)
-"""The powers of ten that a last digit may stand for in a figure without an exponent."""
+_SMALLEST_PLAIN = 1e-4
+_HIGHEST_PLAIN_PLACE = 4
+"""A smaller figure gets an exponent, and so does one whose last digit stands for a higher power of ten."""
 
 
 def format_score(score: float, sign: str = "", noise: float | None = None) -> str:
@@ -50,6 +51,12 @@ def format_with_error(value: float, error: float, sign: str = "") -> str:
     return format_estimate(value, (value - error, value + error), sign)
 
 
+def format_tick(value: float, step: float) -> str:
+    """Write a number of an axis, down to the digit in which it differs from the next."""
+    place = _leading_place(step)
+    return _written(value, place, _exponent(value, place)) if abs(value) > step / 2 else "0"
+
+
 def _is_visible(error: float, value: float) -> bool:
     return math.isfinite(error) and error > abs(value) * 10**-MOST_DIGITS
 
@@ -61,7 +68,7 @@ def _leading_place(number: float) -> int:
 
 def _exponent(size: float, place: int) -> int:
     """The power of ten to write after a figure of this size, whose last digit stands at `place`. It is mostly 0."""
-    if place in _PLAIN_PLACES:
+    if max(abs(size), 10.0**place) >= _SMALLEST_PLAIN and place <= _HIGHEST_PLAIN_PLACE:
         return 0
     return max(_leading_place(size), place) if size else place
 

@@ -18,6 +18,16 @@ def interval(scores: Sequence[float], level: float = 0.95) -> tuple[float, float
     return mean - half_width, mean + half_width
 
 
+def error_of_difference(means: Sequence[tuple[tuple[float, float], int]]) -> float:
+    """Half the width of Welch's 95% interval for a difference of means, given each one's own interval and count."""
+    variances = [((high - low) / 2 / critical_value(count - 1)) ** 2 for (low, high), count in means]
+    total = sum(variances)
+    if total == 0:
+        return 0.0
+    degrees = 1 / sum((own / total) ** 2 / (count - 1) for own, (_, count) in zip(variances, means, strict=True))
+    return critical_value(max(1, math.floor(round(degrees, 6)))) * math.sqrt(total)
+
+
 @cache
 def critical_value(degrees: int, level: float = 0.95) -> float:
     """The t that |T| stays below with probability `level`.

@@ -10,6 +10,7 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from nightloop.cli.output import console, progress_console, table
+from nightloop.cli.trial_notes import trial_note
 from nightloop.orchestrator.engine.status import EngineStatus, WorkerStatus
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Role, Ruling, Trial
@@ -18,11 +19,9 @@ from nightloop.runs.views.format import (
     cautions,
     describe_verdict,
     format_metrics,
-    format_score,
-    trial_note,
-    trial_result,
 )
 from nightloop.runs.views.leaderboard import row_of
+from nightloop.runs.views.scores import ScoreWriter
 from nightloop.units import compact, format_duration
 
 BAR_CELLS = 20
@@ -59,8 +58,9 @@ class LiveDisplay:
             self._announce_trial(status, trial)
         self._announce_verdicts(history)
         if finished:
-            for caution in cautions(history).values():
-                self._warn_once(caution)
+            for subject, caution in cautions(history).items():
+                if subject != "Budget":  # every ladder begins with short trials alone
+                    self._warn_once(caution)
         if self._live.console.is_terminal:
             self._live.update(_panel(status))
 
@@ -77,7 +77,8 @@ class LiveDisplay:
     def _announce_trial(self, status: EngineStatus, trial: Trial) -> None:
         history = status.history
         candidate = history.candidates[trial.candidate]
-        result = trial_result(trial)
+        scores = ScoreWriter(history)
+        result = scores.of_trial(trial)
         style = None
         if trial.pruned:
             style = "dim"
@@ -88,7 +89,8 @@ class LiveDisplay:
         elif candidate is history.leader():
             style = "green"
             result += "*"
-        line = f"{trial.id:>5}  {candidate.name:<23} {trial.proposer:<7} {result:<8} {trial_note(history, trial)}"
+        note = trial_note(history, scores, trial)
+        line = f"{trial.id:>5}  {candidate.name:<23} {trial.proposer:<7} {result:<8} {note}"
         self._say(line.rstrip(), style)
         source = status.first_score_source
         if source and source.trial == trial.id:
@@ -178,7 +180,7 @@ def _summary(status: EngineStatus) -> str:
     champion = history.champion()
     row = champion and row_of(history, champion)
     if row and row.standing.is_ranked:
-        parts.append(f"champion {row.name} {format_score(row.score)}")
+        parts.append(f"champion {row.name} {ScoreWriter(history).of_row(row)}")
     elif row:
         parts.append(f"champion {row.name} to be measured again")
     if status.metadata.baselines:

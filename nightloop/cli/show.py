@@ -11,10 +11,12 @@ from nightloop.cli.tables import print_trials
 from nightloop.config.recipe import PREFIX
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate
-from nightloop.runs.views.format import describe_score, describe_verdict, format_metrics, marked_score, short_id
+from nightloop.runs.views.format import describe_score, describe_verdict, format_metrics, short_id
 from nightloop.runs.views.passes import describe_passes
 from nightloop.runs.views.read import read_search
+from nightloop.runs.views.scores import ScoreWriter
 from nightloop.runs.workspace import Workspace, open_workspace
+from nightloop.search.walk.parentage import describe_edit
 
 if TYPE_CHECKING:
     from nightloop.runs.views.candidate import CandidateView, TrialOutputs
@@ -41,14 +43,14 @@ def show(context: typer.Context, name: CandidateId, as_json: AsJson = False) -> 
         return
     _print_summary(workspace, history, view)
     print_heading("Trials")
-    print_trials(history, view.trials)
+    print_trials(workspace, history, view.trials)
     _print_last_failure(view)
     if view.outputs and not view.outputs.is_empty:
         _print_outputs(view.candidate, view.outputs)
     if view.verdicts:
         print_heading("Verdicts")
         say("\n".join(describe_verdict(history, verdict) for verdict in view.verdicts))
-    _print_lineage(view, history.objective.metric)
+    _print_lineage(history, view)
     if view.diff:
         _print_diff(view)
 
@@ -105,13 +107,15 @@ def _print_outputs(candidate: Candidate, outputs: "TrialOutputs") -> None:
         say(f"Removed to save disk, since it was no leader: {printable(removed)}")
 
 
-def _print_lineage(view: "CandidateView", metric: str) -> None:
-    rows = [
-        [step.candidate.name, step.candidate.proposer, step.row and marked_score(step.row), step.candidate.edit]
-        for step in view.lineage
-    ]
+def _print_lineage(history: History, view: "CandidateView") -> None:
+    scores = ScoreWriter(history)
+    rows = []
+    for step in view.lineage:
+        edit = describe_edit(history, step.candidate, scores.row_from_parent(step.row) if step.row else "")
+        score = scores.marked(step.row) if step.row else None
+        rows.append([step.candidate.name, step.candidate.proposer, score, printable(edit)])
     print_heading("Lineage")
-    print_table(["name", "proposer", f">{metric}", "edit"], rows)
+    print_table(["name", "proposer", f">{history.objective.metric}", "edit"], rows)
 
 
 def _print_diff(view: "CandidateView") -> None:

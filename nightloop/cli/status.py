@@ -22,6 +22,7 @@ from nightloop.runs.views.format import (
 from nightloop.runs.views.leaderboard import Row
 from nightloop.runs.views.passes import describe_passes
 from nightloop.runs.views.read import read_search
+from nightloop.runs.views.scores import format_gap
 from nightloop.runs.views.status import ROWS_NEEDED, Status, WalkStatus, is_the_loops_search, status_of
 from nightloop.runs.workspace import open_workspace
 from nightloop.search.verdicts.target import effective_target
@@ -115,7 +116,9 @@ def _target_line(config: Config, history: History, champion: Row | None) -> str 
         return f"{config.target:g}"
     target = effective_target(history, config.target)
     distance = config.objective.loss(champion.score - target)
-    progress = f"{distance:.3g} to go" if distance > 0 else "which the champion's figure meets"
+    progress = "which the champion's figure meets"
+    if distance > 0:
+        progress = f"{format_gap(distance, champion)} to go"
     if target == config.target:
         return f"{target:g}, {progress}"
     return f"{target:.4g}, {progress}. The change of inputs alone met {config.target:g}; edit `target` to set another"

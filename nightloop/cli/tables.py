@@ -7,10 +7,12 @@ from typing import Annotated
 
 import typer
 
-from nightloop.cli.output import AsJson, print_json, print_table, say
+from nightloop.cli.output import AsJson, print_heading, print_json, print_table, printable, say
 from nightloop.cli.spreadsheet import as_csv
+from nightloop.cli.trial_notes import trial_note
 from nightloop.config.constraints import figure
 from nightloop.errors import InputError
+from nightloop.rounding import estimate_parts
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Trial
 from nightloop.runs.views.format import (
@@ -21,16 +23,15 @@ from nightloop.runs.views.format import (
     describe_seeds,
     describe_standing,
     describe_verdict,
-    format_score,
     format_scores,
     short_id,
-    trial_note,
-    trial_result,
 )
 from nightloop.runs.views.leaderboard import Row, leaderboard
 from nightloop.runs.views.read import SearchState, read_search
+from nightloop.runs.views.scores import ScoreWriter, has_rank, rows_by_rung, rung_heading
 from nightloop.runs.views.trial import all_trials, all_verdicts
-from nightloop.runs.workspace import open_workspace
+from nightloop.runs.workspace import Workspace, open_workspace
+from nightloop.search.walk.parentage import describe_edit
 from nightloop.units import compact
 
 commands = typer.Typer()
@@ -63,11 +64,12 @@ def list_candidates(
 @commands.command("trials")
 def list_trials(context: typer.Context, as_json: AsJson = False) -> None:
     """List every trial, in order of creation."""
-    history = read_search(open_workspace(context.obj)).history
+    workspace = open_workspace(context.obj)
+    history = read_search(workspace).history
     if as_json:
         print_json([trial.as_json() for trial in all_trials(history)])
     elif history.trials:
-        print_trials(history, history.trials.values())
+        print_trials(workspace, history, history.trials.values())
     else:
         say("No trials yet: try `nightloop run`.")
 
@@ -91,9 +93,12 @@ def print_leaderboard(search: SearchState, top: int) -> None:
     if not rows:
         say("No trial has a score yet.")
         return
-    print_table(
-        _leaderboard_headers(history, rows[0]), [_cells(history, rank, row) for rank, row in enumerate(rows, 1)]
-    )
+    scores = ScoreWriter(history)
+    for budget, alike in rows_by_rung(history, rows).items():
+        if budget:
+            print_heading(rung_heading(history, budget))
+        cells = [_cells(history, scores, rank, row) for rank, row in enumerate(alike, 1)]
+        print_table(_leaderboard_headers(history, rows[0]), cells)
     length = f"Showing {len(rows)} of {search.leaderboard_length} candidates."
     say(" ".join([*_remarks_on_scores(search), length]))
     if search.metadata.wiring:
@@ -107,17 +112,19 @@ def _leaderboard_headers(history: History, first: Row) -> list[str]:
     headers = [">#", "candidate", "name", f">{history.objective.metric}", ">95%", seeds]
     headers += [f">{name}" for name in constraint_columns(history)]
     if history.traits.counts_tokens:
-        return [*headers, ">size", ">tokens/s", "standing"]
-    return [*headers, "standing", "params"]
+        return [*headers, ">size", ">tokens/s", "standing", "edit"]
+    return [*headers, "standing", "params and edit"]
 
 
-def _cells(history: History, rank: int, row: Row) -> list[object]:
+def _cells(history: History, scores: ScoreWriter, rank: int, row: Row) -> list[object]:
+    score, error = estimate_parts(row.score, row.interval, noise=scores.noise)
+    edit = printable(describe_edit(history, history.candidates[row.candidate], scores.row_from_parent(row)))
     cells: list[object] = [
-        rank if row.standing.is_ranked else None,
+        rank if has_rank(row) else None,
         short_id(row.candidate),
         row.name,
-        format_score(row.score),
-        row.interval and f"±{row.interval[1] - row.score:.2g}",
+        score,
+        error and f"±{error}",
         describe_seeds(row),
     ]
     measures = constrained_measures(history, row)
@@ -125,9 +132,9 @@ def _cells(history: History, rank: int, row: Row) -> list[object]:
         value = measures[name]
         cells.append(None if value is None else figure(value))
     if history.traits.counts_tokens:
-        return [*cells, compact(row.parameters), compact(row.tokens_per_second), describe_standing(row)]
+        return [*cells, compact(row.parameters), compact(row.tokens_per_second), describe_standing(row), edit]
     params = " ".join(f"{name}={value}" for name, value in row.params.items())
-    return [*cells, describe_standing(row), params]
+    return [*cells, describe_standing(row), "; ".join(filter(None, [params, edit]))]
 
 
 def _remarks_on_scores(search: SearchState) -> list[str]:
@@ -141,8 +148,10 @@ def _remarks_on_scores(search: SearchState) -> list[str]:
     return remarks
 
 
-def print_trials(history: History, trials: Iterable[Trial]) -> None:
+def print_trials(workspace: Workspace, history: History, trials: Iterable[Trial]) -> None:
+    scores = ScoreWriter(history)
     work = ">tokens" if history.traits.counts_tokens else ">seconds"
+    budget = [">budget"] if history.final_budget else []
     rows = [
         [
             trial.id,
@@ -150,13 +159,21 @@ def print_trials(history: History, trials: Iterable[Trial]) -> None:
             history.candidates[trial.candidate].name,
             trial.seed,
             trial.proposer,
-            trial_result(trial),
+            *_budget_cell(history, trial),
+            scores.of_trial(trial),
             _work_done(history, trial),
-            trial_note(history, trial),
+            trial_note(history, scores, trial, workspace.log_of(trial.id)),
         ]
         for trial in trials
     ]
-    print_table([">trial", "candidate", "name", ">seed", "proposer", "result", work, "edit or reason"], rows)
+    print_table([">trial", "candidate", "name", ">seed", "proposer", *budget, "result", work, "edit or reason"], rows)
+
+
+def _budget_cell(history: History, trial: Trial) -> list[str]:
+    """Only a ladder has a column of budgets."""
+    if not history.final_budget:
+        return []
+    return [history.describe_budget(trial.budget or history.final_budget)]
 
 
 def _work_done(history: History, trial: Trial) -> str | None:

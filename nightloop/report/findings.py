@@ -1,23 +1,19 @@
 """What a search has found out, beyond its ranking."""
 
 import math
-import re
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from statistics import fmean
 
 import optuna
 
 from nightloop.config.space import Space
 from nightloop.runs.ledger.history import History
-from nightloop.runs.ledger.records import Candidate, Role, Trial, Verdict
-from nightloop.search.design import Design
-from nightloop.search.proposal import design_edit
+from nightloop.runs.ledger.records import Candidate, Verdict
+from nightloop.runs.views.leaderboard import row_of
 from nightloop.search.proposers.tpe import observations
 from nightloop.search.walk.moves import Moves
-from nightloop.stats import interval
+from nightloop.search.walk.parentage import describe_changes, note_of
 
 TRACED_CANDIDATES = 2000
 """Only the edits of so many of the latest candidates, and of the champion's lineage, are traced to lock groups."""
@@ -26,8 +22,6 @@ FEWEST_RECIPES = 12
 """With fewer, no parameter is given an importance."""
 BEST_SHARE = 0.25
 """The share of the recipes that count as the best, for a parameter's importance."""
-_END_OF_CAUSE = re.compile(r"[:\n]| \(\d+ attempts| for [\d.]+ (?:of|s)")
-"""Where a trial's reason goes on to details, which differ between failures that have one cause."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,57 +31,56 @@ class Reign:
     verdict: Verdict
     """The one that made it champion."""
     champion: Candidate
+    predecessor: Candidate
+    """The champion before it, or else the start candidate that it comes from."""
     first_trial: int
     """From this trial on it was champion on the present hardware and inputs."""
     last_trial: int
     score: float
     interval: tuple[float, float] | None
     edits: str
-    """How it differs from the champion before it."""
+    """How it differs from its predecessor."""
 
 
 def reigns(history: History) -> list[Reign]:
-    """List the champions in order. One that has no score on the present hardware and inputs is left out."""
+    """List the final budget's champions in order. One without a score on the present conditions is left out."""
     crownings = [
-        verdict for verdict in history.verdicts if verdict.ruling.crowns and verdict.challenger not in history.fouls
+        verdict
+        for verdict in history.verdicts
+        if verdict.ruling.crowns and history.is_final(verdict.budget) and verdict.challenger not in history.fouls
     ]
     last_trials = [*(verdict.trials for verdict in crownings[1:]), len(history.trials)]
     first_comparable = next((trial.id for trial in history.trials.values() if history.is_comparable(trial)), 0)
     found: list[Reign] = []
     inherited: set[str] = set()
     for verdict, last_trial in zip(crownings, last_trials, strict=False):
-        lineage = history.lineage(history.candidates[verdict.challenger])
-        scores = _scores_as_champion(history, verdict)
-        if scores:
+        champion = history.candidates[verdict.challenger]
+        lineage = history.lineage(champion)
+        row = row_of(history, champion)
+        if row and history.scores(champion.id):
             predecessor = found[-1].champion if found else lineage[0]
             reign = Reign(
                 verdict=verdict,
-                champion=lineage[-1],
+                champion=champion,
+                predecessor=predecessor,
                 first_trial=max(verdict.trials, first_comparable),
                 last_trial=last_trial,
-                score=fmean(scores),
-                interval=interval(scores),
-                edits=_new_edits(lineage, inherited, predecessor),
+                score=row.score,
+                interval=row.interval,
+                edits=_new_edits(history, lineage, inherited, predecessor),
             )
             found.append(reign)
         inherited = {step.id for step in lineage}
     return found
 
 
-def _scores_as_champion(history: History, crowning: Verdict) -> list[float]:
-    """Take a champion's scores from after its verdict, if it has had two since. Otherwise take them all."""
-    trials = [trial for trial in history.comparable_trials(crowning.challenger) if trial.sound]
-    fresh = [trial for trial in trials if trial.id > crowning.trials]
-    if len(fresh) >= 2:
-        trials = fresh
-    return [trial.score for trial in trials if trial.score is not None]
-
-
-def _new_edits(lineage: list[Candidate], inherited: set[str], predecessor: Candidate) -> str:
+def _new_edits(history: History, lineage: list[Candidate], inherited: set[str], predecessor: Candidate) -> str:
     """Give the notes of the new submissions in the lineage, and then all that differs from the last champion."""
-    notes = [step.edit for step in lineage if step.id not in inherited and step.proposer == Role.SUBMIT]
-    difference = design_edit(Design.of(predecessor), Design.of(lineage[-1]))
-    return "; ".join(edit for edit in (*notes, difference) if edit)
+    if predecessor is lineage[-1]:
+        return ""
+    notes = [note_of(history, step) for step in lineage if step.id not in inherited]
+    changes = describe_changes(history, predecessor, lineage[-1])
+    return "; ".join(edit for edit in (*notes, changes) if edit)
 
 
 @dataclass
@@ -153,10 +146,16 @@ def _champions_lineage(history: History) -> list[Candidate]:
     return []
 
 
+def shortest_rung(history: History) -> float | None:
+    """The budget at which edits and parameters are weighed. On a ladder most candidates have only the shortest."""
+    return min(history.rungs, default=None)
+
+
 def _gain_over_parent(history: History, candidate: Candidate) -> float:
     """Return by how much its mean is better than its parent's, or 0 unless both have one."""
-    loss = history.loss(candidate.id)
-    parents_loss = history.loss(candidate.parent or "")
+    on_one_rung = history.at(shortest_rung(history))
+    loss = on_one_rung.loss(candidate.id)
+    parents_loss = on_one_rung.loss(candidate.parent or "")
     if loss is None or parents_loss is None:
         return 0.0
     return parents_loss - loss
@@ -167,9 +166,8 @@ def importance(history: History, space: Space) -> dict[str, float]:
 
     The shares add up to 1. A parameter that never varied is left out.
     """
-    scored = [
-        recipe for recipe in observations(history, space) if recipe.value is not None and math.isfinite(recipe.value)
-    ]
+    recipes = observations(history.at(shortest_rung(history)), space)
+    scored = [recipe for recipe in recipes if recipe.value is not None and math.isfinite(recipe.value)]
     if len(scored) < FEWEST_RECIPES or not _varies(recipe.value for recipe in scored):
         return {}
     study = optuna.create_study(direction="minimize")
@@ -183,28 +181,3 @@ def importance(history: History, space: Space) -> dict[str, float]:
 
 def _varies(values: Iterable[object]) -> bool:
     return len(set(values)) > 1
-
-
-@dataclass(frozen=True, kw_only=True)
-class Failure:
-    """The trials that got no sound score for one cause."""
-
-    cause: str
-    count: int
-    at_fault: bool
-    """Whether that was the candidates' fault. Otherwise it was the machine's."""
-    latest: Trial
-
-
-def failures(history: History) -> list[Failure]:
-    """Group the failed and the starved trials by their cause. The commonest comes first."""
-    groups: dict[tuple[str, bool], list[Trial]] = defaultdict(list)
-    for trial in history.trials.values():
-        if trial.state.finished and not (trial.sound or trial.pruned):
-            cause = _END_OF_CAUSE.split(trial.reason or "unknown")[0]
-            groups[cause, trial.at_fault].append(trial)
-    found = [
-        Failure(cause=cause, count=len(trials), at_fault=at_fault, latest=trials[-1])
-        for (cause, at_fault), trials in groups.items()
-    ]
-    return sorted(found, key=lambda failure: -failure.count)

@@ -2,36 +2,55 @@
 
 import base64
 import hashlib
+import re
 import time
 from dataclasses import dataclass
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, FunctionLoader, StrictUndefined
+from markupsafe import Markup, escape
 
 from nightloop.config.constraints import figure
 from nightloop.models.parse import parse
-from nightloop.report import charts, findings
+from nightloop.report import findings, ladder
+from nightloop.report.answer import against_baseline, answer, start_row
+from nightloop.report.axis import Axis, difference_axis, leaderboard_axis
+from nightloop.report.challenges import lost_challenges, screened_only
+from nightloop.report.charts.budgets import long_against_short, score_against_budget
+from nightloop.report.charts.canvas import LAPTOP, PHONE, TABLET
+from nightloop.report.charts.costs import score_against_metric
+from nightloop.report.charts.progress import champion_over_time
 from nightloop.report.linking import LinkedSetting, linked
 from nightloop.report.trade_offs import best_infeasible, trade_offs
+from nightloop.rounding import estimate_parts
+from nightloop.runs.ledger.comparison import Entry
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.ledger import open_ledger
 from nightloop.runs.ledger.records import Candidate
 from nightloop.runs.views import format as wording
 from nightloop.runs.views.candidate import LineageStep, lineage_of
+from nightloop.runs.views.causes import failures
+from nightloop.runs.views.comparisons import read_comparisons
 from nightloop.runs.views.diff import diff_from_parent
 from nightloop.runs.views.leaderboard import Row, leaderboard
 from nightloop.runs.views.passes import describe_passes, passes_of
 from nightloop.runs.views.read import SearchState
+from nightloop.runs.views.scores import ScoreWriter, at_rung, has_rank, rows_by_rung, rung_heading
 from nightloop.runs.workspace import Workspace
-from nightloop.search.verdicts.comparison import Entry
 from nightloop.search.walk.moves import Moves
+from nightloop.search.walk.parentage import describe_edit
 from nightloop.units import compact, format_duration
 
 ROWS_SHOWN = 25
+ROWS_OF_A_SHORT_RUNG = 8
+CHALLENGES_SHOWN = 25
+COMPARISONS_SHOWN = 10
 CAUSES_SHOWN = 20
 DIFF_LINES_SHOWN = 300
 LONGEST_DIFF_LINE = 400
+_UNBREAKABLE = re.compile(r"\b[\d.]{1,20} ± [\d.]{1,20}\b|-&gt;")
 _END_OF_OUR_TITLE = b": nightloop report</title>"
 
 
@@ -56,9 +75,8 @@ class _ChampionSections:
     score: str
     passes: float | None
     reigns: list[findings.Reign]
-    all_won_on_seeds: bool
-    """Whether every champion's trials differed by their seeds."""
-    progress_chart: str
+    progress_charts: dict[str, str]
+    """By the name of the screen that each is drawn for."""
     lineage: list[tuple[LineageStep, list[str]]]
     """Each step, with its diff from the one before."""
     proposers: list[findings.Contribution]
@@ -69,11 +87,23 @@ class _ChampionSections:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Axis:
-    """The range of scores that the leaderboard's bars are drawn in."""
+class _Board:
+    """The first rows of the leaderboard at one budget."""
 
-    start: float
-    length: float
+    heading: str | None
+    """Only a ladder's have one."""
+    rows: list[Row]
+    length: int
+    axis: Axis
+
+
+@dataclass(frozen=True, kw_only=True)
+class _LadderSection:
+    """What the page shows only of a ladder."""
+
+    predictions: list[ladder.Prediction]
+    charts: list[str]
+    summary: str
 
 
 def is_a_report(path: Path) -> bool:
@@ -84,13 +114,14 @@ def render(workspace: Workspace, search: SearchState, moves: Moves, held_out: He
     """Build the whole page."""
     history = search.history
     rows = leaderboard(history)
+    final_rows = [row for row in rows if history.is_final(row.budget)]
     champion = None
-    if rows and rows[0].champion:
-        champion = _champion_sections(workspace, search, rows, moves)
+    if final_rows and final_rows[0].champion:
+        champion = _champion_sections(workspace, search, final_rows, moves)
     with open_ledger(workspace.ledger) as ledger:
         notes = ledger.notes()
     script = _asset("page.js")
-    template = _jinja().from_string(_asset("page.html"))
+    template = _jinja(history).get_template("page.html")
     return template.render(
         style=_asset("page.css"),
         script=script,
@@ -99,16 +130,21 @@ def render(workspace: Workspace, search: SearchState, moves: Moves, held_out: He
         date=time.strftime("%Y-%m-%d %H:%M"),
         config=workspace.config,
         search=search,
-        history=history,
         counts={state: count for state, count in search.trials_by_state.items() if count},
+        answer=answer(history, final_rows, search.metadata.baselines),
         cautions=wording.cautions(history).values(),
         champion=champion,
         held_out=held_out,
-        rows=rows[:ROWS_SHOWN],
-        axis=_leaderboard_axis(rows[:ROWS_SHOWN]),
-        trade_offs=[charts.score_against_metric(history, one) for one in trade_offs(history, rows)],
-        best_infeasible=best_infeasible(history, rows),
-        failures=findings.failures(history)[:CAUSES_SHOWN],
+        ladder=_ladder_section(search, rows),
+        boards=_boards(history, rows),
+        final_rows=final_rows,
+        challenges=lost_challenges(history),
+        screened_only=screened_only(history),
+        comparisons=read_comparisons(workspace),
+        trade_offs=[score_against_metric(history, one) for one in trade_offs(history, final_rows)],
+        best_infeasible=best_infeasible(history, final_rows),
+        failures=failures(history.trials.values(), workspace.log_of),
+        shown={"challenges": CHALLENGES_SHOWN, "comparisons": COMPARISONS_SHOWN, "causes": CAUSES_SHOWN},
         notes=notes,
     )
 
@@ -117,42 +153,61 @@ def _asset(name: str) -> str:
     return files(__package__).joinpath(name).read_text("utf-8")
 
 
-def _jinja() -> Environment:
-    jinja = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    jinja.globals["describe_verdict"] = wording.describe_verdict
-    jinja.globals["format_scores"] = wording.format_scores
-    jinja.globals["constrained_measures"] = wording.constrained_measures
-    jinja.globals["constraint_columns"] = wording.constraint_columns
-    jinja.globals["describe_constraints"] = wording.describe_constraints
+def _jinja(history: History) -> Environment:
+    """Set Jinja up with the functions that put this history into words."""
+    jinja = Environment(
+        loader=FunctionLoader(_asset), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    jinja.globals |= {
+        "history": history,
+        "metric": history.objective.metric,
+        "scores": ScoreWriter(history),
+        "at_final": at_rung(history, history.final_budget),
+        "at_shortest": at_rung(history, findings.shortest_rung(history)),
+        "constraint_columns": wording.constraint_columns(history),
+        "constraints": wording.describe_constraints(history),
+        "difference_axis": difference_axis,
+        "estimate_parts": estimate_parts,
+    }
     jinja.filters |= {
-        "figure": figure,
-        "metrics": wording.format_metrics,
+        "against_baseline": partial(against_baseline, history),
+        "constrained_measures": partial(wording.constrained_measures, history),
+        "edit": partial(describe_edit, history),
+        "rung": history.describe_budget,
+        "verdict": partial(wording.describe_verdict, history),
+        "baselines": wording.format_scores,
         "compact": compact,
         "duration": format_duration,
-        "headline": wording.headline,
-        "margin": wording.format_margin,
-        "marked_score": wording.marked_score,
-        "score": wording.format_score,
+        "figure": figure,
+        "metrics": wording.format_metrics,
+        "passes": describe_passes,
         "seeds": wording.describe_seeds,
         "short_id": wording.short_id,
-        "passes": describe_passes,
         "standing": wording.describe_standing,
+        "unbroken": _unbroken,
     }
+    jinja.tests["ranked"] = has_rank
     return jinja
+
+
+def _unbroken(text: str) -> Markup:
+    """Escape a text, and keep its estimates and its arrows each on one line."""
+    return Markup(_UNBREAKABLE.sub(r'<span class="short">\g<0></span>', str(escape(text))))
 
 
 def _champion_sections(workspace: Workspace, search: SearchState, rows: list[Row], moves: Moves) -> _ChampionSections:
     history = search.history
     champion = history.candidates[rows[0].candidate]
     reigns = findings.reigns(history)
-    champions = [verdict.challenger for verdict in history.verdicts if verdict.ruling.crowns]
     return _ChampionSections(
         candidate=champion,
         score=wording.describe_score(history, rows[0]),
         passes=passes_of(search, champion.id),
         reigns=reigns,
-        all_won_on_seeds=all(map(history.takes_seed, champions)),
-        progress_chart=charts.champion_over_time(history, reigns, search.metadata.baselines),
+        progress_charts={
+            layout.name: champion_over_time(history, reigns, search.metadata.baselines, layout)
+            for layout in (LAPTOP, TABLET, PHONE)
+        },
         lineage=[(step, _short_diff(workspace, history, step.candidate)) for step in lineage_of(history, champion)],
         proposers=findings.by_proposer(history),
         lock_groups=findings.by_lock_group(history, moves),
@@ -162,20 +217,27 @@ def _champion_sections(workspace: Workspace, search: SearchState, rows: list[Row
     )
 
 
-def _leaderboard_axis(rows: list[Row]) -> _Axis:
-    """Fit an axis to the ranked rows. An interval over only two seeds is so wide that it may run off the axis."""
-    points: list[float] = []
-    for row in rows:
-        if not row.standing.is_ranked:
-            continue
-        if row.interval and row.seeds > 2:
-            points += row.interval
-        else:
-            points.append(row.score)
-    lowest = min(points, default=0)
-    spread = max(points, default=0) - lowest
-    margin = 0.05 * spread or 1
-    return _Axis(start=lowest - margin, length=spread + 2 * margin)
+def _boards(history: History, rows: list[Row]) -> list[_Board]:
+    boards = []
+    for budget, alike in rows_by_rung(history, rows).items():
+        first = alike[: ROWS_SHOWN if history.is_final(budget) else ROWS_OF_A_SHORT_RUNG]
+        heading = rung_heading(history, budget) if budget else None
+        axis = leaderboard_axis(first, history.objective)
+        boards.append(_Board(heading=heading, rows=first, length=len(alike), axis=axis))
+    return boards
+
+
+def _ladder_section(search: SearchState, rows: list[Row]) -> _LadderSection | None:
+    history = search.history
+    climbs = ladder.climbs(history, rows, start_row(history))
+    if len(history.rungs) < 2 or not climbs:
+        return None
+    charts = [score_against_budget(history, climbs, search.metadata.baselines)]
+    predictions = ladder.predictions(history)
+    if predictions and len(predictions[0].scores) > 1:
+        charts.append(long_against_short(history, predictions[0]))
+    summary = ladder.summary(history, predictions[0]) if predictions else ""
+    return _LadderSection(predictions=predictions, charts=charts, summary=summary)
 
 
 def _short_diff(workspace: Workspace, history: History, candidate: Candidate) -> list[str]:

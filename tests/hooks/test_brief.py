@@ -56,7 +56,7 @@ def test_each_idea_has_one_row_and_one_that_a_later_idea_carried_is_no_failure(r
         {trial.seed: trial.score for trial in history.trials_of(c.id)} for c in history.lineage(history.champion())
     )
     paired = [winner[seed] - start[seed] for seed in winner.keys() & start.keys()]
-    assert float(better[3].split()[0]) == pytest.approx(fmean(paired), abs=1e-4)
+    assert float(better[3].split()[0]) == pytest.approx(fmean(paired), abs=1e-3)
     assert better[3].endswith(f" {len(paired)} pairs")
 
 

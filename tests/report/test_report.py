@@ -19,10 +19,12 @@ from nightloop.orchestrator.commands import submit as intake
 from nightloop.orchestrator.engine.plan import read_moves
 from nightloop.report import findings
 from nightloop.report.linking import linked
-from nightloop.runs.ledger.records import State
+from nightloop.rounding import format_estimate
+from nightloop.runs.ledger.records import Ruling, State
 from nightloop.runs.workspace import Workspace
 from nightloop.training.job import Outcome
 from tests.fake_search import landscape, search
+from tests.report.nights import Night, ladder, with_crashes
 from tests.support import MLP, history_of, make_project, make_workspace, nightloop, program, report, stack
 
 pytestmark = pytest.mark.slow
@@ -75,11 +77,11 @@ def test_the_page_of_a_night(night, opened, cli):
     page, history = opened(night / "runs/test/report.html"), history_of(night)
     rows = json.loads(cli(night, "leaderboard", "--json"))
     assert page.locator("#leaderboard td:nth-child(2)").all_inner_texts() == [row["name"] for row in rows[:25]]
-    expect(page.locator(".champion")).to_contain_text(f"{rows[0]['score']:.4f} ±")
+    expect(page.locator(".champion")).to_contain_text(format_estimate(rows[0]["score"], rows[0]["interval"]))
     for place in (".goal", "#progress table", "#lineage", "#failures", "#notes"):
         expect(page.locator(place)).to_contain_text(HOSTILE)
     for words in (HOSTILE[:10], "5-gram with cache"):
-        expect(page.locator("#progress svg")).to_contain_text(words)
+        expect(page.locator("#progress .laptop svg")).to_contain_text(words)
     assert (page.locator("img, b:text-is('=x')").count(), page.locator("script").count()) == (0, 1)
     expect(page.locator("#failures tr").nth(1)).to_contain_text(
         re.compile(f"^diverged{history.counts[State.FAILED]}the")
@@ -94,8 +96,82 @@ def test_the_page_of_a_night(night, opened, cli):
     expect(lit.filter(has_text="gated=True")).to_be_in_viewport()
     page.locator("#json button", has_text="lm_head").click()
     expect(lit.first).to_contain_text("head = Head(")
-    page.set_viewport_size({"width": 380, "height": 800})
-    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+    expect(page.locator("#answer")).to_contain_text(f"{rows[0]['name']} won")
+    for row, shown in zip(rows, page.locator("#leaderboard tbody").all(), strict=False):
+        parent = history.candidates[row["candidate"]].parent
+        if parent:
+            expect(shown).to_contain_text(f"from {history.candidates[parent].name} (")
+
+    for width in (700, 360):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert_legible(page, width)
+    page.locator("#json button", has_text="gated").first.click()
+    expect(lit.filter(has_text="gated=True")).to_be_in_viewport(ratio=0.99)
+
+
+def assert_legible(page, width):
+    """Nothing sticks out of the screen, and the words of every chart that shows are at least 10 pixels tall."""
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    expect(page.locator("#progress svg:visible")).to_have_count(1)
+    sizes = page.locator("svg:visible text").evaluate_all(
+        "all => all.map(text => parseFloat(getComputedStyle(text).fontSize) * text.ownerSVGElement.getScreenCTM().a)"
+    )
+    assert min(sizes) >= 10
+
+
+def read_off(table, row):
+    """The two ends of a row's interval, as a reader would take them from the numbers of the table's axis."""
+    first, *_, last = table.locator("thead .axis span").all()
+    left, right = (box["x"] + box["width"] / 2 for box in (first.bounding_box(), last.bounding_box()))
+    low, high = float(first.inner_text()), float(last.inner_text())
+    bar = table.locator("tbody").nth(row).locator(".axis i").bounding_box()
+    assert bar["width"] >= 10
+    return [low + (high - low) * (x - left) / (right - left) for x in (bar["x"], bar["x"] + bar["width"])]
+
+
+def test_lost_challenges_and_crashes_and_intervals_on_their_axes(tmp_path, opened, cli):
+    night = Night(tmp_path).begin(9.0, 9.1, 8.9, 9.0).promote("wide", 1.49, 1.5, 1.51, 1.5, 1.51, 1.49, lr=0.25)
+    night.run("deep", 1.55, 1.57, parent="wide", lr=0.75)
+    night.rule("deep", Ruling.WORSE, "it was behind by 0.060 ± 0.020 over 2 fresh seeds")
+    with_crashes(night).save()
+    cli(tmp_path, "report")
+    page = opened(tmp_path / "runs/test/report.html")
+    for width in (1200, 360):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert read_off(page.locator("#leaderboard table"), 0) == pytest.approx([1.475, 1.525], abs=0.002)
+        assert read_off(page.locator("#challenges table"), 0) == pytest.approx([0.04, 0.08], abs=0.002)
+    expect(page.locator("#challenges")).to_contain_text("deep is worse than wide")
+    causes = page.locator("#failures tr:has(td)")
+    expect(causes).to_contain_text([re.compile("^out of memory7"), re.compile(r"^RuntimeError: shape .* size N2")])
+
+    edit = "from wide (+0.060): lr 0.25 -> 0.75"
+    expect(page.locator("#leaderboard")).to_contain_text(edit)
+    assert edit in cli(tmp_path, "leaderboard")
+    assert edit in cli(tmp_path, "show", "deep")
+    trials = cli(tmp_path, "trials")
+    assert "from wide (+0.050): lr 0.25 -> 0.75" in trials
+    assert trials.count("exit status 1: torch.OutOfMemoryError") == 7
+
+
+def test_a_ladders_rungs_are_never_ranked_together(tmp_path, opened, cli):
+    cli(ladder(tmp_path, climbers=8).save(), "report")
+    page = opened(tmp_path / "runs/test/report.html")
+    expect(page.locator("#answer")).to_contain_text("1.913 ± 0.038 loss at 4m, 0.492")
+    expect(page.locator("#leaderboard h4")).to_contain_text(["At 4m, the final", "At 1m", "At 15s"])
+    rows = json.loads(cli(tmp_path, "leaderboard", "--json"))
+    printed = cli(tmp_path, "leaderboard", "--top", "99").split("\nAt ")[1:]
+    for budget, table, text in zip((240, 60, 15), page.locator("#leaderboard table").all(), printed, strict=True):
+        names = [row["name"] for row in rows if row["budget"] == budget]
+        shown = table.locator("td.name").all_inner_texts()
+        assert shown == names[: len(shown)]
+        assert re.findall(r"^ *(\d+)  \w+  +(\S+)", text, re.MULTILINE) == [
+            (str(rank), name) for rank, name in enumerate(names, 1)
+        ]
+    for words in ("net~2", "start", "15s", "4m"):
+        expect(page.locator("#ladder svg").first).to_contain_text(words)
+    expect(page.locator("#prediction")).to_contain_text("only the ones that climbed")
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert_legible(page, 360)
 
 
 def test_contributions_add_up_to_the_champions_lead(night):
@@ -202,4 +278,6 @@ def test_the_score_on_the_test_split_is_measured_once(night, opened):
     assert "Training" not in (again := nightloop(night, "report", "--json")).stderr
     [entry] = report(night, "compare", "champion", "--test", "--seeds", "3")["entries"]
     assert first["test_score"] == json.loads(again.stdout)["test_score"] == entry["score"]
-    expect(opened(night / "runs/test/report.html").locator("#test")).to_contain_text(f"{entry['score']:.4f} ±")
+    expect(opened(night / "runs/test/report.html").locator("#test")).to_contain_text(
+        format_estimate(entry["score"], entry["interval"])
+    )

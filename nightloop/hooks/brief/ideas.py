@@ -3,10 +3,12 @@
 from statistics import fmean
 
 from nightloop.hooks.brief.adoption import is_in_champion
+from nightloop.rounding import format_estimate, format_score
 from nightloop.runs.code.store import Store
 from nightloop.runs.ledger.history import History, means_by_name
 from nightloop.runs.ledger.records import Candidate, Ruling, Submission, Verdict
-from nightloop.runs.views.format import format_margin, format_metrics, format_score, headline
+from nightloop.runs.views.format import format_metrics, headline
+from nightloop.runs.views.scores import trial_noise
 from nightloop.search.verdicts.submissions import verdict_on
 from nightloop.stats import interval
 from nightloop.text import one_line
@@ -29,7 +31,8 @@ def rows(history: History, store: Store) -> list[str]:
     latest: dict[str, Submission] = {}
     for submission in reversed(history.submissions[-MOST_ROWS:]):
         latest.setdefault(submission.candidate.id, submission)
-    return [_row(history, store, submission) for submission in latest.values()]
+    noise = trial_noise(history)
+    return [_row(history, store, submission, noise) for submission in latest.values()]
 
 
 def label(history: History, candidate: Candidate) -> str:
@@ -39,7 +42,7 @@ def label(history: History, candidate: Candidate) -> str:
     return f"{name} ({next(told, candidate.id)})"
 
 
-def _row(history: History, store: Store, submission: Submission) -> str:
+def _row(history: History, store: Store, submission: Submission, noise: float | None) -> str:
     candidate = submission.candidate
     verdict = verdict_on(history, submission)
     opponent = verdict.champion if verdict else candidate.parent
@@ -47,8 +50,8 @@ def _row(history: History, store: Store, submission: Submission) -> str:
     cells = [
         label(history, candidate),
         _note(submission),
-        format_score(fmean(scores)) if scores else "",
-        _difference(history, candidate.id, opponent or ""),
+        format_score(fmean(scores), noise=noise) if scores else "",
+        _difference(history, candidate.id, opponent or "", noise),
         _metrics(history, candidate.id),
         _outcome(history, store, submission, verdict),
     ]
@@ -62,18 +65,19 @@ def _note(submission: Submission) -> str:
     return f"[{own}] {submission.note}" if own else submission.note
 
 
-def _difference(history: History, candidate: str, opponent: str) -> str:
+def _difference(history: History, candidate: str, opponent: str, noise: float | None) -> str:
     """The mean difference on the seeds that both have run or, if there are none, that between their means."""
     ours = _scores_by_seed(history, candidate)
     theirs = _scores_by_seed(history, opponent)
     if not ours or not theirs:
         return ""
     paired = [score - theirs[seed] for seed, score in ours.items() if seed in theirs]
+    rival = history.candidates[opponent].name
     if not paired:
-        return f"{format_score(fmean(ours.values()) - fmean(theirs.values()), sign='+')}, unpaired"
-    mean = fmean(paired)
+        difference = fmean(ours.values()) - fmean(theirs.values())
+        return f"{format_score(difference, sign='+', noise=noise)} from {rival}, unpaired"
     pairs = "1 pair" if len(paired) == 1 else f"{len(paired)} pairs"
-    return f"{format_score(mean, sign='+')}{format_margin(mean, interval(paired))}, {pairs}"
+    return f"{format_estimate(fmean(paired), interval(paired), sign='+', noise=noise)} from {rival}, {pairs}"
 
 
 def _scores_by_seed(history: History, candidate: str) -> dict[int, float]:

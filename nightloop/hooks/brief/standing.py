@@ -8,21 +8,22 @@ from statistics import stdev
 from nightloop.config.loop_yaml import Config
 from nightloop.hooks.brief.ideas import label
 from nightloop.models.parse import parse
+from nightloop.rounding import format_score
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.metadata import Metadata
-from nightloop.runs.ledger.records import Role
-from nightloop.runs.views.format import cautions, describe_score, format_metrics, format_score, format_scores, headline
+from nightloop.runs.ledger.records import Role, Trial
+from nightloop.runs.views.causes import cause_of
+from nightloop.runs.views.format import cautions, describe_score, format_metrics, format_scores
 from nightloop.runs.views.leaderboard import row_of
 from nightloop.search.verdicts.target import effective_target
 from nightloop.search.walk.locks import Groups, bound_paths
+from nightloop.search.walk.parentage import describe_edit
 from nightloop.units import format_duration
 
 MOST_METRICS = 8
 MOST_FAILURES = 5
 RECENT_TRIALS = 500
 """How far back failures are looked for."""
-CAUSE_LENGTH = 12
-"""Failures whose reasons begin with the same so many characters are listed once."""
 
 
 def status(config: Config, history: History) -> list[str]:
@@ -61,15 +62,14 @@ def task(config: Config, metadata: Metadata) -> Iterator[str]:
 def failures(history: History) -> Iterator[str]:
     """The latest of the tuner's trials that failed, for each cause. An idea's failure is in its row."""
     recent = list(islice(reversed(history.trials.values()), RECENT_TRIALS))
-    latest_by_cause = {}
+    latest_by_cause: dict[str, Trial] = {}
     for trial in reversed(recent):
         is_idea = history.candidates[trial.candidate].proposer == Role.SUBMIT
         if trial.at_fault and history.is_comparable(trial) and not is_idea:
-            cause = (trial.reason or "")[:CAUSE_LENGTH]
-            latest_by_cause[cause] = trial
+            latest_by_cause[cause_of(trial).kind] = trial
     for trial in islice(reversed(latest_by_cause.values()), MOST_FAILURES):
         candidate = history.candidates[trial.candidate]
-        yield f"{label(history, candidate)}: {headline(trial.reason)}; after {candidate.edit or 'no edit'}"
+        yield f"{label(history, candidate)}: {cause_of(trial).detail}; {describe_edit(history, candidate) or 'no edit'}"
 
 
 def locks(history: History, groups: Groups) -> Iterator[str]:

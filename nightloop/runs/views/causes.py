@@ -39,8 +39,9 @@ _CHAINED = ("During handling of the above exception", "The above exception was t
 _MESSENGER = re.compile(r"[\w.]*(?:ChildFailedError|CalledProcessError|ProcessRaisedException|ProcessExitedException)")
 """Exceptions that only report the failure of another process, whose own is printed before them."""
 _NO_MEMORY = re.compile(
-    r"out.?of.?(?:\w+ )?memory|MemoryError|bad_alloc|can(?:not|'t) allocate (?:memory|vector)|unable to allocate"
-    r"|not enough memory|ALLOC_FAILED|OOM when allocating|oom.kill|memory allocation of \d+ bytes failed",
+    r"(?<![a-z])out.?of.?(?:\w+ )?memory|MemoryError|bad_alloc|can(?:not|'t) allocate (?:memory|vector)"
+    r"|unable to allocate|not enough memory|ALLOC_FAILED|OOM when allocating|oom.kill"
+    r"|memory allocation of \d+ bytes failed",
     re.IGNORECASE,
 )
 _KILLED = re.compile(r"SIGKILL|killed by signal: Killed|^Killed$|: line \d+: +\d+ Killed")
@@ -98,11 +99,12 @@ def cause_of(trial: Trial, log: Path | None = None) -> Cause:
     if not (exited or first_line.startswith(_NO_SCORE)):
         return Cause(kind=_kind_of(_ATTEMPTS.sub("", first_line)), detail=first_line)
 
-    output = last_lines
-    if log and log.is_file():
-        output = log.read_bytes().decode("utf-8", "replace")
     signal = exited["signal"] if exited else None
-    complaint = complaint_in(output, was_killed=bool(signal))
+    if log and log.is_file():
+        complaint = complaint_in(log.read_bytes().decode("utf-8", "replace"), was_killed=bool(signal))
+    else:
+        quoted = first_line.partition(": ")[2] if exited else ""
+        complaint = complaint_in(quoted, was_killed=bool(signal)) or complaint_in(last_lines, was_killed=bool(signal))
     if complaint:
         detail = first_line
         if complaint not in first_line:

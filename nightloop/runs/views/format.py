@@ -1,14 +1,13 @@
 """Scores, trials and verdicts in words, the same for the terminal, the report and the agent's brief."""
 
 from collections.abc import Mapping
-from statistics import stdev
 
 from nightloop.config.constraints import figure
 from nightloop.rounding import format_estimate
-from nightloop.rounding import format_score as format_score
 from nightloop.runs.ledger.history import History
-from nightloop.runs.ledger.records import FRESH_SEEDS, Role, Ruling, Trial, Verdict
+from nightloop.runs.ledger.records import Ruling, Verdict
 from nightloop.runs.views.leaderboard import Row, Standing
+from nightloop.runs.views.scores import at_rung, trial_noise
 from nightloop.units import count_seeds
 
 SHORT_ID_LENGTH = 8
@@ -30,15 +29,6 @@ def short_id(candidate: str) -> str:
 def headline(reason: str | None) -> str:
     """Return the first line of a reason. That of a failed command goes on with the end of its output."""
     return (reason or "").partition("\n")[0]
-
-
-def trial_noise(history: History) -> float | None:
-    """The standard deviation of the champion's trials, to which a single score is rounded. It may not be known yet."""
-    champion = history.champion()
-    scores = history.scores(champion.id) if champion else []
-    if len(scores) < FRESH_SEEDS:
-        return None
-    return stdev(scores)
 
 
 def format_scores(scores: Mapping[str, float]) -> str:
@@ -74,26 +64,12 @@ def best_baseline(baselines: Mapping[str, float]) -> str:
     return format_scores({name: baselines[name]})
 
 
-def format_margin(score: float, interval: tuple[float, float] | None) -> str:
-    """Write an interval as it follows its score: ` ± 0.012`."""
-    if interval:
-        return f" ± {interval[1] - score:.2g}"
-    return ""
-
-
-def marked_score(row: Row) -> str:
-    """Write a row's score and, if it cannot be compared with the others, the reason."""
-    if row.standing.is_ranked:
-        return format_score(row.score)
-    return f"{format_score(row.score)} ({row.standing})"
-
-
 def describe_score(history: History, row: Row) -> str:
-    """Write a row's score in full, as in `1.9012 ± 0.01 loss over 3 fresh seeds (self-reported)`."""
+    """Write a row's score in full, as in `1.901 ± 0.012 loss over 3 fresh seeds (self-reported)`."""
     kind_of_seeds = "fresh" if row.standing is Standing.CHAMPION else ""
     seeds = count_seeds(row.seeds, kind_of_seeds, row.seeded)
     score = format_estimate(row.score, row.interval, noise=trial_noise(history))
-    words = f"{score} {history.objective.metric} over {seeds}"
+    words = f"{score} {history.objective.metric}{at_rung(history, row.budget)} over {seeds}"
     remarks = []
     if history.objective.self_reported:
         remarks.append("self-reported")
@@ -138,33 +114,6 @@ def describe_verdict(history: History, verdict: Verdict) -> str:
     return f"{challenger} {_VERB_FOR[verdict.ruling]} {champion}: {reason}."
 
 
-def trial_result(trial: Trial, noise: float | None = None) -> str:
-    """Write a trial's score or, if it has none, its state."""
-    if trial.score is None:
-        return trial.state.value
-    if trial.starved:
-        return f"{format_score(trial.score, noise=noise)} starved"
-    return format_score(trial.score, noise=noise)
-
-
-def trial_note(history: History, trial: Trial) -> str:
-    """Say what there is to know of a trial: why it failed, or else what it tries."""
-    note = headline(trial.reason) or _what_it_tries(history, trial)
-    if trial.state.finished and trial.inputs != history.inputs:
-        return f"({Standing.OUTDATED}) {note}".strip()
-    if trial.sound and (breach := history.breach_in([trial])):
-        return f"({breach}) {note}".strip()
-    return note
-
-
-def _what_it_tries(history: History, trial: Trial) -> str:
-    """A candidate's first trial tries its edit. A later one, and any in a comparison, only tries another seed."""
-    is_first = history.trials_of(trial.candidate)[0].id == trial.id
-    if is_first and trial.proposer != Role.COMPARE:
-        return history.candidates[trial.candidate].edit
-    return f"seed {trial.seed}"
-
-
 def cautions(history: History) -> dict[str, str]:
     """Collect what a reader of the ranking has to know, by its subject."""
     champion = history.champion()
@@ -172,6 +121,8 @@ def cautions(history: History) -> dict[str, str]:
     if champion is None and history.leader():
         bounds = describe_constraints(history)
         found["Infeasible"] = f"No candidate so far keeps task.constraints ({bounds}), so there is no champion."
+    elif champion is None and (only_short_scores := history.why_no_final_score()):
+        found["Budget"] = only_short_scores
     elif champion is None and any(trial.starved for trial in history.trials.values()):
         found["Starved"] = "The machine took time from every trial that has a score, so there is no champion."
     return {subject: text for subject, text in found.items() if text}

@@ -5,6 +5,7 @@ Where scores repeat, a submission can also win here. None of these verdicts rais
 
 from statistics import fmean
 
+from nightloop.rounding import format_with_error
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import FRESH_SEEDS, Candidate, Ruling, Submission, Trial, Verdict
 from nightloop.search import retries
@@ -99,12 +100,13 @@ def _not_far_enough_ahead(history: History, challenger: Candidate, champion: Can
     seeds = count_seeds(lead.seeds, "shared" if lead.by_seed else "", both_take_seeds)
     noise_bound = critical_value(max(noise.gaps, 1)) * lead.error
     if -lead.mean > noise_bound:
-        reason = f"it was behind by {-lead.mean:.3g} on {seeds}, and noise could explain no more than {noise_bound:.2g}"
+        deficit = format_with_error(-lead.mean, noise_bound)
+        reason = f"it was behind by {deficit} on {seeds}, which is more than noise could explain"
         return Decision(Ruling.WORSE, reason)
     if lead.mean == 0:
         return Decision(Ruling.TIE, f"it got the same score as the champion on {seeds}")
     side = "ahead" if lead.mean > 0 else "behind"
-    reason = f"it was {side} by {abs(lead.mean):.3g} ± {noise_bound:.2g} on {seeds}, which may be noise"
+    reason = f"it was {side} by {format_with_error(abs(lead.mean), noise_bound)} on {seeds}, which may be noise"
     return Decision(Ruling.TIE, reason)
 
 
@@ -144,7 +146,7 @@ def _not_ahead(gains: list[float], seeds: str) -> Decision | None:
         return Decision(Ruling.TIE, f"it got the same score as the champion on {seeds}")
     _, upper_bound = bounds
     mean_gain = fmean(gains)
-    reason = f"it was behind by {-mean_gain:.3g} ± {upper_bound - mean_gain:.2g} on {seeds}"
+    reason = f"it was behind by {format_with_error(-mean_gain, upper_bound - mean_gain)} on {seeds}"
     if upper_bound < 0:
         return Decision(Ruling.WORSE, reason)
     return Decision(Ruling.TIE, f"{reason}, which may be noise")

@@ -8,6 +8,7 @@ is hopeless, or when the pairs run out. Only where scores repeat is a champion r
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from nightloop.rounding import format_with_error
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate, Role, Ruling, Verdict
 from nightloop.search.verdicts.champion import crowned_champion
@@ -209,10 +210,8 @@ def _describe_gains(history: History, verdict: Verdict, gains: list[float]) -> s
     assert verdict.champion
     mean_gain = fmean(gains)
     side = "ahead" if mean_gain >= 0 else "behind"
-    amount = f"{abs(mean_gain):.3g}"
     bounds = interval(gains)
-    if bounds:
-        amount += f" ± {bounds[1] - mean_gain:.2g}"
+    amount = format_with_error(abs(mean_gain), bounds[1] - mean_gain) if bounds else f"{abs(mean_gain):.3g}"
     both_take_seeds = history.takes_seed(verdict.challenger) and history.takes_seed(verdict.champion)
     return f"it was {side} by {amount} over {count_seeds(len(gains), 'fresh', both_take_seeds)}"
 

@@ -14,6 +14,7 @@ from nightloop.config.placeholders import as_json
 from nightloop.runs.capped_log import CappedLog, Stream, WholeLines, drain_both
 from nightloop.runs.ledger.records import State
 from nightloop.runs.secrets import Mask
+from nightloop.runs.views.causes import complaint_in
 from nightloop.search.pruning import length_of
 from nightloop.system.processes import Keeper, keeping, killing_signal
 from nightloop.tasks.command.command_line import command_line
@@ -93,7 +94,7 @@ def _outcome(job: CommandJob, ending: Ending, reports: Reports, log: CappedLog) 
 
     lines = log.last_lines()
     try:
-        _require_success(job, ending.status, lines)
+        _require_success(job, ending.status, log)
         score = reports.score(sample=log.text())
     except MetricError as error:
         complaint = None if ending.status is None else "".join(lines[-1:])
@@ -146,11 +147,11 @@ def _status(keeper: Keeper) -> int | None:
     return None
 
 
-def _require_success(job: CommandJob, status: int | None, lines: list[str]) -> None:
+def _require_success(job: CommandJob, status: int | None, log: CappedLog) -> None:
     if status is None:
         raise MetricError(describe_timeout(job))
     if status:
-        raise MetricError(describe_exit(status, lines))
+        raise MetricError(describe_exit(status, log))
 
 
 def describe_timeout(job: CommandJob) -> str:
@@ -158,12 +159,14 @@ def describe_timeout(job: CommandJob) -> str:
     return f"timed out: killed {format_duration(job.grace)} (budget.grace) after its {deadline}"
 
 
-def describe_exit(status: int, lines: list[str]) -> str:
-    """Name a keeper's exit status, and the last of the lines that its program printed."""
+def describe_exit(status: int, log: CappedLog) -> str:
+    """Name a keeper's exit status, and the exception that ended its program, or else the last line that it printed."""
     words = f"exit status {status}"
-    if signal_name := killing_signal(status):
+    signal_name = killing_signal(status)
+    if signal_name:
         words += f" ({signal_name})"
-    return f"{words}: {lines[-1]}" if lines else words
+    complaint = complaint_in(log.text(), was_killed=bool(signal_name)) or "".join(log.last_lines()[-1:])
+    return f"{words}: {complaint}" if complaint else words
 
 
 def _provided(job: CommandJob, view: ProjectView, params_file: Path) -> dict[str, str]:

@@ -126,7 +126,7 @@ class FunctionTrial(CommandTrial):
         if "overran" in reply:
             return _failure(reply["overran"], lines), None
         if "status" in reply:
-            return _failure(describe_exit(reply["status"], lines), lines), "".join(lines[-1:])
+            return _failure(describe_exit(reply["status"], log), lines), "".join(lines[-1:])
         try:
             score, metrics = _score_and_metrics(reply, self._job.task.metric)
         except ValueError as error:
