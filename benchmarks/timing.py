@@ -7,15 +7,18 @@ from statistics import median
 
 
 def interleaved(
-    contestants: Sequence[Callable[[], object]], rounds: int, most_seconds: float = math.inf
+    contestants: Sequence[Callable[[], object]],
+    rounds: int,
+    most_seconds: float = math.inf,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> list[list[float]]:
     """Each one's seconds in each round, after a round to warm up."""
     seconds: list[list[float]] = [[] for _ in contestants]
     while len(seconds[0]) <= rounds and (len(seconds[0]) < 3 or sum(map(sum, seconds)) < most_seconds):
         for own, work in zip(seconds, contestants, strict=True):
-            began = time.perf_counter()
+            began = clock()
             work()
-            own.append(time.perf_counter() - began)
+            own.append(clock() - began)
     return [own[1:] for own in seconds]
 
 

@@ -1,6 +1,6 @@
 """Every speed target beside its peer, from interleaved repeats in one run. Some 25 minutes on two cores.
 
-python -m benchmarks.speed [training] [learning] [trial] [engine] [workers] [commands]
+python -m benchmarks.speed [training] [learning] [trial] [generation] [serving] [engine] [workers] [commands]
 """
 
 import argparse
@@ -10,11 +10,17 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.speed import commands, engine, learning, training, trial, workers
+from benchmarks.speed import commands, engine, generation, learning, serving, training, trial, workers
 from nightloop.orchestrator.workers.allocation import usable_cores
 from nightloop.training.device import Hardware
 
-ALONE = {"training": training.main, "learning": learning.main, "trial": trial.main}
+ALONE = {
+    "training": training.main,
+    "learning": learning.main,
+    "trial": trial.main,
+    "generation": generation.main,
+    "serving": serving.main,
+}
 ON_A_LONG_SEARCH = {"engine": None, "commands": commands.main, "workers": workers.main}
 
 

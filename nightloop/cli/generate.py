@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from nightloop.training.long.checkpoint import Trained
     from nightloop.training.long.generation import Sampling
 
+MOST_WEIGHTS_FOR_ONE_THREAD = 2**19
+"""Up to this size of matrix, threads gain little on an idle machine, and on a busy one they wait for each other."""
 commands = typer.Typer()
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="What `train --out` wrote.")]
 Last = Annotated[bool, typer.Option("--last", help="The last checkpoint, not the best.")]
@@ -28,9 +30,14 @@ Seed = Annotated[int | None, typer.Option(metavar="N", help="Default: another ea
 
 
 def _load(path: Path, last: bool, run_code: bool) -> "Trained":
+    import torch
+
     from nightloop.training.long.checkpoint import load_model
 
-    return load_model(path, last=last, run_code=run_code)
+    trained = load_model(path, last=last, run_code=run_code)
+    if max(weight.numel() for weight in trained.model.parameters()) <= MOST_WEIGHTS_FOR_ONE_THREAD:
+        torch.set_num_threads(1)
+    return trained
 
 
 def _sampling(context: typer.Context) -> "Sampling":

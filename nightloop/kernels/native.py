@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
@@ -27,6 +28,8 @@ R = TypeVar("R")
 _C_TYPES = {torch.float32, torch.int64, torch.int32, torch.bool}
 _SILU, _GELU, _GELU_NEW, _TANH, _RELU2 = range(5)
 """The activations, numbered as in scalar.h."""
+RECORDER: ContextVar[Callable[..., Any] | None] = ContextVar("recorder", default=None)
+"""While a step is recorded for replay, this is given every tuned operator's plain version and its arguments."""
 
 
 @cache
@@ -63,6 +66,14 @@ def _requested_build() -> str:
 @cache
 def _library(build: str) -> ctypes.CDLL:
     return ctypes.CDLL(usable_builds()[build])
+
+
+def c_function(name: str, result: Any, *arguments: Any) -> Any:
+    """Give a C function with these ctypes, to call without `run`'s overhead. It is None if no build in use has it."""
+    build = build_in_use()
+    if build == OFF or not hasattr(_library(build), name):
+        return None
+    return ctypes.CFUNCTYPE(result, *arguments)((name, _library(build)))
 
 
 def run(name: str, *arguments: Tensor | float | None, build: str | None = None) -> None:
@@ -135,6 +146,9 @@ def tuned(file: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
 
         @wraps(plain)
         def choose(*arguments: P.args, **options: P.kwargs) -> R:
+            recorder = None if torch.compiler.is_compiling() else RECORDER.get()
+            if recorder:
+                return recorder(plain, *arguments, **options)
             kernel = kernel_for(arguments[0])
             if kernel:
                 result = kernel(*arguments, **options)

@@ -4,15 +4,15 @@ import asyncio
 import json
 import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, suppress
 from functools import partial
 from importlib.resources import files
 from typing import Any
 
 import uvicorn
 from starlette.applications import Starlette
-from starlette.concurrency import iterate_in_threadpool, run_in_threadpool
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
@@ -20,7 +20,9 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from nightloop.errors import InputError
+from nightloop.serving.batcher import Batcher
 from nightloop.serving.protocol import Answer, read_request
+from nightloop.training.decoding.reader import program_for
 from nightloop.training.long.checkpoint import Trained
 
 MOST_BYTES = 2**20
@@ -41,6 +43,7 @@ class Server:
         self._name = trained.card.name
         self._began = int(time.time())
         self._at_work = 0
+        self._batcher = Batcher()
         self._hosts = {f"{name}:{port}".removesuffix(":80") for name in ("127.0.0.1", "localhost")}
         routes = [
             *(Route(path, partial(_page, *page)) for path, page in PAGES.items()),
@@ -92,8 +95,7 @@ class Server:
             return refusal(400, "The body is not whole JSON.")
         except InputError as error:
             return refusal(400, str(error))
-        # A token is made only when the last has been taken, so a client that has gone costs nothing more.
-        pieces = iterate_in_threadpool(generation)
+        pieces = self._batcher.pieces(generation)
         answer = Answer(model=self._name, generation=generation, chat=chat)
         if body.get("stream"):
             options = body.get("stream_options")
@@ -102,10 +104,11 @@ class Server:
             return StreamingResponse(events, media_type="text/event-stream")
 
         text = ""
-        async for piece in pieces:
-            text += piece
-            if await request.is_disconnected():
-                break
+        async with aclosing(pieces):
+            async for piece in pieces:
+                text += piece
+                if await request.is_disconnected():
+                    break
         return JSONResponse(answer.whole(text))
 
 
@@ -126,7 +129,7 @@ async def _body(request: Request) -> bytearray | None:
 
 
 async def _events(
-    answer: Answer, pieces: AsyncIterator[str], with_usage: bool, gone: Callable[[], Awaitable[bool]]
+    answer: Answer, pieces: AsyncGenerator[str], with_usage: bool, gone: Callable[[], Awaitable[bool]]
 ) -> AsyncIterator[str]:
     """The answer as server-sent events."""
 
@@ -134,11 +137,12 @@ async def _events(
         return f"data: {json.dumps(content)}\n\n"
 
     yield event(answer.piece("", first=True))
-    async for piece in pieces:
-        if await gone():
-            return
-        if piece:
-            yield event(answer.piece(piece))
+    async with aclosing(pieces):
+        async for piece in pieces:
+            if await gone():
+                return
+            if piece:
+                yield event(answer.piece(piece))
     yield event(answer.piece("", last=True))
     if with_usage:
         yield event(answer.usage())
@@ -164,5 +168,6 @@ def serve(trained: Trained, port: int, announce: Callable[[str], None]) -> None:
         _, port = listener.getsockname()
         app = Server(trained, port)
         config = uvicorn.Config(app, log_level="error", lifespan="off", ws="none")
+        program_for(trained.model, trained.card.context)  # so that no client waits for the recording
         announce(f"http://127.0.0.1:{port}")
         HangingUpServer(config).run([listener])

@@ -122,8 +122,8 @@ def test_an_edited_export_is_code(exports, submit, old, new):
 )
 def test_an_edited_export_loses_only_the_kernels_of_what_was_edited(exports, old, new, lost):
     source = edited(exports["llama"], old, new)
-    assert set(unedited_operators(source.encode())) == LLAMA_OPERATORS - lost
-    assert set(unedited_operators(reformatted(source).encode())) == LLAMA_OPERATORS - lost
+    assert set(unedited_operators(source.encode())) & LLAMA_OPERATORS == LLAMA_OPERATORS - lost
+    assert set(unedited_operators(reformatted(source).encode())) & LLAMA_OPERATORS == LLAMA_OPERATORS - lost
 
 
 def test_every_tuned_operator_of_an_unedited_export_gets_its_kernel(exports):

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +14,12 @@ from tests.support import background, program, until
 from tests.training.long.conftest import ANSWERS
 
 pytestmark = pytest.mark.slow
+SLOW = os.environ | {"NIGHTLOOP_KERNELS": "off"}  # so that a long reply outlasts a test
 SCREENS = {"laptop": {"width": 1280, "height": 720}, "phone": {"width": 375, "height": 667}}
 
 
-def serving(folder):
-    with background(folder, "serve", ".", "--port", "0") as server:
+def serving(folder, env=None):
+    with background(folder, "serve", ".", "--port", "0", env=env) as server:
         url = server.stdout.readline().split()[-1]
         listeners = [own for own in psutil.Process(server.pid).net_connections() if own.status == psutil.CONN_LISTEN]
         assert [own.laddr.ip for own in listeners] == ["127.0.0.1"]
@@ -95,7 +97,7 @@ def posting(url, rest):
 
 @pytest.fixture(scope="module")
 def endless(liquid):
-    yield from serving(liquid)
+    yield from serving(liquid, SLOW)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -109,7 +111,7 @@ def test_a_dropped_client_frees_its_work(endless, stream):
     with posting(endless, f"Content-Length: {len(body)}\r\n\r\n{body}".encode()):
         until(at_work)
         assert all(at_work() for _ in range(10))
-    until(lambda: not at_work(), seconds=10)  # the whole reply would take minutes
+    until(lambda: not at_work(), seconds=10)  # the whole reply would take far longer
 
 
 @pytest.fixture(scope="module")
@@ -172,7 +174,7 @@ def test_the_page_while_a_reply_comes_and_the_server_goes(browser, liquid, tmp_p
         length = len(reply.text_content())
         until(lambda: len(reply.text_content()) > length)
 
-    with background(liquid, "serve", ".", "--port", "0") as server:
+    with background(liquid, "serve", ".", "--port", "0", env=SLOW) as server:
         url = server.stdout.readline().split()[-1]
         pages = {name: opened(browser, url, screen) for name, screen in SCREENS.items()}
         for page in pages.values():

@@ -121,6 +121,7 @@ def attend_with(
     return torch.cat(outputs, dim=2)
 
 
+@tuned("attention")
 def extend_caches(state: State, window: int, *new: Tensor) -> tuple[list[Tensor], list[Tensor]]:
     """Append new entries to caches [..., S, c]. Return them whole, and cut to what a later query can still see."""
     whole = list(new)
@@ -205,7 +206,7 @@ class Attention(nn.Module):
         heads = attend(q, k, v, self.window)  # [B, H, T, c]
         if self.xsa:  # take out what lies along the token's own value
             direction = F.normalize(exact(v[:, :, -q.shape[2] :]), dim=-1)
-            direction = direction.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
+            direction = direction.repeat_interleave(q.shape[1] // direction.shape[1], dim=1)
             heads = heads - (heads * direction).sum(-1, keepdim=True) * direction
         heads = heads.transpose(1, 2)  # [B, T, H, c]
         if self.gate is not None:  # doubled, so that a fresh gate is 1

@@ -38,6 +38,9 @@ class Compressor(nn.Module):
         entries, waiting = state or self._first_state(fresh)
         waiting = torch.cat([waiting, fresh], dim=2)
         blocks = waiting.shape[2] // self.rate
+        blocks_for_an_entry = 2 if self.overlap else 1
+        if state and blocks < blocks_for_an_entry:  # as after most decoded tokens
+            return entries, (entries, waiting)
         finished = waiting[:, :, : blocks * self.rate]
         values, scores = finished.unflatten(2, (blocks, self.rate))  # each [B, blocks, rate, projected]
         scores = scores + self.place

@@ -135,7 +135,7 @@ class Liquid(nn.Module):
         h, state = self._remember(u, length, state)
 
         # The GTP gate: the slots mix fully at the start of each period, and less with every token after it.
-        ages = torch.arange(context.start, context.start + length, device=x.device) % self.gtp_period
+        ages = (context.start + torch.arange(length, device=x.device)) % self.gtp_period
         mixing = (-self.gtp_gamma.clamp(min=1e-4) * ages).exp().repeat_interleave(batch)[:, None]  # [T * B, 1]
         h = h.lerp(exact(self.lateral(h)), mixing)
 

@@ -3,9 +3,19 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nightloop.kernels.native import tuned
 from nightloop.models.modules.parts import Context, State, activation, exact, linear, table
+
+
+@tuned("pointwise")
+def learned_positions(vectors: Tensor, start: int, length: int) -> Tensor:
+    """Give the vectors [length, d] of the positions from `start` on, out of those of all positions."""
+    if start + length > len(vectors):
+        raise ValueError(f"{start + length} tokens do not fit {len(vectors)} learned positions")
+    return F.embedding(torch.arange(start, start + length, device=vectors.device), vectors)
 
 
 class Embedding(nn.Module):
@@ -37,11 +47,7 @@ class Embedding(nn.Module):
         bigram_state, smear_state = state or (None, None)
         x = self.tokens(ids)
         if self.positions:
-            end = context.start + x.shape[1]
-            max_len = self.positions.num_embeddings
-            if end > max_len:
-                raise ValueError(f"{end} tokens do not fit {max_len} learned positions")
-            x = x + self.positions(torch.arange(context.start, end, device=x.device))
+            x = x + learned_positions(self.positions.weight, context.start, x.shape[1])
         if self.bigram:
             x, bigram_state = self.bigram(x, bigram_state, context)
         x = self.norm(x)
@@ -101,9 +107,9 @@ class LanguageModel(nn.Module):
         logits, _ = self._run(ids, state=None, auxiliary=auxiliary, last=last)
         return logits
 
-    def decode(self, ids: Tensor, state: State = None) -> tuple[Tensor, State]:
-        """Return the logits for the ids that follow `state`, and the state after them."""
-        return self._run(ids, state=state, auxiliary=None, last=0)
+    def decode(self, ids: Tensor, state: State = None, last: int = 0) -> tuple[Tensor, State]:
+        """Return the logits for the ids that follow `state`, or for the `last` of them, and the state after them."""
+        return self._run(ids, state=state, auxiliary=None, last=last)
 
     def after_step(self) -> None:
         """Let modules update what is not learned by gradients, such as the balance among experts."""

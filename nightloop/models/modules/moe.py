@@ -46,6 +46,12 @@ def grouped_linear(x: Tensor, weight: Tensor, counts: list[int]) -> Tensor:
     return torch.cat(outputs)
 
 
+@tuned("experts")
+def picked_linear(x: Tensor, weight: Tensor, picked: Tensor) -> Tensor:
+    """Send row i of x through the linear map weight[picked[i]]. This copies those maps, so it suits few rows."""
+    return (x[:, None] @ weight[picked].mT)[:, 0]
+
+
 class Moe(nn.Module):
     """A mixture of experts. Each token goes to its own best experts, whatever the other tokens do.
 
@@ -113,8 +119,10 @@ class Moe(nn.Module):
             context.auxiliary.append(BALANCE_LOSS_WEIGHT * self.n_routed * (load * mean_scores).sum() / len(tokens))
 
         few_are_idle = self.n_routed <= (1 + MOST_IDLE_EXPERTS) * self.n_chosen
-        if few_are_idle and not x.is_cpu:
-            outputs = self._run_all_experts(tokens, chosen)  # [B * T, n_chosen, d]
+        if len(tokens) == 1:
+            outputs = self._run_one_token(tokens, chosen)  # [B * T, n_chosen, d]
+        elif few_are_idle and not x.is_cpu:
+            outputs = self._run_all_experts(tokens, chosen)
         else:
             outputs = self._run_chosen_experts(tokens, chosen, load.tolist())
         y = blend(outputs, weights).view_as(x)
@@ -136,6 +144,11 @@ class Moe(nn.Module):
         if self.scoring == "softmax":
             return logits.softmax(1)
         return logits.sigmoid()
+
+    def _run_one_token(self, token: Tensor, chosen: Tensor) -> Tensor:
+        """Run a single token's experts, which takes no sorting and no counts."""
+        copies = token.expand(self.n_chosen, -1)
+        return self._experts(copies, lambda x, weight: picked_linear(x, weight, chosen[0]))[None]
 
     def _run_chosen_experts(self, tokens: Tensor, chosen: Tensor, counts: list[int]) -> Tensor:
         """Sort the tokens by expert, run each expert on its own tokens, and put the outputs back in order."""

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nightloop.kernels.native import tuned
+from nightloop.models.modules.attention import extend_caches
 from nightloop.models.modules.hashing import HASH_PRIME, hash_multipliers
 from nightloop.models.modules.parts import Context, State, exact, unit_rms
 
@@ -100,6 +101,17 @@ def follower_evidence(followers: Tensor, groups: Tensor, n_groups: int) -> Tenso
 
 
 @tuned("recall")
+def first_positions(history: Tensor, vocab_size: int, length: int) -> Tensor:
+    """Say from which of the last `length` positions of history [B, S] on each token has been seen, as [B, V].
+
+    A token that never occurs gets `length`.
+    """
+    positions = torch.arange(length - history.shape[1], length, device=history.device).clamp(min=0)
+    never = history.new_full((len(history), vocab_size), length)
+    return never.scatter_reduce_(1, history, positions.expand_as(history), "amin")
+
+
+@tuned("recall")
 def favour_followers(logits: Tensor, trust: Tensor, followers: Tensor, groups: Tensor, first_seen: Tensor) -> Tensor:
     """Mix followers [B, T, F] into logits [B, T, V], as far as `trust` [B, T, 2 G + 1] says.
 
@@ -131,8 +143,9 @@ class Memory(nn.Module):
 
     def forward(self, hashes: Tensor, context: Context) -> Tensor:
         """Return the followers [B, T, O, slots] of the context's ids, given the hashes of all their suffixes."""
+        tokens_read = context.start + 1 + torch.arange(hashes.shape[1], device=hashes.device)
         places = hashes[..., PLACE_TOKENS - 1] % 2**PLACE_BITS
-        places[:, : max(0, PLACE_TOKENS - 1 - context.start)].fill_(-1)  # too few tokens to know the place by
+        places = places.where(tokens_read >= PLACE_TOKENS, -1)  # or there are too few to know the place by
         hashes = hashes.index_select(2, self.order_indices)
         # Text that is trained on twice must not find its own answers, or the model would trust the memory blindly.
         is_learning = self.training and context.auxiliary is not None
@@ -151,9 +164,10 @@ class Recalled(NamedTuple):
 
 
 class Recall(nn.Module):
-    """Tells the stream what the lookups found, and mixes their followers into the logits. The state is all ids so far.
+    """Tells the stream what the lookups found, and mixes their followers into the logits.
 
     Followers are trusted by groups. Each order has one for its latest follower, one for the older, and one in memory.
+    The state is the ids that the next suffixes reach back to, and caches of all ids so far and of their suffixes.
     """
 
     rates: ClassVar[dict[str, tuple[float, float]]] = {"evidence": (0.3, 0), "trust": (0.25, 0)}
@@ -186,23 +200,24 @@ class Recall(nn.Module):
         self.usual_trust = nn.Parameter(torch.tensor([*bonuses, *log_shares, 0.5]))
 
     def forward(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
-        history = context.ids if state is None else torch.cat([state, context.ids], dim=1)
-        hashes = suffix_hashes(history, self.multipliers)
-        followers = latest_followers(hashes.index_select(2, self.order_indices), history, self.count)
-        followers = followers[:, context.start :].flatten(2)
+        batch, length = context.ids.shape
+        recent, caches = state or (context.ids.new_full((batch, PLACE_TOKENS - 1), -1), None)  # -1 hashes to nothing
+        recent = torch.cat([recent, context.ids], dim=1)
+        hashes = suffix_hashes(recent, self.multipliers)[:, -length:]
+        ordered_hashes = hashes.index_select(2, self.order_indices)
+        (suffixes, history), caches = extend_caches(caches, 0, ordered_hashes, context.ids[..., None])
+        history = history.squeeze(-1)
+        followers = latest_followers(suffixes, history, self.count)[:, -length:].flatten(2)
         if self.memory:
-            remembered = self.memory(hashes[:, context.start :], context)
+            remembered = self.memory(hashes, context)
             followers = torch.cat([followers, remembered.flatten(2)], dim=2)
         context.recalled = Recalled(followers=followers, history=history)
         evidence = follower_evidence(followers, self.groups, self.n_groups)
-        return x + F.linear(evidence.to(x.dtype), self.evidence), history
+        return x + F.linear(evidence.to(x.dtype), self.evidence), (recent[:, length:], caches)
 
     def mix(self, logits: Tensor, x: Tensor, recalled: Recalled) -> Tensor:
         """Mix what was recalled into the logits of the last positions, as far as their hidden states x trust it."""
-        batch, length, vocab_size = logits.shape
-        history = recalled.history
-        positions = torch.arange(length - history.shape[1], length, device=x.device)  # from that of the first logits
-        first_seen = history.new_full((batch, vocab_size), length)
-        first_seen.scatter_reduce_(1, history, positions.expand_as(history), "amin")
+        _, length, vocab_size = logits.shape
+        first_seen = first_positions(recalled.history, vocab_size, length)
         trust = F.linear(unit_rms(x), self.trust) + self.usual_trust
         return favour_followers(logits, trust, recalled.followers[:, -length:], self.groups, first_seen)

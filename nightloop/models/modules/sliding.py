@@ -56,28 +56,35 @@ class SlidingAttention(nn.Module):
         self.out = linear(out_groups * out_rank, d_model, gain=0)
 
     def forward(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
-        recent, distant_state = state or (None, None)
         latent = self.q_norm(self.q_down(x))  # [B, T, q_rank]
         q = unit_rms(self.q(latent).unflatten(-1, (-1, self.head_dim))).transpose(1, 2)  # [B, H, T, c]
         q = rotate_neighbours(q, context.start, *self.rope)
+        fresh = None
+        if "kv" not in self.sharing.borrows:
+            fresh = rotate_neighbours(self.kv_norm(self.kv(x)), context.start, *self.rope)  # [B, T, c]
 
-        if "kv" in self.sharing.borrows:
-            near = self.sharing.borrowed("kv", context)
-        else:
-            near = rotate_neighbours(self.kv_norm(self.kv(x)), context.start, *self.rope)  # [B, T, c]
-            if recent is not None:
-                near = torch.cat([recent, near], dim=1)
-            self.sharing.offer("kv", near, context)
-            recent = near[:, -self.window :]
-        distant, chosen, distant_state = self.distant_entries(x, latent, q, distant_state, context)
-
-        entries = torch.cat([distant, near], dim=1)[:, None]  # [B, 1, S, c]
-        heads = attend_with(q, entries, entries, self.window, chosen[:, None], sinks=self.sinks)
+        heads, state = self.read_past(x, latent, q, fresh, state, context)
         # The values were rotated as keys. Rotating back leaves only their distance from the query.
         heads = rotate_neighbours(heads, -context.start, *self.rope, stride=-1)
         grouped = join_heads(heads).unflatten(-1, (self.out_groups, -1))  # [B, T, groups, H * c / groups]
         narrowed = torch.einsum("btgi,goi->btgo", grouped, self.groups.weight)  # [B, T, groups, out_rank]
-        return self.out(narrowed.flatten(2)), (recent, distant_state)
+        return self.out(narrowed.flatten(2)), state
+
+    def read_past(
+        self, x: Tensor, latent: Tensor, q: Tensor, fresh: Tensor | None, state: State, context: Context
+    ) -> tuple[Tensor, State]:
+        """Attend to the window, which ends with the `fresh` entries or else is borrowed, and to the distant entries."""
+        recent, distant_state = state or (None, None)
+        if fresh is None:
+            near = self.sharing.borrowed("kv", context)
+        else:
+            near = fresh if recent is None else torch.cat([recent, fresh], dim=1)
+            self.sharing.offer("kv", near, context)
+            recent = near[:, -self.window :]
+        distant, chosen, distant_state = self.distant_entries(x, latent, q, distant_state, context)
+        entries = torch.cat([distant, near], dim=1)[:, None]  # [B, 1, S, c]
+        heads = attend_with(q, entries, entries, self.window, chosen[:, None], sinks=self.sinks)
+        return heads, (recent, distant_state)
 
     def distant_entries(
         self, x: Tensor, latent: Tensor, q: Tensor, state: State, context: Context

@@ -1,52 +1,23 @@
 """Text from a trained model: cached, streamed, and always in whole characters."""
 
 import codecs
-import secrets
+import re
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from functools import cached_property
 
-import torch
-from pydantic import Field
-from torch import Tensor
+import numpy as np
 
-from nightloop.config.fields import Section
 from nightloop.errors import InputError
 from nightloop.training.data.chat import MARKS, Turn, as_document, plain
+from nightloop.training.data.tokenizer import Codec
+from nightloop.training.decoding.reader import Reader, read_together
+from nightloop.training.decoding.sampling import Sampler, Sampling
 from nightloop.training.long.checkpoint import Trained
 
-PREFILL_CHUNK = 256
-MOST_TOKENS = 16384
+__all__ = ["Generation", "Sampling", "advance", "prompt_ids"]
 SPEAKERS = {"user": "User:", "assistant": "Assistant:"}
 """For a model that was trained on no chat records."""
-
-
-class Sampling(Section):
-    """How the next token is drawn, and when the text ends."""
-
-    temperature: Annotated[float, Field(ge=0, le=100)] = 0.8
-    top_k: Annotated[int, Field(ge=0)] = 40
-    top_p: Annotated[float, Field(ge=0, le=1)] = 0.92
-    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.08
-    max_tokens: Annotated[int, Field(ge=1, le=MOST_TOKENS)] = 256
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
-    stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=200)]], Field(max_length=16)] = Field(default=[])
-
-
-def token_probabilities(logits: Tensor, seen: Sequence[int], sampling: Sampling) -> Tensor:
-    """The distribution of the next token, after the repetition penalty, the temperature, top-k and top-p."""
-    logits = logits.double().clone()
-    repeated = torch.tensor(seen, dtype=torch.long).unique()
-    plain_logits = logits[repeated]
-    penalty = sampling.repetition_penalty
-    logits[repeated] = torch.where(plain_logits > 0, plain_logits / penalty, plain_logits * penalty)
-
-    is_greedy = sampling.temperature == 0
-    top_k = 1 if is_greedy else min(sampling.top_k or len(logits), len(logits))
-    best, tokens = logits.topk(top_k)
-    shares = ((best - best[0]) / (sampling.temperature or 1)).softmax(0)
-    beyond_top_p = shares.cumsum(0)[:-1] >= sampling.top_p  # the token that crosses it stays
-    shares[1:].masked_fill_(beyond_top_p, 0)
-    return torch.zeros_like(logits).index_put_((tokens,), shares / shares.sum())
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def prompt_ids(trained: Trained, text: str) -> list[int]:
@@ -55,7 +26,7 @@ def prompt_ids(trained: Trained, text: str) -> list[int]:
 
 
 def _encoded(trained: Trained, text: str) -> list[int]:
-    if any("\ud800" <= sign <= "\udfff" for sign in text):
+    if SURROGATE.search(text):
         raise InputError("The prompt is not whole Unicode text. Send it as UTF-8.")
     return trained.codec.encode(text)
 
@@ -63,7 +34,7 @@ def _encoded(trained: Trained, text: str) -> list[int]:
 class Generation:
     """One continuation of a prompt. It shares no state with any other.
 
-    Iterating gives the new text, a piece for each token. A piece may be empty.
+    Iterating gives the new text, a piece for each token. A piece may be empty. `advance` runs several at once.
     """
 
     def __init__(self, trained: Trained, prompt: list[int], sampling: Sampling) -> None:
@@ -72,6 +43,10 @@ class Generation:
         self.ids = list(prompt)
         self.prompt_tokens = len(prompt)
         self.finish_reason = "length"
+        self.is_finished = False
+        self._speller = Speller(trained.codec)
+        self._ends = set(trained.codec.marks.values())
+        self._held = ""  # text that may turn out to be the beginning of a stop
 
     @classmethod
     def of_text(cls, trained: Trained, prompt: str, sampling: Sampling) -> "Generation":
@@ -92,74 +67,98 @@ class Generation:
         return cls(trained, prompt_ids(trained, script), sampling)
 
     def __iter__(self) -> Iterator[str]:
-        stops = self._sampling.stop
-        held = ""  # text that may turn out to be the beginning of a stop
-        for piece in self._pieces():
-            held += piece
-            found = [held.index(stop) for stop in stops if stop in held]
-            if found:
-                self.finish_reason = "stop"
-                held = held[: min(found)]
-                break
-            safe = _length_before_partial_stop(held, stops)
-            yield held[:safe]
-            held = held[safe:]
-        yield held
+        while not self.is_finished:
+            yield from advance([self])
 
-    def _pieces(self) -> Iterator[str]:
-        """Draws tokens, and yields the whole characters that each completes."""
-        codec = self._trained.codec
+    @cached_property
+    def _reader(self) -> Reader:
+        return Reader(self._trained.model, self._trained.card.context, self._trained.codec.vocab_size)
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        model = self._trained.model
+        recalls = any(type(part).__name__ == "Recall" for part in model.modules())  # an export has its own class
+        return Sampler(self._sampling, self._reader.logits, self.ids, self._trained.card.context, recalls)
+
+    def _start_window(self) -> bool:
+        """Has the model read a fresh window, if one is due. Says whether it did."""
         context = self._trained.card.context
-        seed = self._sampling.seed
-        generator = torch.Generator().manual_seed(secrets.randbits(63) if seed is None else seed)
+        if self._reader.length == 0:
+            self._reader.start(self.ids[-context:])
+        elif self._reader.length == context:
+            # The model has never seen a longer window, so it starts again from the latest half.
+            self._reader.start(self.ids[-max(1, context // 2) :])
+        else:
+            return False
+        return True
 
-        state = None
-        tokens_in_state = 0
-        unread = self.ids[-context:]
-        pending = b""  # the first bytes of a character
-        for _ in range(self._sampling.max_tokens):
-            if tokens_in_state + len(unread) > context:
-                # The model has never seen a longer window, so it starts again from the latest half.
-                state = None
-                tokens_in_state = 0
-                unread = self.ids[-max(1, context // 2) :]
-            logits, state = self._advance(unread, state)
-            tokens_in_state += len(unread)
+    def _write(self) -> str:
+        """Draws a token, and returns the text that is now sure to stay."""
+        token = self._sampler.draw(self._speller.allowed())
+        self.ids.append(token)
+        text = self._held + self._speller.spell(token)
+        stops = self._sampling.stop
+        found = [text.index(stop) for stop in stops if stop in text]
+        if found or token in self._ends:
+            self.finish_reason = "stop"
+            self.is_finished = True
+            return text[: min(found, default=None)]
+        if len(self.ids) - self.prompt_tokens == self._sampling.max_tokens:
+            self.is_finished = True
+            return text
+        safe = _length_before_partial_stop(text, stops)
+        self._held = text[safe:]
+        return text[:safe]
 
-            logits = logits.masked_fill(~self._may_follow(pending), -torch.inf)
-            probabilities = token_probabilities(logits, self.ids[-context:], self._sampling)
-            token = int(probabilities.multinomial(1, generator=generator))
-            self.ids.append(token)
-            unread = [token]
-            if token in codec.marks.values():
-                self.finish_reason = "stop"
-                return
-            text, pending = _split(pending + codec.pieces[token]) or ("", b"")
-            yield text
 
-    @torch.no_grad()
-    def _advance(self, ids: list[int], state: Any) -> tuple[Tensor, Any]:
-        """Reads ids into the state. Returns the logits of the next token, and the new state."""
-        for chunk in torch.tensor([ids], device=self._trained.device).split(PREFILL_CHUNK, dim=1):
-            logits, state = self._trained.model.decode(chunk, state)
-        return logits[0, -1].float().cpu(), state
+def advance(generations: Sequence[Generation]) -> list[str]:
+    """Adds a token to each of some unfinished generations, and returns their pieces of text.
 
-    def _may_follow(self, pending: bytes) -> Tensor:
-        """The tokens that keep the text valid UTF-8. A small model would often choose another."""
-        whole, fragments = self._trained.codec.by_wholeness
-        allowed = torch.zeros(len(whole), dtype=torch.bool) if pending else torch.tensor(whole)
+    That costs less than doing so one by one, and gives the same texts.
+    """
+    going_on = [generation for generation in generations if not generation._start_window()]
+    read_together([own._reader for own in going_on], [own.ids[-1] for own in going_on])
+    return [generation._write() for generation in generations]
+
+
+class Speller:
+    """Turns one text's tokens into whole characters."""
+
+    def __init__(self, codec: Codec) -> None:
+        self._codec = codec
+        self._pending = b""  # the first bytes of a character
+        self._allowed_after: dict[bytes, bytes] = {}
+
+    def allowed(self) -> bytes:
+        """A mask of the tokens that keep the text valid UTF-8. A small model would often choose another."""
+        if self._pending not in self._allowed_after:
+            self._allowed_after[self._pending] = self._mask_after(self._pending)
+        return self._allowed_after[self._pending]
+
+    def spell(self, token: int) -> str:
+        """The characters that a token completes."""
+        text, self._pending = _split(self._pending + self._codec.pieces[token]) or ("", b"")
+        return text
+
+    def _mask_after(self, pending: bytes) -> bytes:
+        whole, fragments = self._codec.by_wholeness
+        allowed = np.zeros_like(whole) if pending else whole.copy()
         allowed[[index for index, piece in fragments.items() if _split(pending + piece)]] = True
         if not allowed.any():  # no token completes the character, so it is dropped
-            return self._may_follow(b"")
-        return allowed
+            return self._mask_after(b"")
+        return allowed.tobytes()
 
 
 def _length_before_partial_stop(text: str, stops: Sequence[str]) -> int:
     """How much of the text comes before any ending that could grow into a stop."""
-    for start in range(len(text)):
-        if any(stop.startswith(text[start:]) for stop in stops):
-            return start
-    return len(text)
+    safe = len(text)
+    for stop in stops:
+        start = text.find(stop[0])
+        while start >= 0 and not stop.startswith(text[start:]):
+            start = text.find(stop[0], start + 1)
+        if start >= 0:
+            safe = min(safe, start)
+    return safe
 
 
 def _split(content: bytes) -> tuple[str, bytes] | None:

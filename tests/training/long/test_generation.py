@@ -1,6 +1,7 @@
 import io
 import json
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 import torch
@@ -8,10 +9,12 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.repetition import repeated_share
 from nightloop.api import Generation, Sampling, load_model
 from nightloop.errors import InputError
 from nightloop.models.parse import parse
-from nightloop.training.long.generation import token_probabilities
+from nightloop.training.decoding.sampling import ranked_shares
+from nightloop.training.long.generation import advance
 from tests.models.drawn import redrawn
 from tests.support import stack
 from tests.training.long.conftest import ANSWERS
@@ -24,7 +27,8 @@ def test_sampling_against_transformers(seed, temperature, top_k, top_p):
     torch.manual_seed(seed)
     logits, seen = 2 * torch.randn(1, 50, dtype=torch.float64), torch.randint(50, (1, 9))
     sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=1.3)
-    ours = token_probabilities(logits[0], seen[0].tolist(), sampling)
+    tokens, shares = ranked_shares(logits[0], seen[0].tolist(), sampling)
+    ours = torch.zeros_like(logits[0]).index_put_((tokens,), shares)
     steps = [
         transformers.RepetitionPenaltyLogitsProcessor(1.3),
         transformers.TemperatureLogitsWarper(float(temperature)),
@@ -68,6 +72,33 @@ def test_interleaved_generations_are_independent_and_a_seed_repeats(liquid):
     for seed, pieces in enumerate(together, 1):
         assert "".join(start(seed)).startswith("".join(pieces))
     assert "".join(start(1)) != "".join(start(2))
+
+
+def test_generations_that_advance_together_give_the_texts_that_they_give_alone(liquid):
+    def start(seed):
+        return Generation.of_text(trained, "A sailor " * seed, Sampling(seed=seed, max_tokens=50 - 3 * seed))
+
+    trained = load_model(liquid)
+    texts = {start(seed): "" for seed in range(1, 5)}
+    while unfinished := [generation for generation in texts if not generation.is_finished]:
+        for generation, piece in zip(unfinished, advance(unfinished), strict=True):
+            texts[generation] += piece
+    assert list(texts.values()) == ["".join(start(seed)) for seed in range(1, 5)]
+
+
+def test_a_model_that_trusts_its_recall_leaves_a_loop_at_the_default_sampling(liquid, monkeypatch):
+    def repeated(seed):
+        generation = Generation.of_text(trained, "a cat and a dog and a cat", Sampling(seed=seed))
+        "".join(generation)
+        return repeated_share(generation.ids, order=64)
+
+    trained = load_model(liquid)
+    model = redrawn(parse(stack(vocab_size=trained.card.vocab_size, recall=8))).float()
+    model.recall.usual_trust.data[model.recall.n_groups : -1] = 1  # the followers' shares
+    trained = replace(trained, model=model, card=replace(trained.card, context=300))
+    assert fmean(map(repeated, range(5))) == 0
+    monkeypatch.setattr("nightloop.training.decoding.sampling.COPY_WEIGHT", 0)
+    assert fmean(map(repeated, range(5))) > 0.2
 
 
 def test_a_stop_text_is_held_back_across_tokens(talker):

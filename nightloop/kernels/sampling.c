@@ -1,0 +1,113 @@
+/* Draws the next token. training/decoding/sampling.py says what is computed, and has the plain version. */
+#include "scalar.h"
+
+typedef struct {
+    float score;
+    int32_t token;
+} candidate;
+
+/* As in sampling.py. `scores`, `copied` and `heap` are room for one entry for each token. */
+typedef struct {
+    double temperature, top_p, repetition_penalty, copy_cost;
+    int64_t top_k, vocab_size, context, prompt_tokens, longest_copy;
+    const int64_t *ids;
+    float *scores;
+    uint8_t *copied;
+    candidate *heap;
+} sampler;
+
+static void penalise(const sampler *s, const float *logits, int64_t count) {
+    int64_t oldest = greatest(0, count - s->context);
+    float penalty = s->repetition_penalty, factors[2] = {penalty, 1 / penalty};
+    for (int64_t t = oldest; t < count; t++) s->scores[s->ids[t]] = logits[s->ids[t]] * factors[logits[s->ids[t]] > 0];
+    if (s->copy_cost == 0) return;
+
+    oldest = greatest(oldest, s->prompt_tokens);
+    memset(s->copied, 0, s->vocab_size);
+    for (int64_t t = oldest + 1; t < count; t++) {
+        int64_t length = 0, most = least(s->longest_copy, t - oldest), token = s->ids[t];
+        while (length < most && s->ids[t - 1 - length] == s->ids[count - 1 - length]) length++;
+        if (length <= s->copied[token]) continue;
+        s->scores[token] -= s->copy_cost * (length - s->copied[token]);
+        s->copied[token] = length;
+    }
+}
+
+/* A score that at least top_k tokens reach: the least of the best scores of so many groups. */
+static float lowest_contender(const sampler *s) {
+    int64_t groups = 2 * s->top_k;
+    if (groups > least(512, s->vocab_size)) return -INFINITY;
+    float best[groups], bound = -INFINITY;
+    for (int64_t g = 0; g < groups; g++) best[g] = s->scores[g];
+    for (int64_t first = groups; first < s->vocab_size; first += groups) {
+        const float *scores = s->scores + first;
+        int64_t size = least(groups, s->vocab_size - first);
+        SIMD for (int64_t g = 0; g < size; g++) best[g] = scores[g] > best[g] ? scores[g] : best[g];
+    }
+    for (int64_t g = 0; g < groups; g++) {
+        int32_t as_good = 0;
+        SIMD_SUM(as_good) for (int64_t other = 0; other < groups; other++) as_good += best[other] >= best[g];
+        bound = as_good >= s->top_k && best[g] > bound ? best[g] : bound;
+    }
+    return bound;
+}
+
+static void sift_down(candidate *heap, int64_t size, int64_t place) {
+    candidate moving = heap[place];
+    for (int64_t child; (child = 2 * place + 1) < size; place = child) {
+        if (child + 1 < size) child += heap[child + 1].score > heap[child].score;
+        if (heap[child].score <= moving.score) break;
+        heap[place] = heap[child];
+    }
+    heap[place] = moving;
+}
+
+/* Moves the best of a heap to just behind its end. */
+static void pop(candidate *heap, int64_t size) {
+    candidate best = heap[0];
+    heap[0] = heap[size - 1];
+    sift_down(heap, size - 1, 0);
+    heap[size - 1] = best;
+}
+
+/* The token that follows ids[:count], for a uniform number in [0, 1). It is -1 if the logits are not finite. */
+int64_t draw_token(const sampler *s, const float *logits, const uint8_t *allowed, int64_t count, double uniform) {
+    float *scores = s->scores;
+    int64_t vocab_size = s->vocab_size, size = 0;
+    int32_t broken = 0;
+    memcpy(scores, logits, sizeof(float) * vocab_size);
+    penalise(s, logits, count);
+    SIMD_SUM(broken) for (int64_t v = 0; v < vocab_size; v++) {
+        float score = scores[v];
+        broken += !(score < INFINITY);
+        scores[v] = allowed[v] ? score : -INFINITY;
+    }
+    float top = largest(scores, vocab_size), bound = lowest_contender(s);
+    if (broken || top == -INFINITY) return -1;
+    for (int64_t v = 0; v < vocab_size; v++) {
+        s->heap[size] = (candidate){scores[v], v};
+        size += scores[v] >= bound;
+    }
+    for (int64_t place = size / 2 - 1; place >= 0; place--) sift_down(s->heap, size, place);
+
+    /* The ranking grows backwards from the heap's end. Without a top-k, it is needed only as far as top-p reaches. */
+    candidate *first = s->heap + size - 1;
+    int64_t ranked = 0, kept = 0, most = least(s->top_k, size);
+    double total = 0, reached = 0;
+#define WEIGHT(score) exponential(((score) - top) / s->temperature)
+    if (most < size) {
+        for (; ranked < most; ranked++) pop(s->heap, size - ranked);
+    }
+    for (int64_t rank = 0; rank < most; rank++) total += WEIGHT(first[-rank].score);
+    do {
+        if (kept == ranked) pop(s->heap, size - ranked++);
+        reached += WEIGHT(first[-kept].score);
+    } while (++kept < most && reached < s->top_p * total && first[1 - kept].score > -INFINITY);
+
+    double passed = 0;
+    for (int64_t rank = 0; rank < kept; rank++) {
+        passed += WEIGHT(first[-rank].score);
+        if (passed > uniform * reached) return first[-rank].token;
+    }
+    return first->token;
+}

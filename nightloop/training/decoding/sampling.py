@@ -1,0 +1,138 @@
+"""How the next token is drawn from a model's logits."""
+
+import ctypes
+import math
+import random
+from collections.abc import Sequence
+from typing import Annotated
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field
+from torch import Tensor
+
+from nightloop.config.fields import Section
+from nightloop.errors import InputError
+from nightloop.kernels.sampling import Rules, draw_function
+
+MOST_TOKENS = 16384
+COPY_WEIGHT = 3
+LONGEST_COPY = 255
+"""Copying is penalised as if the repetition penalty were applied so many times for each token of the copy so far."""
+
+
+class Sampling(Section):
+    """How the next token is drawn, and when the text ends."""
+
+    temperature: Annotated[float, Field(ge=0, le=100)] = 0.8
+    top_k: Annotated[int, Field(ge=0)] = 40
+    top_p: Annotated[float, Field(ge=0, le=1)] = 0.92
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.08
+    max_tokens: Annotated[int, Field(ge=1, le=MOST_TOKENS)] = 256
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=200)]], Field(max_length=16)] = Field(default=[])
+
+
+def copy_cost(sampling: Sampling) -> float:
+    """What each token of a copy takes off the logit of the token that would carry the copy on."""
+    return COPY_WEIGHT * math.log(sampling.repetition_penalty)
+
+
+def copy_lengths(written: Sequence[int]) -> dict[int, int]:
+    """For each token that would carry on a copy, give the length of the text's longest ending that it has followed."""
+    lengths: dict[int, int] = {}
+    for place, token in enumerate(written):
+        length = 0
+        while length < min(place, LONGEST_COPY) and written[place - 1 - length] == written[-1 - length]:
+            length += 1
+        if length > lengths.get(token, 0):
+            lengths[token] = length
+    return lengths
+
+
+def ranked_shares(
+    logits: Tensor, seen: Sequence[int], sampling: Sampling, written: Sequence[int] = ()
+) -> tuple[Tensor, Tensor]:
+    """Give the best tokens and their probabilities, after the penalties, the temperature, top-k and top-p.
+
+    The repetition penalty is transformers', on the tokens `seen`. It scales a logit, so it does nothing to one near 0.
+    That is where recall puts a token that it copies, so copies of what is `written` have a cost of their own.
+    """
+    logits = logits.double().clone()
+    repeated = torch.tensor(seen, dtype=torch.long).unique()
+    plain_logits = logits[repeated]
+    penalty = sampling.repetition_penalty
+    logits[repeated] = torch.where(plain_logits > 0, plain_logits / penalty, plain_logits * penalty)
+    copies = copy_lengths(written)
+    logits[list(copies)] -= copy_cost(sampling) * logits.new_tensor(list(copies.values()))
+
+    best, tokens = logits.topk(_top_k(sampling, len(logits)))
+    shares = ((best - best[0]) / (sampling.temperature or 1)).softmax(0)
+    beyond_top_p = shares.cumsum(0)[:-1] >= sampling.top_p  # the token that crosses it stays
+    shares[1:].masked_fill_(beyond_top_p, 0)
+    return tokens, shares / shares.sum()
+
+
+def _top_k(sampling: Sampling, vocab_size: int) -> int:
+    is_greedy = sampling.temperature == 0
+    return 1 if is_greedy else min(sampling.top_k or vocab_size, vocab_size)
+
+
+class Sampler:
+    """Draws one text's tokens, each from what `logits` holds at the time. It does so in C, where the kernels are."""
+
+    def __init__(self, sampling: Sampling, logits: Tensor, prompt: Sequence[int], context: int, recalls: bool) -> None:
+        self._sampling = sampling
+        self._logits = logits
+        self._context = context
+        self._recalls = recalls
+        self._random = random.Random(None if sampling.seed is None else sampling.seed % 2**64)
+        seen = prompt[-context:]
+        self._prompt_tokens = self._count = len(seen)
+        self._ids = np.array([*seen, *[0] * sampling.max_tokens], np.int64)
+
+        self._draw_in_c = draw_function()
+        self._scratch = {
+            "scores": np.empty(len(logits), np.float32),
+            "copied": np.empty(len(logits), np.uint8),
+            "heap": np.empty(len(logits) + 1, np.int64),
+        }
+        self._rules = Rules(
+            temperature=sampling.temperature or 1,
+            top_p=sampling.top_p,
+            repetition_penalty=sampling.repetition_penalty,
+            copy_cost=copy_cost(sampling) if recalls else 0,
+            top_k=_top_k(sampling, len(logits)),
+            vocab_size=len(logits),
+            context=context,
+            prompt_tokens=self._prompt_tokens,
+            longest_copy=LONGEST_COPY,
+            ids=self._ids.ctypes.data,
+            **{name: room.ctypes.data for name, room in self._scratch.items()},
+        )
+        self._addresses = (ctypes.addressof(self._rules), logits.data_ptr())
+
+    def draw(self, allowed: bytes) -> int:
+        """Draw the next token. `allowed` has a byte for each, which is 0 if it may not follow."""
+        uniform = self._random.random()
+        if self._draw_in_c:
+            token = self._draw_in_c(*self._addresses, allowed, self._count, uniform)
+        else:
+            token = self._draw_plainly(np.frombuffer(allowed, np.bool_), uniform)
+        if token < 0:
+            raise InputError("The model's logits are not finite, so its training diverged. Train it again.")
+        self._ids[self._count] = token
+        self._count += 1
+        return token
+
+    def _draw_plainly(self, allowed: NDArray[np.bool_], uniform: float) -> int:
+        oldest = max(0, self._count - self._context)
+        seen = self._ids[oldest : self._count].tolist()
+        written = self._ids[max(oldest, self._prompt_tokens) : self._count].tolist() if self._recalls else []
+        logits = self._logits.masked_fill(torch.from_numpy(~allowed), -torch.inf)
+        tokens, shares = ranked_shares(logits, seen, self._sampling, written)
+        if shares.isnan().any():
+            return -1
+        is_passed = shares.cumsum(0) > uniform
+        return int(tokens[is_passed.int().argmax()])

@@ -1,0 +1,150 @@
+"""The replayed step against the plain forward pass."""
+
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given, settings
+from torch import nn
+
+from nightloop.kernels.native import usable_builds
+from nightloop.models.anchors import ANCHORS
+from nightloop.models.files import read_document
+from nightloop.models.parse import parse
+from nightloop.training.decoding.reader import Reader, program_for, read_together
+from nightloop.training.decoding.recorder import InPython
+from nightloop.training.decoding.tape import Callback
+from tests.models.drawn import documents, redrawn
+from tests.support import ATTENTION, MOE, SMALL_BRAIN, stack
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not usable_builds(), reason="the C kernels are not built")]
+VOCAB_SIZE = 37
+IN_PYTHON = {
+    *(f"{kind}Attention.read_past" for kind in ("Sliding", "CompressedSparse", "HeavilyCompressed")),
+    *(f"{kind}.forward" for kind in ("LatentAttention", "Coherence", "Brain", "Interleaved")),
+}
+"""Every other module of an anchor has to be recorded, or decoding would become slow unnoticed."""
+
+
+def model_of(document):
+    return redrawn(parse(document | {"vocab_size": VOCAB_SIZE})).float()
+
+
+def modules_in_python(program):
+    functions = [step.function for step in program.steps if isinstance(step, Callback)]
+    return Counter(f"{type(own.module).__name__}.{own.method}" for own in functions if isinstance(own, InPython))
+
+
+def require_the_plain_logits(model, length, prompts=(1, 11)):
+    """Sequences join at different positions, and so are always at different ones."""
+    ids = torch.randint(4, (len(prompts), length), generator=torch.Generator().manual_seed(0)) * 9  # with repeats
+    with torch.no_grad():
+        expected = model(ids)
+    readers = [Reader(model, length, VOCAB_SIZE) for _ in prompts]
+    readers[0].start(ids[0].flip(0).tolist())  # of which nothing may remain
+    for reader, own_ids, prompt in zip(readers, ids.tolist(), prompts, strict=True):
+        reader.start(own_ids[:prompt])
+    while rows := [row for row, reader in enumerate(readers) if reader.length < length]:
+        read_together([readers[row] for row in rows], [int(ids[row, readers[row].length]) for row in rows])
+        for row in rows:
+            torch.testing.assert_close(
+                readers[row].logits, expected[row, readers[row].length - 1], atol=3e-4, rtol=1e-4
+            )
+    return readers[0].program
+
+
+@pytest.mark.parametrize("name", ANCHORS)
+def test_every_anchor(name):
+    document = read_document(ANCHORS[name].path) | SMALL_BRAIN
+    if "memory_rows" in document:
+        document["memory_rows"] = 64
+    model = model_of(document)
+    if model.recall:
+        model.train()(torch.randint(4, (4, 64)) * 9, auxiliary=[])  # which fills its memory
+    program = require_the_plain_logits(model.eval(), length=36, prompts=(29, 33))
+    assert set(modules_in_python(program)) <= IN_PYTHON
+
+
+@settings(max_examples=10)
+@given(documents())
+def test_drawn_settings(document):
+    assert require_the_plain_logits(model_of(document), length=20)
+
+
+@pytest.mark.parametrize("build", [*usable_builds(), "off"])
+def test_every_build_and_none(monkeypatch, build):
+    monkeypatch.setenv("NIGHTLOOP_KERNELS", build)
+    model = model_of(stack(ATTENTION | {"window": 19}, MOE, recall=3))
+    program = require_the_plain_logits(model, length=40, prompts=range(20, 31))
+    assert (program is None) == (build == "off")
+
+
+def test_a_large_matrix_is_shared_among_threads():
+    model = model_of(stack(ATTENTION, {"type": "mlp", "hidden_dim": 2**15 + 1}, depth=1))
+    torch.set_num_threads(2)
+    try:
+        require_the_plain_logits(model, length=13)
+    finally:
+        torch.set_num_threads(1)
+
+
+class Branch(nn.Module):
+    def __init__(self, work):
+        super().__init__()
+        self.work = work
+
+    def forward(self, x, state, context):
+        positions = range(context.start, context.start + x.shape[1]) if self.work == "position" else None
+        return (x + torch.tensor(positions)[:, None] if positions else self.work(x)), None
+
+
+def by_value(x):
+    return x * torch.tensor([[[max(token)] for token in row] for row in x.tolist()])
+
+
+def by_mask(x):
+    y = x.clone()
+    y[x > 0] = x[x > 0] * 2
+    return y
+
+
+def into_a_constant(x):
+    y = torch.ones(x.shape)
+    earlier = x * y
+    y[..., ::2] += x[..., 1::2]
+    return y + earlier
+
+
+@pytest.mark.parametrize(
+    ("work", "is_recorded"),
+    [
+        ("position", False),
+        (by_value, False),
+        (by_mask, False),
+        (lambda x: torch.from_numpy(x.numpy() ** 3), False),
+        (into_a_constant, True),
+        (lambda x: x.sort().values.erf(), True),  # which C lacks
+    ],
+)
+def test_a_new_mechanism_needs_no_decoder(work, is_recorded):
+    model = model_of(stack())
+    model.loops[0].sublayers[1].branch = Branch(work)
+    program = require_the_plain_logits(model, length=16)
+    assert modules_in_python(program) == ({} if is_recorded else {"Branch.forward": 1})
+
+
+def test_a_recording_is_kept_until_the_weights_change():
+    model = model_of(stack())
+    first = require_the_plain_logits(model, length=16)
+    assert program_for(model, 16) is first
+    model.loops[0].sublayers[0].branch.out.weight.data[0, 0] += 1
+    assert require_the_plain_logits(model, length=16) is not first
+
+
+def test_nothing_is_read_or_written_out_of_range():
+    reader = Reader(model_of(stack()), 4, VOCAB_SIZE)
+    reader.start([1, 2, 3])
+    with pytest.raises(IndexError):
+        read_together([reader], [VOCAB_SIZE])
+    with pytest.raises(ValueError, match="5 tokens do not fit"):
+        read_together([reader], [1])
