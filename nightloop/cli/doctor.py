@@ -90,6 +90,7 @@ def _machine_facts(report: dict[str, Any]) -> dict[str, object]:
         "Kernels": _kernels_line(hardware["kernels"]),
         "Speed": f"llama trains at {report['tokens_per_second']:,.0f} tokens/s on one worker",
         "One trial": f"{format_duration(trial['seconds'])}: {trial['tokens']:,} tokens, {trial['steps']} steps",
+        "Ladder": report.get("ladder"),
         "Bits/byte": format_scores(report.get("scores", {})) or None,
         "Isolation": _isolation_line(**report["isolation"]),
     }

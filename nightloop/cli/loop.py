@@ -60,6 +60,8 @@ def _print_loop(workspace: Workspace, has_conversation: bool) -> None:
     else:
         say(f"The loop has ended already: {switch.why}.", style="bold")
     facts = {"Goal": config.goal, "Limits": _limits(config), "Ends": _expected_end(workspace)}
+    if config.budget.is_ladder:
+        facts["Ladder"] = _ladder(workspace)
     if loop.coding_agent:
         agent = loop.coding_agent if isinstance(loop.coding_agent, str) else loop.coding_agent[0]
         facts["Agent"] = f"{agent}, for up to {format_duration(loop.deadline)} a round"
@@ -82,6 +84,13 @@ def _limits(config: Config) -> str:
     if config.target is not None:
         limits.append(f"a target of {config.target:g}")
     return ", ".join(limits) or "none"
+
+
+def _ladder(workspace: Workspace) -> str:
+    from nightloop.orchestrator.commands.forecast import describe_ladder
+
+    search = read_search(workspace)
+    return describe_ladder(workspace.config, search.history, search.metadata) or ""
 
 
 def _expected_end(workspace: Workspace) -> str:

@@ -5,6 +5,7 @@ and how it isolates a command.
 """
 
 import platform
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -17,7 +18,9 @@ from nightloop.errors import NightloopError
 from nightloop.models.anchors import ANCHORS
 from nightloop.models.canonical import canonical
 from nightloop.models.files import load
+from nightloop.orchestrator.commands.forecast import describe_ladder
 from nightloop.orchestrator.workers.allocation import allocate_workers, usable_cores, usable_memory
+from nightloop.runs.views.read import read_search
 from nightloop.runs.workspace import Workspace, defaults_for
 from nightloop.tasks.command.doctor import hidden_files, isolation_of
 from nightloop.tasks.lm.ready import prepare_task, window_shape_of
@@ -66,6 +69,10 @@ def check_up(workspace: Workspace | None, whole_trial: bool) -> dict[str, Any]:
         "isolation": isolation_of(workspace),
         "hidden": hidden_files(workspace) if workspace else [],
     }
+    if workspace and workspace.config.budget.is_ladder:
+        search = read_search(workspace)
+        metadata = replace(search.metadata, workers=len(allocated)) if workers.address == "local" else search.metadata
+        findings["ladder"] = describe_ladder(workspace.config, search.history, metadata, tokens_per_second=speed)
     if scores:
         findings["scores"] = scores
     return findings

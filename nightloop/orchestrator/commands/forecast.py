@@ -1,8 +1,18 @@
-"""When a search will reach its limits, for `nightloop enable` to say."""
+"""When a search will reach its limits, and what a ladder affords within them."""
+
+import math
+from dataclasses import replace
+from statistics import fmean
 
 from nightloop.config.loop_yaml import Config
+from nightloop.orchestrator.engine.pacing import SPARE_SECONDS, Limits
 from nightloop.orchestrator.workers.allocation import usable_cores
+from nightloop.runs.ledger.costs import Cost, measured_cost
+from nightloop.runs.ledger.history import History
+from nightloop.runs.ledger.metadata import Metadata
 from nightloop.runs.views.read import SearchState
+from nightloop.search.ladder.plan import Plan
+from nightloop.units import format_duration
 
 SETUP_FACTOR = 1.15
 """A trial takes about this many times its budget, with building and scoring."""
@@ -22,10 +32,58 @@ def expected_seconds_left(config: Config, search: SearchState) -> float | None:
     if config.budget.total:
         estimates.append(max(0, config.budget.total - search.metadata.elapsed))
     trials = trials_left(config, search)
-    pace = _measured_pace(config, search) or _planned_pace(config)
+    pace = _measured_pace(config, search) or _planned_pace(config, search)
     if trials is not None and pace:
         estimates.append(trials * pace)
     return min(estimates, default=None)
+
+
+def describe_ladder(
+    config: Config,
+    history: History,
+    metadata: Metadata,
+    limits: Limits | None = None,
+    tokens_per_second: float | None = None,
+) -> str | None:
+    """Say what a ladder's limits afford, which by default are loop.yaml's. Any other search has nothing to say.
+
+    `tokens_per_second` is a guess of the speed, for as long as no trial has shown it.
+    """
+    final = config.budget.final_rung
+    if not (config.budget.is_ladder and final):
+        return None
+    limits = limits or Limits.of(config.budget)
+    cost = _expected_cost(config, history, tokens_per_second)
+    seconds_left = max(0.0, limits.seconds - metadata.elapsed)
+    has_a_final_score = final in history.rungs and history.at(final).leader() is not None
+    if cost.seconds_for(final) + SPARE_SECONDS > seconds_left and not has_a_final_score:
+        return (
+            f"No trial at the final budget of {config.budget.describe(final)} fits the "
+            f"{format_duration(int(seconds_left))} that are left. Only shorter ones run, and they make no champion."
+        )
+    return _plan(config, history, metadata, limits, cost).describe()
+
+
+def _plan(config: Config, history: History, metadata: Metadata, limits: Limits, cost: Cost) -> Plan:
+    return Plan(
+        budget=config.budget,
+        seconds=limits.seconds * _workers(config, metadata),
+        trials=limits.trials,
+        cost=cost.seconds_for if math.isfinite(limits.seconds) else float,  # as the ladder itself counts
+        in_use=history.rungs,
+    )
+
+
+def _expected_cost(config: Config, history: History, tokens_per_second: float | None) -> Cost:
+    cost = measured_cost(history, config.budget.is_timed)
+    if cost.seconds_per_unit:
+        return cost
+    return replace(cost, seconds_per_unit=1 / (tokens_per_second or config.defaults.tokens_per_second))
+
+
+def _workers(config: Config, metadata: Metadata) -> int:
+    """How many workers the search last had, or else would get on this machine's cores."""
+    return metadata.workers or config.workers.count or max(1, usable_cores(timed=True) // config.workers.cpus)
 
 
 def _measured_pace(config: Config, search: SearchState) -> float | None:
@@ -50,9 +108,13 @@ def _covered_seconds(spans: list[tuple[float, float]]) -> float:
     return seconds
 
 
-def _planned_pace(config: Config) -> float | None:
+def _planned_pace(config: Config, search: SearchState) -> float | None:
     """The pace that the trials' budget implies. A deadline implies none, as a script may need far less."""
     if not config.budget.trial or config.task.traits.budget_is_deadline:
         return None
-    workers = config.workers.count or max(1, usable_cores(timed=True) // config.workers.cpus)
-    return config.budget.trial * SETUP_FACTOR / workers
+    seconds = config.budget.trial
+    if config.budget.is_ladder and config.budget.trials:
+        cost = measured_cost(search.history, is_timed=True)
+        counts = _plan(config, search.history, search.metadata, Limits.of(config.budget), cost).expected_trials()
+        seconds = fmean(list(counts), weights=list(counts.values()))
+    return seconds * SETUP_FACTOR / _workers(config, search.metadata)

@@ -83,7 +83,7 @@ class Engine:
         usable = workers
         if self.task.budget.seconds:
             usable = comparable_workers(workers, self._recorder)
-        self._count_workers(len(usable) or len(workers))  # none is usable while they are still starting
+        self._count_workers(workers, usable)
         self._launch_on_idle(usable)
         if workers:
             self._propose_ahead()
@@ -108,7 +108,7 @@ class Engine:
             self._recorder.reload()  # after a failed write, only the ledger knows whether it arrived
             self._attempts.charge_for_a_crash()
         elif self.config.budget.is_ladder:  # a short night crowns its best finalist when the time is up
-            self._count_workers(self._scheduler.workers)
+            self._knows_its_workers = True
             self._give_rulings()
         self._recorder.end_run(reason, self.elapsed)
         self.task.close()
@@ -125,6 +125,10 @@ class Engine:
     def elapsed(self) -> float:
         """The search's running time over all runs, in seconds."""
         return self._pacing.elapsed
+
+    @property
+    def searches_parameters(self) -> bool:
+        return self._plan.searches_parameters
 
     @property
     def limits(self) -> Limits:
@@ -166,8 +170,17 @@ class Engine:
                 self._scheduler.requeue(trial)
         return finished
 
-    def _count_workers(self, count: int) -> None:
-        self._scheduler.workers = max(1, count)
+    def _count_workers(self, workers: Sequence[Worker], usable: Sequence[Worker]) -> None:
+        """Tell the scheduler how many trials run side by side. A worker is not usable while it is still starting."""
+        if not workers:
+            return
+        if not self.config.budget.is_ladder:
+            self._scheduler.workers = len(usable) or len(workers)
+            return
+        # A ladder plans the whole night, so it counts on those too.
+        starting = [worker for worker in workers if not worker.hardware_key and worker not in usable]
+        self._scheduler.workers = len(usable) + len(starting) or len(workers)
+        self._recorder.save_workers(self._scheduler.workers)
         if not self._knows_its_workers:
             self._knows_its_workers = True
             self._give_rulings()

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
 from statistics import fmean, median
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from nightloop.config.budget import Budget
 from nightloop.runs.ledger.costs import Cost, measured_cost
@@ -33,6 +33,11 @@ class Limits:
     seconds: float = math.inf
     by_the_wall: bool = False
     """Whether somebody expects the end after `seconds`, so that waiting for an agent counts as running time."""
+
+    @classmethod
+    def of(cls, budget: Budget) -> Self:
+        """The limits that loop.yaml sets."""
+        return cls(trials=budget.trials or math.inf, seconds=budget.total or math.inf)
 
 
 class TimeLeft(NamedTuple):

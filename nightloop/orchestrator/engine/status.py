@@ -38,6 +38,9 @@ class EngineStatus:
 
     config: Config
     budget: TrialBudget
+    """That of a short trial."""
+    searches_parameters: bool
+    """If not, it runs only a comparison, or what submissions need."""
     limits: Limits
     elapsed: float
     history: History
@@ -70,6 +73,7 @@ def status_of(engine: Engine, workers: Sequence[Worker]) -> EngineStatus:
     return EngineStatus(
         config=engine.config,
         budget=engine.task.budget,
+        searches_parameters=engine.searches_parameters,
         limits=engine.limits,
         elapsed=engine.elapsed,
         history=engine.history,

@@ -79,8 +79,7 @@ class _Supervisor:
         is_edited = self._workspace.stamp != switches.stamp_of_config(self._root)
         if is_edited:
             self._workspace = open_workspace(self._root)
-            budget = self._workspace.config.budget
-            engine.limits = Limits(trials=budget.trials or math.inf, seconds=budget.total or math.inf)
+            engine.limits = Limits.of(self._workspace.config.budget)
         counts = _Counts.of(engine.history)
         if is_edited or self._is_brief_stale(counts):
             write_brief(self._workspace, engine.history)

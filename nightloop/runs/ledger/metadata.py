@@ -84,6 +84,8 @@ class Metadata:
     """loop.yaml's `target` at the last run."""
     hardware_key: str | None = None
     """Under a time budget, the kind of hardware whose trials are ranked."""
+    workers: int | None = None
+    """How many workers a ladder last had."""
     input_stamps: list[str] = field(default_factory=list)
     """The stamp of each version of the data and the libraries. Its index is the version."""
     input_change: InputChange | None = None

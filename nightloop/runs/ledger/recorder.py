@@ -87,6 +87,10 @@ class Recorder:
     def save_elapsed(self, elapsed: float) -> None:
         self._update_metadata(elapsed=elapsed)
 
+    def save_workers(self, count: int) -> None:
+        if count != self.metadata.workers:
+            self._update_metadata(workers=count)
+
     def save_first_inputs(self, stamp: str) -> None:
         """Store the stamp of the inputs that the search begins with."""
         self._update_metadata(input_stamps=[stamp])

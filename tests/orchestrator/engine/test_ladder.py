@@ -27,7 +27,7 @@ RATES = {"train.lr": {"low": 1e-3, "high": 3e-2, "log": True}}
 
 
 def longer_is_better(job):
-    outcome = landscape(job)
+    outcome = landscape(job, best_rate=0.002)
     return replace(outcome, score=outcome.score - 0.1 * math.log(job.budget.tokens or job.budget.seconds))
 
 
