@@ -11,6 +11,7 @@ from rich.text import Text
 
 from nightloop.cli.output import console, progress_console, table
 from nightloop.cli.trial_notes import trial_note
+from nightloop.orchestrator.commands.forecast import describe_ladder
 from nightloop.orchestrator.engine.status import EngineStatus, WorkerStatus
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Role, Ruling, Trial
@@ -25,6 +26,7 @@ from nightloop.runs.views.scores import ScoreWriter
 from nightloop.units import compact, format_duration
 
 BAR_CELLS = 20
+RUNG_WIDTH = 6
 INDENT = " " * 7
 """Sets a line under the names of the trials, past their numbers."""
 _PANEL_HEADERS = (">trial", "name", "proposer", "budget", ">loss", ">tokens/s", "now")
@@ -71,6 +73,8 @@ class LiveDisplay:
         if self._live.console.is_terminal:
             setup += " Ctrl-C stops."
         self._say(setup)
+        if status.searches_parameters and status.config.budget.is_ladder:
+            self._say(describe_ladder(status.config, status.history, status.metadata, status.limits))
         if status.metadata.wiring:
             self._say(f"Wiring: {status.metadata.wiring}.")
 
@@ -79,19 +83,20 @@ class LiveDisplay:
         candidate = history.candidates[trial.candidate]
         scores = ScoreWriter(history)
         result = scores.of_trial(trial)
+        rung = history.at(trial.budget)
         style = None
         if trial.pruned:
             style = "dim"
         elif not trial.sound:
             style = "red"
-        elif history.is_infeasible(candidate.id):
+        elif rung.is_infeasible(candidate.id):
             style = "yellow"
-        elif candidate is history.leader():
+        elif candidate is rung.leader():
             style = "green"
             result += "*"
         note = trial_note(history, scores, trial)
-        line = f"{trial.id:>5}  {candidate.name:<23} {trial.proposer:<7} {result:<8} {note}"
-        self._say(line.rstrip(), style)
+        subject = f"{trial.id:>5}  {candidate.name:<23} {trial.proposer:<7} {_rung_column(status, trial)}"
+        self._say(f"{subject}{result:<8} {note}".rstrip(), style)
         source = status.first_score_source
         if source and source.trial == trial.id:
             self._say(INDENT + source.text)
@@ -100,8 +105,7 @@ class LiveDisplay:
 
     def _announce_verdicts(self, history: History) -> None:
         closed = [verdict for verdict in history.verdicts if verdict.ruling is not Ruling.OPEN]
-        is_a_comparison = history.trials_by_proposer[Role.COMPARE] > 0  # its champion would mean nothing
-        if self._closed_verdicts is not None and not is_a_comparison:
+        if self._closed_verdicts is not None and not _is_a_comparison(history):  # its champion would mean nothing
             for verdict in closed[self._closed_verdicts :]:
                 style = "bold green" if verdict.ruling.crowns else "bold"
                 self._say(INDENT + describe_verdict(history, verdict), style)
@@ -136,11 +140,27 @@ def _describe_workers(status: EngineStatus) -> str:
 
 
 def _describe_budget(status: EngineStatus) -> str:
-    if status.budget.seconds:
-        return f"{format_duration(status.budget.seconds)} a trial"
-    if status.budget.tokens:
-        return f"{status.budget.tokens:,} tokens a trial"
-    return "no deadline"
+    budget = status.config.budget
+    if budget.final_rung is None:
+        return "no deadline"
+    longest = f"{budget.describe(budget.final_rung)} a trial"
+    return f"up to {longest}" if _has_several_rungs(status) else longest
+
+
+def _has_several_rungs(status: EngineStatus) -> bool:
+    return status.config.budget.is_ladder and not _is_a_comparison(status.history)
+
+
+def _is_a_comparison(history: History) -> bool:
+    return history.trials_by_proposer[Role.COMPARE] > 0
+
+
+def _rung_column(status: EngineStatus, trial: Trial) -> str:
+    """A trial's budget and a gap, in a fixed width. It is empty if every trial has the same."""
+    if not (trial.budget and _has_several_rungs(status)):
+        return ""
+    rung = format_duration(trial.budget) if status.config.budget.is_timed else compact(trial.budget)
+    return f"{rung:>{RUNG_WIDTH}}  "
 
 
 def _panel(status: EngineStatus) -> Group:
@@ -153,14 +173,16 @@ def _worker_cells(status: EngineStatus, worker: WorkerStatus) -> list[object]:
         return [None, None, None, None, None, None, worker.phase]
     trial = status.history.trials[worker.trial]
     cells: list[object] = [trial.id, status.history.candidates[trial.candidate].name, trial.proposer]
+    budget = status.budget.at(trial.budget)
+    rung = _rung_column(status, trial)
     point = worker.last_point
     if point:
-        bar = _bar(status.budget.used(point.tokens, point.seconds))
+        bar = rung + _bar(budget.used(point.tokens, point.seconds))
         return [*cells, bar, f"{point.loss:.3f}", compact(point.tokens / point.seconds), worker.phase]
     if worker.phase == "running":  # a command, of which we know only how long it has run
-        bar = _bar(status.budget.used(0, worker.seconds))
+        bar = rung + _bar(budget.used(0, worker.seconds))
         return [*cells, bar, None, None, f"running for {format_duration(int(worker.seconds))}"]
-    return [*cells, _bar(0), None, None, worker.phase]
+    return [*cells, rung + _bar(0), None, None, worker.phase]
 
 
 def _bar(share: float) -> str:
@@ -183,6 +205,8 @@ def _summary(status: EngineStatus) -> str:
         parts.append(f"champion {row.name} {ScoreWriter(history).of_row(row)}")
     elif row:
         parts.append(f"champion {row.name} to be measured again")
+    elif history.why_no_final_score():
+        parts.append("no champion yet")
     if status.metadata.baselines:
         parts.append(best_baseline(status.metadata.baselines))
     return " | ".join(parts)

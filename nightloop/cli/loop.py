@@ -90,7 +90,7 @@ def _ladder(workspace: Workspace) -> str:
     from nightloop.orchestrator.commands.forecast import describe_ladder
 
     search = read_search(workspace)
-    return describe_ladder(workspace.config, search.history, search.metadata) or ""
+    return describe_ladder(workspace.config, search.history, search.metadata)
 
 
 def _expected_end(workspace: Workspace) -> str:

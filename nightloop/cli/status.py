@@ -21,8 +21,8 @@ from nightloop.runs.views.format import (
 )
 from nightloop.runs.views.leaderboard import Row
 from nightloop.runs.views.passes import describe_passes
-from nightloop.runs.views.read import read_search
-from nightloop.runs.views.scores import format_gap
+from nightloop.runs.views.read import SearchState, read_search
+from nightloop.runs.views.scores import at_rung, format_gap
 from nightloop.runs.views.status import ROWS_NEEDED, Status, WalkStatus, is_the_loops_search, status_of
 from nightloop.runs.workspace import open_workspace
 from nightloop.search.verdicts.target import effective_target
@@ -42,6 +42,8 @@ def print_status(context: typer.Context, as_json: AsJson = False) -> None:
         print_json(status.as_json())
         return
     facts = _search_facts(status, workspace.config, search.history)
+    if workspace.config.budget.is_ladder:
+        facts["Ladder"] = _ladder_line(workspace.config, search)
     facts |= status.warnings
     if is_the_loops_search(workspace, switch):
         if switch.enabled:
@@ -62,13 +64,14 @@ def _search_facts(status: Status, config: Config, history: History) -> dict[str,
         "Goal": status.goal,
         "Constraints": describe_constraints(history) or None,
         "Wiring": status.wiring,
-        "Champion": status.champion and _candidate_line(history, status.champion),
+        "Champion": _candidate_line(history, status.champion) if status.champion else history.why_no_final_score(),
         "Leader": status.leader and _candidate_line(history, status.leader),
         "Verdict": status.last_verdict and describe_verdict(history, status.last_verdict),
         "Target": _target_line(config, history, status.champion),
         "Baselines": status.baselines and format_scores(status.baselines),
         "Text": status.passes and f"{describe_passes(status.passes)}, in a trial of the champion",
         "Trials": ", ".join(f"{count} {state}" for state, count in status.trials.items() if count) or "none",
+        "Rungs": ", ".join(f"{rung.trials} at {history.describe_budget(rung.budget)}" for rung in status.rungs) or None,
         "Imported": f"{status.imported:,} trials, which only guide the proposers" if status.imported else None,
         "In flight": _running_trials(history),
         "Time": format_duration(int(status.elapsed)),
@@ -106,7 +109,17 @@ def _candidate_line(history: History, row: Row) -> str:
 
 def _running_trials(history: History) -> str | None:
     running = [trial for trial in history.trials.values() if trial.state is State.RUNNING]
-    return ", ".join(f"{history.candidates[trial.candidate].name} ({trial.proposer})" for trial in running) or None
+    names = [
+        f"{history.candidates[trial.candidate].name}{at_rung(history, trial.budget)} ({trial.proposer})"
+        for trial in running
+    ]
+    return ", ".join(names) or None
+
+
+def _ladder_line(config: Config, search: SearchState) -> str:
+    from nightloop.orchestrator.commands.forecast import describe_ladder
+
+    return describe_ladder(config, search.history, search.metadata)
 
 
 def _target_line(config: Config, history: History, champion: Row | None) -> str | None:

@@ -8,7 +8,8 @@ from nightloop.runs.code.store import Store
 from nightloop.runs.ledger.history import History, means_by_name
 from nightloop.runs.ledger.records import Candidate, Ruling, Submission, Verdict
 from nightloop.runs.views.format import format_metrics, headline
-from nightloop.runs.views.scores import trial_noise
+from nightloop.runs.views.leaderboard import rung_of
+from nightloop.runs.views.scores import at_rung, trial_noise
 from nightloop.search.verdicts.submissions import verdict_on
 from nightloop.stats import interval
 from nightloop.text import one_line
@@ -46,13 +47,15 @@ def _row(history: History, store: Store, submission: Submission, noise: float | 
     candidate = submission.candidate
     verdict = verdict_on(history, submission)
     opponent = verdict.champion if verdict else candidate.parent
-    scores = history.scores(candidate.id)
+    budget = rung_of(history, candidate.id)  # an idea may have been turned away below the final one
+    rung = history.at(budget)
+    scores = rung.scores(candidate.id)
     cells = [
         label(history, candidate),
         _note(submission),
-        format_score(fmean(scores), noise=noise) if scores else "",
-        _difference(history, candidate.id, opponent or "", noise),
-        _metrics(history, candidate.id),
+        format_score(fmean(scores), noise=noise) + at_rung(history, budget) if scores else "",
+        _difference(rung, candidate.id, opponent or "", noise),
+        _metrics(rung, candidate.id),
         _outcome(history, store, submission, verdict),
     ]
     return " | ".join(one_line(cell, CELL).replace("|", "/") or "-" for cell in cells)

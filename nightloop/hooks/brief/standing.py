@@ -18,7 +18,6 @@ from nightloop.runs.views.leaderboard import row_of
 from nightloop.search.verdicts.target import effective_target
 from nightloop.search.walk.locks import Groups, bound_paths
 from nightloop.search.walk.parentage import describe_edit
-from nightloop.units import format_duration
 
 MOST_METRICS = 8
 MOST_FAILURES = 5
@@ -65,7 +64,7 @@ def failures(history: History) -> Iterator[str]:
     latest_by_cause: dict[str, Trial] = {}
     for trial in reversed(recent):
         is_idea = history.candidates[trial.candidate].proposer == Role.SUBMIT
-        if trial.at_fault and history.is_comparable(trial) and not is_idea:
+        if trial.at_fault and history.is_current(trial) and not is_idea:
             latest_by_cause[cause_of(trial).kind] = trial
     for trial in islice(reversed(latest_by_cause.values()), MOST_FAILURES):
         candidate = history.candidates[trial.candidate]
@@ -88,7 +87,7 @@ def _champion(history: History) -> Iterator[str]:
     champion = history.champion()
     row = row_of(history, champion) if champion else None
     if champion is None or row is None:
-        yield "There is no champion yet."
+        yield history.why_no_final_score() or "There is no champion yet."
         return
     yield f"Champion: {label(history, champion)}, {describe_score(history, row)}."
     if row.metrics:
@@ -111,8 +110,15 @@ def _progress(config: Config, history: History) -> str:
     budget = config.budget
     limit = f" of {budget.trials}" if budget.trials else ""
     sentence = f"{history.finished}{limit} trials have run."
-    if budget.trial:
-        sentence += f" Each has {format_duration(budget.trial)}."
-    elif budget.tokens:
-        sentence += f" Each has {budget.tokens:,} tokens."
+    if budget.short_rung is None or budget.final_rung is None:
+        return sentence
+    short = budget.describe(budget.short_rung)
+    if not budget.is_ladder:
+        return f"{sentence} Each has {short}."
+    sentence += (
+        f" Most have {short}, but an idea is judged at {budget.describe(budget.final_rung)}, so aim at that. "
+        "It first has a shorter trial, which can only turn it away."
+    )
+    if config.defaults.is_fitted:
+        sentence += f" Parameters are those for {short}: longer trials scale batch, rates and regularisers."
     return sentence

@@ -62,6 +62,8 @@ def _sections(sources: Sources, tools: Tools) -> list[_Section]:
     config = sources.workspace.config
     history = sources.history
     status = standing.status(config, history)
+    short_trials = history.at(config.budget.short_rung)  # on a ladder, only these are many enough to learn from
+    learnt = "What the tuner has learnt from short trials:" if config.budget.is_ladder else "What the tuner has learnt:"
     rejection = []
     if tools is not Tools.NONE:  # an agent without tools is given both in another way
         status += standing.champions_design(history)
@@ -71,7 +73,7 @@ def _sections(sources: Sources, tools: Tools) -> list[_Section]:
         _Section("Your last submission was rejected:", _bullets(rejection, LONG_LINE), weight=4),
         _Section("The task:", _bullets(standing.task(config, sources.metadata), 2 * LINE), weight=2),
         _Section(ideas.heading(history), ideas.rows(history, sources.workspace.store), weight=4),
-        _Section("What the tuner has learnt:", _bullets(tuning.findings(config.space, history)), weight=2),
+        _Section(learnt, _bullets(tuning.findings(config.space, short_trials)), weight=2),
         _Section("Trials that failed:", _bullets(standing.failures(history))),
         _Section("Lock groups, to be changed together:", _bullets(standing.locks(history, sources.groups))),
         _Section("Your notes, latest first:", _bullets(reversed(sources.notes), LONG_LINE), weight=2),

@@ -1,7 +1,6 @@
 """When a search will reach its limits, and what a ladder affords within them."""
 
 import math
-from dataclasses import replace
 from statistics import fmean
 
 from nightloop.config.loop_yaml import Config
@@ -44,14 +43,13 @@ def describe_ladder(
     metadata: Metadata,
     limits: Limits | None = None,
     tokens_per_second: float | None = None,
-) -> str | None:
-    """Say what a ladder's limits afford, which by default are loop.yaml's. Any other search has nothing to say.
+) -> str:
+    """Say what a ladder's limits afford. By default they are loop.yaml's.
 
     `tokens_per_second` is a guess of the speed, for as long as no trial has shown it.
     """
     final = config.budget.final_rung
-    if not (config.budget.is_ladder and final):
-        return None
+    assert final
     limits = limits or Limits.of(config.budget)
     cost = _expected_cost(config, history, tokens_per_second)
     seconds_left = max(0.0, limits.seconds - metadata.elapsed)
@@ -75,10 +73,14 @@ def _plan(config: Config, history: History, metadata: Metadata, limits: Limits, 
 
 
 def _expected_cost(config: Config, history: History, tokens_per_second: float | None) -> Cost:
-    cost = measured_cost(history, config.budget.is_timed)
-    if cost.seconds_per_unit:
+    """The cost that trials have shown, or else a guess."""
+    budget = config.budget
+    cost = measured_cost(history, budget.is_timed)
+    if cost.overhead_seconds and cost.seconds_per_unit:
         return cost
-    return replace(cost, seconds_per_unit=1 / (tokens_per_second or config.defaults.tokens_per_second))
+    seconds_per_unit = cost.seconds_per_unit or 1 / (tokens_per_second or config.defaults.tokens_per_second)
+    short_seconds = seconds_per_unit * (budget.short_rung or 0)
+    return Cost(overhead_seconds=(SETUP_FACTOR - 1) * short_seconds, seconds_per_unit=seconds_per_unit)
 
 
 def _workers(config: Config, metadata: Metadata) -> int:

@@ -1,5 +1,6 @@
 """A search and its loop, at a glance."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -27,6 +28,14 @@ class WalkStatus:
     """How many of the chains have stopped, having found nothing new."""
     modes: dict[str, dict[str, int]]
     """For each kind of move, the number of its `steps`, and how many of those were `legal` and `accepted`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RungStatus:
+    """One of a ladder's budgets, and how many trials have finished at it."""
+
+    budget: float
+    trials: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +70,8 @@ class Status:
     promotions: int
     trials: dict[str, int]
     """How many there are in each state."""
+    rungs: list[RungStatus]
+    """Shortest first. A search that never had a ladder has none."""
     imported: int
     constraints: tuple[Constraint, ...]
     elapsed: float
@@ -102,6 +113,7 @@ def status_of(workspace: Workspace, search: SearchState, switch: Switch) -> Stat
         rounds=agent.rounds if agent else rounds,
         promotions=history.promotions,
         trials=search.trials_by_state,
+        rungs=_rungs(history),
         imported=search.imported,
         constraints=history.objective.constraints,
         elapsed=search.metadata.elapsed,
@@ -123,6 +135,11 @@ def status_of(workspace: Workspace, search: SearchState, switch: Switch) -> Stat
 def is_the_loops_search(workspace: Workspace, switch: Switch) -> bool:
     """Whether the switch's rounds and spend belong to this search. A workspace has one switch for all its searches."""
     return switch.ledger == str(workspace.ledger)
+
+
+def _rungs(history: History) -> list[RungStatus]:
+    finished = Counter(trial.budget for trial in history.trials.values() if trial.state.finished)
+    return [RungStatus(budget=rung, trials=finished[rung]) for rung in history.rungs]
 
 
 def _last_verdict(history: History) -> VerdictView | None:
