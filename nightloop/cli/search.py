@@ -61,6 +61,8 @@ def run(context: typer.Context, trials: Trials = None, duration: Duration = None
         result = run_in_foreground(workspace, display, trials, seconds)
     say(f"\nStopped: {result.ending.reason}.\n")
     print_leaderboard(result.search, top=ROWS_AFTER_A_RUN)
+    if absence := result.search.history.why_no_final_score():
+        say(f"\n{absence}", style="yellow")
     agent = agent_status(workspace)
     if agent:
         say()

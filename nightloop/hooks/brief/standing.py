@@ -87,7 +87,8 @@ def _champion(history: History) -> Iterator[str]:
     champion = history.champion()
     row = row_of(history, champion) if champion else None
     if champion is None or row is None:
-        yield history.why_no_final_score() or "There is no champion yet."
+        if not history.why_no_final_score():  # that is among the cautions
+            yield "There is no champion yet."
         return
     yield f"Champion: {label(history, champion)}, {describe_score(history, row)}."
     if row.metrics:

@@ -18,5 +18,8 @@ def passes_of(search: SearchState, candidate: str) -> float | None:
 
 
 def describe_passes(passes: float) -> str:
-    figure = f"{passes:.2g}" if passes < 1 else f"{passes:,.1f}"
-    return f"{figure} passes over the training text"
+    return f"{format_passes(passes)} passes over the training text"
+
+
+def format_passes(passes: float) -> str:
+    return f"{passes:.2g}" if passes < 1 else f"{passes:,.1f}"

@@ -12,7 +12,7 @@ from nightloop.errors import InputError
 from nightloop.runs.ledger.comparison import without_graph
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Role, State, Trial
-from nightloop.runs.views.passes import describe_passes
+from nightloop.runs.views.passes import describe_passes, format_passes
 from nightloop.runs.workspace import Workspace
 from nightloop.tasks.base import ReadyTask, Report
 from nightloop.tasks.lm.job import LmJob
@@ -103,11 +103,11 @@ class ReadyLm(ReadyTask):
     def _remark_on_the_final_budget(self) -> str:
         config = self.workspace.config
         final = config.budget.final_rung
-        passes = describe_passes(self.passes(config.defaults.tokens_in(config.budget, final)))
-        remark = f"At the final budget it makes {passes}"
+        passes = self.passes(config.defaults.tokens_in(config.budget, final))
+        remark = f"One at the final budget makes {format_passes(passes)}"
         scaled = config.params_at(config.usual_params, final)
         names = [name.removeprefix(PREFIX) for name in scaled if scaled[name] != config.usual_params.get(name)]
-        return f"{remark}, with its recipe scaled to that in {', '.join(names)}." if names else f"{remark}."
+        return f"{remark}, and has these scaled to its length: {', '.join(names)}." if names else f"{remark}."
 
 
 def _needs_longer_audit(history: History, trial: Trial) -> bool:
