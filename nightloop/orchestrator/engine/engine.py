@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nightloop.orchestrator.engine.attempts import Attempts, ScoreSource, may_be_retried
-from nightloop.orchestrator.engine.hardware import comparable_workers
+from nightloop.orchestrator.engine.hardware import comparable_workers, is_starting
 from nightloop.orchestrator.engine.input_versions import InputVersions
 from nightloop.orchestrator.engine.pacing import Limits, Pacing
 from nightloop.orchestrator.engine.plan import Plan
@@ -178,8 +178,8 @@ class Engine:
             self._scheduler.workers = len(usable) or len(workers)
             return
         # A ladder plans the whole night, so it counts on those too.
-        starting = [worker for worker in workers if not worker.hardware_key and worker not in usable]
-        self._scheduler.workers = len(usable) + len(starting) or len(workers)
+        expected = {*usable, *filter(is_starting, workers)}
+        self._scheduler.workers = len(expected) or len(workers)
         self._recorder.save_workers(self._scheduler.workers)
         if not self._knows_its_workers:
             self._knows_its_workers = True

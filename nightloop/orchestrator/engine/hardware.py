@@ -25,7 +25,7 @@ def _hardware_to_move_to(workers: Sequence[Worker], present_key: str | None) -> 
     if not counts or present_key in counts:
         return None
     [(commonest, count)] = counts.most_common(1)
-    starting = [worker for worker in workers if _is_starting(worker)]
+    starting = [worker for worker in workers if is_starting(worker)]
     if present_key and starting:
         return None  # any of them may have the search's hardware
     if len(starting) > count:
@@ -33,5 +33,6 @@ def _hardware_to_move_to(workers: Sequence[Worker], present_key: str | None) -> 
     return commonest
 
 
-def _is_starting(worker: Worker) -> bool:
+def is_starting(worker: Worker) -> bool:
+    """Whether a worker has yet to say what it runs on, and may still be expected to."""
     return not worker.hardware_key and time.monotonic() - worker.created < STARTUP_SECONDS

@@ -79,6 +79,16 @@ def a_hopeless_trial_is_pruned_on_its_node(private):
     assert (whole.metrics, stopped.state) == ({"size": 3}, State.PRUNED), stopped
 
 
+def a_ladders_trials_get_their_own_rungs(private):
+    script = "import os; print('loss:', os.environ['NIGHTLOOP_BUDGET_S'])"
+    options = {"task": {"deterministic": True}, "budget": {"trial": 100, "final": 400}}
+    folder = make_project(private / "ladder", script, workers={"address": ADDRESS, "count": 1}, **options)
+    nightloop(folder, "run", "--trials", "2")
+    history = history_of(folder)
+    assert [(trial.budget, trial.score) for trial in history.trials.values()] == [(100, 100), (400, 400)]
+    assert history.champion_verdict.budget == 400
+
+
 def another_version_is_refused(machines, folder):
     other = shutil.copytree(Path(package.__file__).parent, machines.folder / "other/nightloop")
     (other / "errors.py").write_text((other / "errors.py").read_text() + "# of another release\n")
@@ -97,6 +107,7 @@ def main(folder):
     node = a_search_outlives_its_nodes(machines, private)
     project = a_command_gets_its_code_and_protected_data_and_no_secret(machines, private)
     a_hopeless_trial_is_pruned_on_its_node(private)
+    a_ladders_trials_get_their_own_rungs(private)
     node.kill()
     (project / "helper.py").write_text("FACTOR = 2")
     another_version_is_refused(machines, project)
