@@ -45,7 +45,7 @@ def _search(sampler: str, problem: Problem, *, seed: int, trials: int, workers: 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     warnings.filterwarnings("ignore", "Clip non-finite values")
     study = optuna.create_study(sampler=SAMPLERS[sampler](seed=seed))
-    study.enqueue_trial(_to_optuna(problem, problem.start(seed)))
+    study.enqueue_trial(to_optuna(problem, problem.start(seed)))
     rng = random.Random(seed)
     began = time.process_time()
     asked = []
@@ -54,7 +54,7 @@ def _search(sampler: str, problem: Problem, *, seed: int, trials: int, workers: 
     while len(results) < trials:
         while len(running) < workers and len(asked) < trials:
             trial = _ask(study, problem, asked, rng)
-            asked.append(_from_optuna(problem, trial.params))
+            asked.append(from_optuna(problem, trial.params))
             running.append(trial)
         params = asked[len(results)]
         loss = problem.trial(params, seed, len(results))
@@ -67,9 +67,9 @@ def _search(sampler: str, problem: Problem, *, seed: int, trials: int, workers: 
 
 def _ask(study: optuna.Study, problem: Problem, asked: list[dict], rng: random.Random) -> optuna.Trial:
     """The sampler's next trial. A known point without noise gives way to an untried one near it."""
-    distributions = {name: _distribution(dimension) for name, dimension in problem.space.items()}
+    distributions = {name: distribution_of(dimension) for name, dimension in problem.space.items()}
     trial = study.ask(distributions)
-    params = _from_optuna(problem, trial.params)
+    params = from_optuna(problem, trial.params)
     if problem.noise or params not in asked:
         return trial
 
@@ -77,11 +77,11 @@ def _ask(study: optuna.Study, problem: Problem, asked: list[dict], rng: random.R
     while params in asked:
         name = rng.choice(list(params))
         params[name] = problem.space[name].at(rng.random())
-    study.enqueue_trial(_to_optuna(problem, params))
+    study.enqueue_trial(to_optuna(problem, params))
     return study.ask(distributions)
 
 
-def _distribution(dimension):
+def distribution_of(dimension):
     if isinstance(dimension, Choices):
         if all(map(is_number, dimension.domain)):
             return IntDistribution(0, dimension.size - 1)
@@ -91,12 +91,12 @@ def _distribution(dimension):
     return FloatDistribution(dimension.low, dimension.high, dimension.log)
 
 
-def _to_optuna(problem: Problem, params: dict) -> dict:
+def to_optuna(problem: Problem, params: dict) -> dict:
     indices = {name: problem.space[name].index(params[name]) for name in _listed(problem)}
     return params | indices
 
 
-def _from_optuna(problem: Problem, numbers: dict) -> dict:
+def from_optuna(problem: Problem, numbers: dict) -> dict:
     values = {name: problem.space[name].point(numbers[name]) for name in _listed(problem)}
     return numbers | values
 

@@ -141,20 +141,30 @@ LCBENCH_SPACE = {
 LCBENCH_EPOCHS = 52
 
 
-def _lcbench(path: Path, task: str) -> Problem:
-    """The validation error after the last epoch, by YAHPO Gym's surrogate of LCBench."""
+@cache
+def lcbench_surrogate(path: Path) -> Callable[[int, float, list[dict]], np.ndarray]:
+    """YAHPO Gym's surrogate of LCBench: from a task's code, a number of epochs and points, to validation errors."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(path, options)
     task_input, numbers_input = (entry.name for entry in session.get_inputs())
+
+    def errors(code, epochs, points):
+        numbers = np.array([[epochs, *(params[name] for name in LCBENCH_SPACE)] for params in points], np.float32)
+        inputs = {task_input: np.full((len(points), 1), code, np.int32), numbers_input: numbers}
+        return 100 - session.run(None, inputs)[0][:, 1].astype(float)
+
+    return errors
+
+
+def _lcbench(path: Path, task: str) -> Problem:
+    """The validation error after the last epoch."""
     code, lowest_error = LCBENCH_TASKS[task]
 
     def error(params):
-        numbers = [LCBENCH_EPOCHS, *(params[name] for name in LCBENCH_SPACE)]
-        inputs = {task_input: np.array([[code]], np.int32), numbers_input: np.array([numbers], np.float32)}
-        return 100 - float(session.run(None, inputs)[0][0, 1])
+        return float(lcbench_surrogate(path)(code, LCBENCH_EPOCHS, [params])[0])
 
     return Problem(written_space=LCBENCH_SPACE, truth=error, best=lowest_error)
 

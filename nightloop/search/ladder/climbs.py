@@ -1,27 +1,28 @@
 """Which candidate climbs to a rung: the one that is expected to gain most over those that are there already."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import numpy as np
 
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate
-from nightloop.search.ladder.forecast import Forecast
+from nightloop.search.ladder.forecast import Forecast, Forecasts
 from nightloop.search.model.gaussian_process import log_expected_improvement
 
 CLIMB = "climb"
 """The proposer of a known candidate's first trial at a higher rung."""
 HOPELESS = 2.5
 """A candidate whose forecast is so many standard deviations behind the best of a rung does not climb to it."""
+BOLDNESS = 1.0
 MOST_SPOILED = 2
 """A candidate gives up a climb once the machine has spoiled it this often."""
 
 
 def best_climber(
-    history: History, forecasts: Mapping[str, Forecast], *, source: float, target: float
+    history: History, forecasts: Forecasts, *, source: float, target: float
 ) -> Candidate | None:
     """The best of the candidates that stand at `source` to try at `target`, unless all are hopeless."""
-    waiting = [forecast for forecast in forecasts.values() if forecast.rung == source]
+    waiting = [forecast for forecast in forecasts if forecast.rung == source]
     waiting = [forecast for forecast in waiting if may_climb(history, forecast.candidate, source)]
     # A constraint may be one that only a longer training can keep.
     waiting = _feasible(history, waiting) or waiting
@@ -30,15 +31,19 @@ def best_climber(
 
     there = [
         forecast
-        for forecast in _feasible(history, forecasts.values())
+        for forecast in _feasible(history, forecasts)
         if forecast.rung >= target or _is_on_its_way(history, forecast.candidate, target)
     ]
-    to_beat = min(forecast.gap for forecast in there or waiting)
-    hopeful = [forecast for forecast in waiting if forecast.gap - HOPELESS * forecast.deviation < to_beat]
-    if not hopeful:
+    if not there:
+        return waiting[0].candidate
+    rival = there[0]
+    gaps = np.array([forecast.gap for forecast in waiting])
+    doubts = np.array([forecast.doubt_against(rival) for forecast in waiting])
+    is_hopeful = gaps - HOPELESS * doubts < rival.gap
+    if not is_hopeful.any():
         return None
-    gaps, deviations = np.array([(forecast.gap, forecast.deviation) for forecast in hopeful]).T
-    return hopeful[log_expected_improvement(to_beat, gaps, deviations).argmax()].candidate
+    ratings = log_expected_improvement(rival.gap, gaps, BOLDNESS * doubts)
+    return waiting[np.where(is_hopeful, ratings, -np.inf).argmax()].candidate
 
 
 def may_climb(history: History, candidate: Candidate, source: float) -> bool:

@@ -1,7 +1,7 @@
 """What each candidate would score at the final budget, from its own trials and from those that climbed before it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
 
@@ -13,7 +13,7 @@ from nightloop.runs.ledger.records import Candidate
 from nightloop.search.design import Design
 from nightloop.search.ladder.step_model import PERSISTENCE, StepModel, Steps
 from nightloop.search.model.encoding import Array
-from nightloop.search.model.gaussian_process import one_thread
+from nightloop.search.model.gaussian_process import LEAST_VARIANCE, one_thread
 from nightloop.search.proposal import Situation
 from nightloop.search.proposers.features import LOG_UNIT, setting_features
 from nightloop.search.proposers.layout import Layout
@@ -32,27 +32,48 @@ SLOWEST = 2.0
 """Slowness counts up to so many doublings, either way."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Forecast:
-    """A candidate's expected loss at the final budget. It steers the search, and is never shown as a score."""
+    """Where a candidate is expected to end at the final budget. It steers the search, and is never shown as a score."""
 
     candidate: Candidate
     rung: float
     """The highest at which it has a score."""
-    loss: float
     gap: float
-    deviation: float
-    """The same on the step model's scale, and how unsure that is."""
+    """On the step model's scale. Lower is better."""
+    row: int
+    covariances: Array
+    """Those of its error with the error of each row's forecast."""
+
+    def doubt_against(self, other: "Forecast") -> float:
+        """The standard deviation of the difference between the two. It is small for candidates that are alike."""
+        variance = self.covariances[self.row] + other.covariances[other.row] - 2 * self.covariances[other.row]
+        return math.sqrt(max(variance, LEAST_VARIANCE))
 
 
-def forecasts_of(situation: Situation, rungs: Sequence[float]) -> dict[str, Forecast]:
-    """The forecasts of this turn, by the candidates' ids and best first."""
+@dataclass(frozen=True, kw_only=True)
+class Forecasts:
+    """The forecasts of one turn."""
+
+    by_id: Mapping[str, Forecast]
+    """Best first."""
+    level: float = 0.0
+    unit: float = 1.0
+
+    def __iter__(self) -> Iterator[Forecast]:
+        return iter(self.by_id.values())
+
+    def loss_at(self, gap: float) -> float:
+        """A gap as a loss. Ahead of the best, the scale goes on as a straight line."""
+        return self.level + self.unit * (math.expm1(gap) if gap > 0 else gap)
+
+
+def forecasts_of(situation: Situation, rungs: Sequence[float]) -> Forecasts:
+    """The forecasts of this turn, which are made when they are first asked for."""
     if "forecasts" not in situation.memo:
         candidates = _sample(situation, rungs)
         with one_thread():
-            found = _forecasts(situation, rungs, candidates) if candidates else []
-        found.sort(key=lambda forecast: forecast.gap)
-        situation.memo["forecasts"] = {forecast.candidate.id: forecast for forecast in found}
+            situation.memo["forecasts"] = _forecasts(situation, rungs, candidates) if candidates else Forecasts(by_id={})
     return situation.memo["forecasts"]
 
 
@@ -68,7 +89,7 @@ def _sample(situation: Situation, rungs: Sequence[float]) -> list[Candidate]:
     return [history.candidates[key] for key in sorted(scored, key=lambda key: history.trials_of(key)[0].id)]
 
 
-def _forecasts(situation: Situation, rungs: Sequence[float], candidates: list[Candidate]) -> list[Forecast]:
+def _forecasts(situation: Situation, rungs: Sequence[float], candidates: list[Candidate]) -> Forecasts:
     losses = np.array([_losses_at(situation.history.at(rung), candidates) for rung in rungs])
     is_known = ~np.isnan(losses)
     best = np.nanmin(losses, axis=1, initial=np.inf)
@@ -79,21 +100,21 @@ def _forecasts(situation: Situation, rungs: Sequence[float], candidates: list[Ca
     model = _fit(steps, gaps)
 
     mean = gaps[0].copy()
-    variance = np.zeros(len(candidates))
+    covariance = np.zeros((len(candidates), len(candidates)))
     for step, gaps_above in zip(steps, gaps[1:], strict=True):
         predicted = model.predict(step._replace(gap=np.nan_to_num(mean)))
         is_measured = ~np.isnan(gaps_above)
         mean = np.where(is_measured, gaps_above, predicted.mean)
-        variance = np.where(is_measured, 0, predicted.variance + PERSISTENCE**2 * variance)
+        covariance = np.outer(~is_measured, ~is_measured) * (predicted.covariance + PERSISTENCE**2 * covariance)
 
-    level = best[np.isfinite(best)][-1]
-    final_losses = level + unit * np.where(mean > 0, np.expm1(mean), mean)
     highest = len(rungs) - 1 - is_known[::-1].argmax(axis=0)
-    columns = zip(candidates, highest, final_losses.tolist(), mean.tolist(), np.sqrt(variance).tolist(), strict=True)
-    return [
-        Forecast(candidate=candidate, rung=rungs[place], loss=loss, gap=gap, deviation=deviation)
-        for candidate, place, loss, gap, deviation in columns
+    forecasts = [
+        Forecast(candidate=candidate, rung=rungs[highest[row]], gap=float(mean[row]), row=row, covariances=covariance[row])
+        for row, candidate in enumerate(candidates)
     ]
+    forecasts.sort(key=lambda forecast: forecast.gap)
+    by_id = {forecast.candidate.id: forecast for forecast in forecasts}
+    return Forecasts(by_id=by_id, level=float(best[np.isfinite(best)][-1]), unit=unit)
 
 
 def _losses_at(view: History, candidates: list[Candidate]) -> Array:

@@ -5,7 +5,7 @@ which cost little, and show the forecasts what size is worth.
 """
 
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 
@@ -15,7 +15,7 @@ from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Trial
 from nightloop.search.design import Design
 from nightloop.search.ladder.climbs import CLIMB
-from nightloop.search.ladder.forecast import Forecast
+from nightloop.search.ladder.forecast import Forecasts
 from nightloop.search.ladder.night import Night
 from nightloop.search.proposal import Proposal, Situation, design_edit, proposal_of
 from nightloop.search.walk.distributions import chooser
@@ -32,12 +32,12 @@ CLIMBS_PER_CHILD = 2
 """A rung gets a grown child after so many climbs, and waits as many more for each child in a row that did not pay."""
 
 
-def grown_child(situation: Situation, night: Night, forecasts: Mapping[str, Forecast], rung: float) -> Proposal | None:
+def grown_child(situation: Situation, night: Night, forecasts: Forecasts, rung: float) -> Proposal | None:
     """A grown child of the best candidate that has reached that rung, if one is due there."""
     history = situation.history
     if situation.config.search.strategy not in GROWING or not history.traits.trains_models:
         return None
-    parent = next((forecast.candidate for forecast in forecasts.values() if forecast.rung >= rung), None)
+    parent = next((forecast.candidate for forecast in forecasts if forecast.rung >= rung), None)
     if parent is None or not _is_due(history, night, forecasts, rung):
         return None
     design = situation.moves.design(parent)
@@ -58,7 +58,7 @@ def trial_below(history: History, night: Night) -> Proposal | None:
     return None
 
 
-def _is_due(history: History, night: Night, forecasts: Mapping[str, Forecast], rung: float) -> bool:
+def _is_due(history: History, night: Night, forecasts: Forecasts, rung: float) -> bool:
     arrivals = [trial for trial in night.latest if trial.budget == rung and trial.proposer in (CLIMB, GROW)]
     children = [trial for trial in arrivals if trial.proposer == GROW]
     climbs_since = arrivals.index(children[0]) if children else len(arrivals)
@@ -67,9 +67,9 @@ def _is_due(history: History, night: Night, forecasts: Mapping[str, Forecast], r
     return climbs_since >= CLIMBS_PER_CHILD * max(1, misses)
 
 
-def _has_paid(history: History, forecasts: Mapping[str, Forecast], trial: Trial) -> bool:
+def _has_paid(history: History, forecasts: Forecasts, trial: Trial) -> bool:
     child = history.candidates[trial.candidate]
-    own, parents = forecasts.get(child.id), forecasts.get(child.parent or "")
+    own, parents = forecasts.by_id.get(child.id), forecasts.by_id.get(child.parent or "")
     return own is not None and parents is not None and own.gap < parents.gap
 
 

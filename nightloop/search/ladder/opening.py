@@ -88,7 +88,7 @@ def _climbs(situation: Situation, night: Night) -> Iterator[Proposal]:
         if any(_is_running(history, entrant, source) for entrant in entrants):
             return
         forecasts = forecasts_of(situation, night.rungs)
-        standing = [forecast for forecast in forecasts.values() if forecast.candidate.id in entrants]
+        standing = [forecast for forecast in forecasts if forecast.candidate.id in entrants]
         there = [key for key in entrants if _has_a_chance(history.at(target), key)]
         for forecast in standing:
             is_wanted = len(there) < _places(night, target) and forecast.rung == source

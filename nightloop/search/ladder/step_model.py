@@ -55,7 +55,7 @@ class Prediction(NamedTuple):
     """The gaps at the rung above."""
 
     mean: Array
-    variance: Array
+    covariance: Array
 
 
 class StepModel:
@@ -78,12 +78,10 @@ class StepModel:
         across = _trends(self._taken, within) + self._effect_size**2 * _effects(self._taken, within)
         mean = steps.expected_gap() + self._alpha @ across
 
-        prior = self._effect_size**2 * (1 + (steps.features**2).sum(1)) + _own_trends(within)
-        explained = (solve_triangular(self._factor[0], across, lower=True) ** 2).sum(0)
-        if not (self._taken.step == steps.step[0]).any():  # an unknown level moves all alike
-            prior -= LEVEL_DEVIATION**2
+        whitened = solve_triangular(self._factor[0], across, lower=True)
+        prior = _trends(within, within) + self._effect_size**2 * _effects(within, within)
         beyond = (PERSISTENCE_DEVIATION * (steps.gap - within.gap)) ** 2
-        return Prediction(mean, np.maximum(prior - explained, 0) + beyond + self._luck**2)
+        return Prediction(mean, prior - whitened.T @ whitened + np.diag(beyond + self._luck**2))
 
     def _factorised(self, effect_size: float, luck: float) -> tuple[Array, bool]:
         covariance = self._trends + effect_size**2 * self._effects + luck**2 * np.eye(len(self._surprises))
@@ -102,16 +100,6 @@ def _trends(a: Steps, b: Steps) -> Array:
     of_the_step = LEVEL_DEVIATION**2 + PERSISTENCE_DEVIATION**2 * np.outer(a.gap, b.gap)
     momentum = MOMENTUM_DEVIATION**2 * np.outer(a.last_gain, b.last_gain)
     return is_same_step * of_the_step + momentum + CATCH_UP_DEVIATION**2 * np.outer(a.slowness, b.slowness)
-
-
-def _own_trends(steps: Steps) -> Array:
-    """The diagonal of `_trends`."""
-    slopes = (
-        PERSISTENCE_DEVIATION * steps.gap,
-        MOMENTUM_DEVIATION * steps.last_gain,
-        CATCH_UP_DEVIATION * steps.slowness,
-    )
-    return LEVEL_DEVIATION**2 + sum(slope**2 for slope in slopes)
 
 
 def _effects(a: Steps, b: Steps) -> Array:
