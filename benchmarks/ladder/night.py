@@ -49,7 +49,8 @@ def main(trial: str, final: str, total: str, workers: str = "2", seed: str = "0"
         return true_loss(moves.design(candidate), trial.budget, context) + luck
 
     seconds = config.budget.total
-    print(plan_night(config.budget, seconds * int(workers), math.inf, lambda rung: rung + OVERHEAD).describe())
+    plan = plan_night(config.budget, seconds * int(workers), math.inf, lambda rung: rung + OVERHEAD, int(workers))
+    print(plan.describe())
     history = clocked_search(config, starts, moves, score, seconds=seconds, workers=int(workers), overhead=OVERHEAD)
     for done in history.trials.values():
         candidate = history.candidates[done.candidate]

@@ -8,20 +8,25 @@ from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate
 from nightloop.search.ladder.forecast import Forecast, Forecasts
 from nightloop.search.model.gaussian_process import log_expected_improvement
+from nightloop.search.proposers.costs import COST_AVERSION, seconds_of
 
 CLIMB = "climb"
 """The proposer of a known candidate's first trial at a higher rung."""
 HOPELESS = 2.5
 """A candidate whose forecast is so many standard deviations behind the best of a rung does not climb to it."""
-BOLDNESS = 1.0
+BOLDNESS = 1.5
+"""A factor on those deviations, when the others are weighed. The forecasts are surer than they have reason to be."""
 MOST_SPOILED = 2
 """A candidate gives up a climb once the machine has spoiled it this often."""
 
 
 def best_climber(
-    history: History, forecasts: Forecasts, *, source: float, target: float
+    history: History, forecasts: Forecasts, *, source: float, target: float, counts_costs: bool
 ) -> Candidate | None:
-    """The best of the candidates that stand at `source` to try at `target`, unless all are hopeless."""
+    """The best of the candidates that stand at `source` to try at `target`, unless all are hopeless.
+
+    With `counts_costs`, one whose trials take longer has to promise more.
+    """
     waiting = [forecast for forecast in forecasts if forecast.rung == source]
     waiting = [forecast for forecast in waiting if may_climb(history, forecast.candidate, source)]
     # A constraint may be one that only a longer training can keep.
@@ -43,6 +48,8 @@ def best_climber(
     if not is_hopeful.any():
         return None
     ratings = log_expected_improvement(rival.gap, gaps, BOLDNESS * doubts)
+    if counts_costs:
+        ratings -= COST_AVERSION * np.log([seconds_of(history.at(source), forecast.candidate) for forecast in waiting])
     return waiting[np.where(is_hopeful, ratings, -np.inf).argmax()].candidate
 
 

@@ -73,8 +73,15 @@ def forecasts_of(situation: Situation, rungs: Sequence[float]) -> Forecasts:
     if "forecasts" not in situation.memo:
         candidates = _sample(situation, rungs)
         with one_thread():
-            situation.memo["forecasts"] = _forecasts(situation, rungs, candidates) if candidates else Forecasts(by_id={})
+            situation.memo["forecasts"] = (
+                _forecasts(situation, rungs, candidates) if candidates else Forecasts(by_id={})
+            )
     return situation.memo["forecasts"]
+
+
+def last_champions(history: History) -> list[str]:
+    """The id of the last champion at each budget that has ever been the final one."""
+    return list({verdict.budget: verdict.challenger for verdict in history.verdicts if verdict.ruling.crowns}.values())
 
 
 def _sample(situation: Situation, rungs: Sequence[float]) -> list[Candidate]:
@@ -84,7 +91,7 @@ def _sample(situation: Situation, rungs: Sequence[float]) -> list[Candidate]:
     kept = [candidate.id for candidate in views[0].ranked(top=BEST_SHORT)]
     for view in views[1:]:
         kept += [candidate.id for candidate in view.ranked(top=BEST_HIGHER)]
-    kept += [*islice(reversed(history.candidates), LATEST_KEPT), *situation.start_ids]
+    kept += [*islice(reversed(history.candidates), LATEST_KEPT), *situation.start_ids, *last_champions(history)]
     scored = [key for key in set(kept) if any(view.loss(key) is not None for view in views)]
     return [history.candidates[key] for key in sorted(scored, key=lambda key: history.trials_of(key)[0].id)]
 
@@ -109,7 +116,9 @@ def _forecasts(situation: Situation, rungs: Sequence[float], candidates: list[Ca
 
     highest = len(rungs) - 1 - is_known[::-1].argmax(axis=0)
     forecasts = [
-        Forecast(candidate=candidate, rung=rungs[highest[row]], gap=float(mean[row]), row=row, covariances=covariance[row])
+        Forecast(
+            candidate=candidate, rung=rungs[highest[row]], gap=float(mean[row]), row=row, covariances=covariance[row]
+        )
         for row, candidate in enumerate(candidates)
     ]
     forecasts.sort(key=lambda forecast: forecast.gap)

@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 
-from nightloop.runs.ledger.records import CONFIRMING, FRESH_SEEDS, Trial
+from nightloop.runs.ledger.records import CONFIRMING, Trial
 from nightloop.search.ladder.plan import LEAST_RESERVED, Plan
 from nightloop.search.proposal import Situation
 from nightloop.search.verdicts.accounts import latest_trials
 
 REMEMBERED = 48
 """Shares are taken of the latest trials that together took as long as so many final ones."""
+SLOWDOWN = 1.02
 
 
 class Night:
@@ -25,6 +26,7 @@ class Night:
             budget=situation.config.budget,
             seconds=self._seconds_in_all(),
             trials=situation.horizon,
+            workers=situation.workers,
             cost=self.cost,
             in_use=situation.history.rungs,
         )
@@ -60,16 +62,30 @@ class Night:
         return reruns / (reruns + sum(self.spent.values())) if reruns else 0.0
 
     def finals_left(self, after: Sequence[float] = ()) -> float:
-        """How many final trials can still begin and end, if the free worker first runs trials at these rungs."""
+        """How many final trials can still begin and end, if the workers first spend the time of these trials."""
         situation = self._situation
         trials = self._trials_left - len(after)
         if not self._has_time_limit:
             return trials
-        final = self.cost(self.final)
-        own = situation.longest_seconds - sum(map(self.cost, after))
+        costs = [self.cost(rung) for rung in after]
+        delay = max([sum(costs) / situation.workers, *costs])
         others = situation.workers - 1
-        each_other = (situation.seconds_left - situation.longest_seconds) / others if others else 0
-        return min(trials, max(0, own // final) + others * max(0, each_other // final))
+        each_other = (situation.seconds_left - situation.longest_seconds) / max(others, 1)
+        return min(
+            trials, self._finals_in(situation.longest_seconds - delay) + others * self._finals_in(each_other - delay)
+        )
+
+    def costs_a_final_trial(self, rung: float) -> bool:
+        """Whether a trial at that rung would leave the free worker one final trial fewer."""
+        if self._trials_left <= self.finals_left():
+            return True
+        seconds = self._situation.longest_seconds
+        return self._finals_in(seconds - self.cost(rung)) < self._finals_in(seconds)
+
+    def _finals_in(self, seconds: float) -> float:
+        """Each but the last is allowed to take a little longer than expected."""
+        final = self.cost(self.final)
+        return max(0, 1 + (seconds - final) // (SLOWDOWN * final))
 
     def fits(self, rung: float) -> bool:
         """Whether a trial at that rung would end in time."""
@@ -93,8 +109,6 @@ class Night:
         champion = history.champion()
         if history.objective.exact or not self.holds_tests or (champion and history.repeats(champion.id)):
             return 0
-        if champion and history.at(self.short).repeats(champion.id) and len(set(history.scores(champion.id))) == 1:
-            return FRESH_SEEDS  # to see that scores repeat at the final budget too
         return self.plan.reserve
 
     @property

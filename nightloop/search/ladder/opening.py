@@ -7,8 +7,8 @@ from itertools import pairwise
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate, Role
 from nightloop.search import retries
-from nightloop.search.ladder.climbs import may_climb
-from nightloop.search.ladder.forecast import forecasts_of
+from nightloop.search.ladder.climbs import MOST_SPOILED, may_climb
+from nightloop.search.ladder.forecast import forecasts_of, last_champions
 from nightloop.search.ladder.night import Night
 from nightloop.search.proposal import Proposal, Situation, proposal_of, unused_seed
 from nightloop.search.verdicts.submissions import has_senders
@@ -87,8 +87,8 @@ def _climbs(situation: Situation, night: Night) -> Iterator[Proposal]:
     for source, target in pairwise(night.rungs):
         if any(_is_running(history, entrant, source) for entrant in entrants):
             return
-        forecasts = forecasts_of(situation, night.rungs)
-        standing = [forecast for forecast in forecasts if forecast.candidate.id in entrants]
+        standing = [forecast for forecast in forecasts_of(situation, night.rungs) if forecast.candidate.id in entrants]
+        standing.sort(key=lambda forecast: history.at(forecast.rung).is_infeasible(forecast.candidate.id))
         there = [key for key in entrants if _has_a_chance(history.at(target), key)]
         for forecast in standing:
             is_wanted = len(there) < _places(night, target) and forecast.rung == source
@@ -99,24 +99,25 @@ def _climbs(situation: Situation, night: Night) -> Iterator[Proposal]:
 def _entrants(situation: Situation, night: Night) -> list[str]:
     """The start candidates, and the champions of other budgets. If none of them works, any candidate may enter."""
     history = situation.history
-    shortest = history.at(night.short)
-    last_champions = {verdict.budget: verdict.challenger for verdict in history.verdicts if verdict.ruling.crowns}
-    entrants = list(dict.fromkeys([*situation.start_ids, *last_champions.values()]))
-    if any(_may_yet_work(history, key) for key in entrants):
-        return entrants
-    return [candidate.id for candidate in shortest.ranked()]
+    first_choice = dict.fromkeys([*situation.start_ids, *last_champions(history)])
+    entrants = [key for key in first_choice if _may_yet_work(history, night, key)]
+    return entrants or [key for key in forecasts_of(situation, night.rungs).by_id if _may_yet_work(history, night, key)]
 
 
-def _may_yet_work(history: History, candidate: str) -> bool:
+def _may_yet_work(history: History, night: Night, candidate: str) -> bool:
+    """Whether a candidate may get a feasible score at the final budget, or has one."""
     trials = [trial for trial in history.trials_of(candidate) if history.is_current(trial)]
-    has_failed = any(trial.at_fault for trial in trials) or history.is_infeasible(candidate)
-    return not has_failed and not retries.given_up(history, trials)
+    if candidate in history.fouls or any(trial.at_fault for trial in trials) or history.is_infeasible(candidate):
+        return False
+    has_begun = any(trial.sound or not trial.state.finished for trial in trials if trial.budget in night.rungs)
+    spoiled_climbs = [trial for trial in trials if trial.spoiled and trial.budget != night.short]
+    return has_begun and len(spoiled_climbs) < MOST_SPOILED
 
 
 def _has_a_chance(view: History, candidate: str) -> bool:
-    """Whether a candidate has a feasible score at that rung, or one is on its way."""
+    """Whether a candidate has a score at that rung, or one is on its way."""
     trials = view.comparable_trials(candidate)
-    return any(trial.sound or not trial.state.finished for trial in trials) and not view.is_infeasible(candidate)
+    return any(trial.sound or not trial.state.finished for trial in trials)
 
 
 def _is_running(history: History, candidate: str, rung: float) -> bool:

@@ -8,7 +8,7 @@ from nightloop.runs.ledger.records import Candidate, Trial, Verdict
 from nightloop.search.ladder.forecast import Forecasts
 from nightloop.search.proposers.observations import LATEST_KEPT
 
-OPTIMISM = 1.0
+OPTIMISM = 0.3
 """A forecast counts as better by so many standard deviations of its difference from the best climber's.
 
 Without it, proposers would go on refining what is best in short trials, of which a climb has nothing more to tell.

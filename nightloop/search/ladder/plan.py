@@ -22,6 +22,8 @@ RESERVED_SHARE = 0.3
 """The closing gets this share of the night, within its least and its most final trials."""
 SHORTEST_NIGHT = 2 * LEAST_RESERVED
 """A night with the time of fewer final trials holds no test, which would take over half of it."""
+FEWEST_ROUNDS = 5
+"""Nor does one that is over, by the wall, in the time of fewer, however many workers it has."""
 
 
 def full_ladder(budget: Budget) -> list[float]:
@@ -47,6 +49,7 @@ class Plan:
     seconds: float
     """Summed over the workers."""
     trials: float
+    workers: int
     cost: Callable[[float], float]
     """What a trial at a rung takes. Under a time limit that is in seconds."""
     in_use: Collection[float] = ()
@@ -67,12 +70,18 @@ class Plan:
 
     @property
     def holds_tests(self) -> bool:
-        return self.length >= SHORTEST_NIGHT
+        return self.length >= self._shortest_with_a_test
 
     @property
     def reserve(self) -> int:
         """How many final trials a closing test gets, if there is one."""
-        return int(min(MOST_RESERVED, max(LEAST_RESERVED, RESERVED_SHARE * self.length)))
+        by_share = int(min(MOST_RESERVED, max(LEAST_RESERVED, RESERVED_SHARE * self.length)))
+        return max(by_share, self.round + 1)
+
+    @property
+    def round(self) -> int:
+        """How many final trials pass while one does. A step that waits for the one before takes that many at least."""
+        return self.workers if math.isfinite(self.seconds) else 1
 
     def share(self, rung: float) -> float:
         """A rung's share of the time that is not spent on reruns."""
@@ -102,11 +111,15 @@ class Plan:
         afforded = f"{ladder} The limit affords about this many trials: {', '.join(lower)} and {last}."
         if self.holds_tests:
             return f"{afforded} Up to {self.reserve} more at {final} are kept for the closing verdict."
-        too_short_by = math.ceil(10 * SHORTEST_NIGHT / self.length) / 10
+        too_short_by = math.ceil(10 * self._shortest_with_a_test / self.length) / 10
         return (
             f"{afforded} That leaves no room for a test, so the best score at {final} will make the champion, "
             f"which may be luck. A test needs a limit {too_short_by:g} times as large."
         )
+
+    @property
+    def _shortest_with_a_test(self) -> int:
+        return max(SHORTEST_NIGHT, FEWEST_ROUNDS * self.round)
 
     @property
     def _final_cost(self) -> float:
@@ -117,6 +130,8 @@ class Plan:
         return self.length * self._final_cost * MIDDLE_SHARE / len(middle) / self.cost(middle[-1])
 
 
-def plan_night(budget: Budget, seconds: float, trials: float, seconds_for: Callable[[float], float]) -> Plan:
+def plan_night(
+    budget: Budget, seconds: float, trials: float, seconds_for: Callable[[float], float], workers: int = 1
+) -> Plan:
     """The plan of a new search. `seconds` is its time limit times its workers."""
-    return Plan(budget=budget, seconds=seconds, trials=trials, cost=seconds_for)
+    return Plan(budget=budget, seconds=seconds, trials=trials, workers=workers, cost=seconds_for)

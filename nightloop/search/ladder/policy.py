@@ -12,7 +12,6 @@
 
 from dataclasses import replace
 
-from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Role
 from nightloop.search.ladder.climbs import CLIMB, best_climber
 from nightloop.search.ladder.forecast import forecasts_of
@@ -24,6 +23,7 @@ from nightloop.search.ladder.reruns import rerun, short_repeat_check
 from nightloop.search.ladder.turns import due_rungs
 from nightloop.search.near_misses import retuning_trial
 from nightloop.search.proposal import Proposal, Situation
+from nightloop.search.proposers.costs import counts_costs
 from nightloop.search.proposers.registry import PROPOSERS
 from nightloop.search.sharing import is_tuners_turn, tuner_pays, tuner_rests
 from nightloop.search.verdicts import submission_trials
@@ -92,21 +92,15 @@ def _when_idle(situation: Situation, night: Night) -> Proposal | None:
     for rung in night.rungs[1:]:
         if proposal := _at_a_higher_rung(situation, night, rung):
             return proposal
-    return rerun(situation, night, idle=True) if _is_quiet(situation.history) else None
-
-
-def _is_quiet(history: History) -> bool:
-    return history.finished == len(history.trials)
+    history = situation.history
+    is_quiet = history.finished == len(history.trials)
+    return rerun(situation, night, idle=True) if is_quiet else None
 
 
 def _may_spare(night: Night, rung: float) -> bool:
-    """Whether a lower rung's trial fits, and in the closing, whether it leaves the time for every final trial."""
-    return night.fits(rung) and not (night.is_closing and night.finals_left(after=[rung]) < _finals_wanted(night))
-
-
-def _finals_wanted(night: Night) -> float:
-    """A final trial that is under way may yet call for all the others. If none is, nothing more will."""
-    return night.finals_left() if night.awaits_a_final_trial else 0
+    """Whether a lower rung's trial fits. In the closing it must not cost a final one that a result may yet call for."""
+    is_in_the_way = night.is_closing and night.awaits_a_final_trial and night.costs_a_final_trial(rung)
+    return night.fits(rung) and not is_in_the_way
 
 
 def _grown_childs_trial(situation: Situation, night: Night) -> Proposal | None:
@@ -130,9 +124,10 @@ def _at_a_higher_rung(situation: Situation, night: Night, rung: float) -> Propos
     if proposal := grown_child(situation, night, forecasts, rung):
         return proposal
     sources = [source for source in reversed(night.rungs) if source < rung]
-    can_climb_twice = night.finals_left(after=sources[:1]) >= night.finals_left() or night.finals_left() > 1
-    for source in sources[:1] if can_climb_twice else sources:
-        if climber := best_climber(history, forecasts, source=source, target=rung):
+    is_last_chance = rung == night.final and night.finals_left(after=[night.final]) < 1
+    for source in sources if is_last_chance else sources[:1]:
+        climber = best_climber(history, forecasts, source=source, target=rung, counts_costs=counts_costs(situation))
+        if climber:
             return Proposal(climber, CLIMB, budget=rung)
     return None
 

@@ -53,9 +53,6 @@ def rerun(situation: Situation, night: Night, idle: bool = False) -> Proposal | 
         return None
     if history.open_verdict:
         return continue_test(situation, history.open_verdict, hurry=night.is_closing)
-    if may_repeat(history, champion) and history.at(night.short).repeats(champion.id):
-        is_challenged = history.leader() is not champion
-        return repeat_check(history, champion, hurry=True) if is_challenged else None
     if night.is_closing:
         return _closing_trial(situation, night, champion)
     if idle or (target_in_sight(history, situation.config.target) and night.rerun_share < 2 * RERUN_SHARE):
@@ -82,7 +79,6 @@ def _screen_or_test(situation: Situation, night: Night, champion: Candidate, mar
 def _closing_trial(situation: Situation, night: Night, champion: Candidate) -> Proposal | None:
     """The rerun that the end of the night calls for, or None if there is time for one more candidate to climb."""
     history = situation.history
-    left = night.finals_left()
     noise = noise_of(history, champion.id)
     has_tested = any(trial.proposer == Role.VERDICT for trial in night.latest[: night.reserve])
     guess = best_guess(situation, champion, noise, MARGIN if has_tested else 0, safely_feasible=True)
@@ -93,9 +89,9 @@ def _closing_trial(situation: Situation, night: Night, champion: Candidate) -> P
     if len(seeds_to_borrow(history, challenger, champion)) < TRIALS_TO_LEND and not is_failing(history, champion):
         return Proposal(champion, Role.MEASURE, seed=unused_seed(situation, champion.id, challenger.id))
     to_prove = trials_to_prove(situation, guess, champion, noise)
-    if left > to_prove + FRESH_SEEDS:
+    if night.finals_left(after=[night.final]) >= to_prove + FRESH_SEEDS:
         return None
-    if has_tested and history.challengers_met == 0 and left < to_prove:
+    if has_tested and history.challengers_met == 0 and night.finals_left() < to_prove:
         return measurement(history, champion)  # which is worth more than a test that is likely to be cut off
     return begin_test(situation, challenger, champion)
 

@@ -17,7 +17,7 @@ from scipy.linalg import cho_factor, cho_solve, solve_triangular
 
 from nightloop.search.model.encoding import Array
 
-PERSISTENCE = 0.7
+PERSISTENCE = 0.6
 MOMENTUM = 0.1
 CATCH_UP = 0.06
 """What is expected of a gap, of the gain over the step before, and of each doubling of the work in a training step."""

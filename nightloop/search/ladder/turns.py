@@ -26,7 +26,7 @@ def _is_behind(night: Night, rung: float) -> bool:
 
 def _last_call(night: Night) -> float | None:
     """The rung whose last trials have to run now, so that the latest finds still reach the final rung in time."""
-    finals = night.reserve + _last_trials(night, night.final)
+    finals = night.reserve + max(_last_trials(night, night.final), night.plan.round)
     before_them = [night.short]
     for rung in reversed(night.rungs[1:]):
         if rung != night.final:

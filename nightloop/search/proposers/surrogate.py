@@ -1,6 +1,7 @@
 """The surrogate: Gaussian processes that have learnt from the search's history, and rate designs without a trial.
 
-One predicts the loss. Others predict whether a trial fails, and each metric that `task.constraints` bounds.
+One predicts the loss. Others predict whether a trial fails, what it costs, and each metric that `task.constraints`
+bounds.
 """
 
 import math
@@ -20,6 +21,7 @@ from nightloop.search.model.gaussian_process import GaussianProcess, log_expecte
 from nightloop.search.model.kernel import Points
 from nightloop.search.model.warp import BENDS, STRAIGHT
 from nightloop.search.proposal import Situation
+from nightloop.search.proposers.costs import COST_AVERSION, counts_costs, seconds_of
 from nightloop.search.proposers.layout import Layout
 from nightloop.search.proposers.observations import Observation, observe
 
@@ -28,6 +30,7 @@ REFIT_TRIALS = 96
 """The hyperparameters are fitted again once the search has grown by that factor, or by so many trials."""
 LOSS = "logs"
 FAILURE = "failure"
+COST = "seconds"
 """The keys under which these processes' hyperparameters are stored."""
 RECENT_TRIALS = 8
 """The chance not to fail is squared once for each failure among so many trials, and once more.
@@ -38,6 +41,10 @@ LIKELY = math.log(0.25)
 """A design whose log chance is less sets no level for others to beat."""
 BOLDNESS = 1.25
 """A factor on the standard deviations. With fitted hyperparameters, a process is surer than it has reason to be."""
+BOLDNESS_ON_A_LADDER = 3.0
+"""The factor for a script's short trials. They are many, and their last digits tell nothing of the final budget."""
+UNEQUAL_COSTS = math.log(1.5)
+"""What trials cost is learnt only if the logarithms of their lengths are further apart than this."""
 
 
 class _Bounded(NamedTuple):
@@ -69,6 +76,19 @@ class _Failures(NamedTuple):
         return self.aversion * log_normal_cdf((halfway - mean) / np.sqrt(variance + self.process.noise))
 
 
+class _Costs(NamedTuple):
+    """How long trials take, as a process that has learnt the logarithm of that."""
+
+    process: GaussianProcess
+    deviation: float
+    """That of the logarithms, which the process has standardised."""
+
+    def log_seconds(self, points: Points) -> Array:
+        """At each point, up to a constant."""
+        mean, _ = self.process.predict(points)
+        return self.deviation * mean
+
+
 class Surrogate:
     """A model of the loss of any design, once there is a score. Building one may add to `situation.state_updates`."""
 
@@ -95,6 +115,9 @@ class Surrogate:
         self._risks: list[_Bounded | _Failures] = list(self._bounded)
         if any(seen.failed for seen in self.observations):
             self._risks.append(self._learn_failures())
+        self._costs = self._learn_costs() if counts_costs(situation) else None
+        has_cheap_points = situation.config.budget.is_ladder and not situation.history.traits.edits_settings
+        self._boldness = BOLDNESS_ON_A_LADDER if has_cheap_points else BOLDNESS
         champion = situation.history.champion()
         self._is_exact = champion is not None and situation.history.repeats(champion.id)
         estimates = self._process.y if self._is_exact else self._process.fitted
@@ -123,7 +146,10 @@ class Surrogate:
         mean, variance = process.predict(points)
         if self._is_exact:  # what the fit calls noise is then a roughness, from which a new point may gain
             variance += process.noise
-        return log_expected_improvement(best, mean, BOLDNESS * np.sqrt(variance)) + _log_chance(self._risks, points)
+        log_gain = log_expected_improvement(best, mean, self._boldness * np.sqrt(variance))
+        if self._costs:
+            log_gain -= COST_AVERSION * self._costs.log_seconds(points)
+        return log_gain + _log_chance(self._risks, points)
 
     @cached_property
     def _outlook(self) -> tuple[GaussianProcess, float]:
@@ -173,6 +199,17 @@ class Surrogate:
         recent = islice(reversed(self._situation.history.trials.values()), RECENT_TRIALS)
         recent_failures = [trial for trial in recent if trial.at_fault]
         return _Failures(process, aversion=2 ** (1 + len(recent_failures)))
+
+    def _learn_costs(self) -> _Costs | None:
+        history = self._situation.history
+        samples = [
+            [math.log(seconds_of(history, seen.candidate))] if seen.candidate and seen.losses else []
+            for seen in self.observations
+        ]
+        known = [value for sample in samples for value in sample]
+        if not known or np.ptp(known) < UNEQUAL_COSTS:
+            return None
+        return _Costs(self._learn(COST, samples, bends=[STRAIGHT]), deviation=float(np.std(known)))
 
     def _learn(self, key: str, samples: Sequence[Sequence[float]], bends: Sequence[float] = BENDS) -> GaussianProcess:
         """The process of a quantity, given each observation's values of it. It is fitted anew if that is due."""
