@@ -184,6 +184,24 @@ def lm_moved(folder):
     search(folder, 50, lm_score, device="slide rule")
 
 
+def lm_ladder(folder):
+    """Depth costs in a short trial and pays in a long one. A gated MLP is submitted halfway."""
+
+    def by_budget(job):
+        outcome = lm_score(job)
+        if outcome.score is None:
+            return outcome
+        shortness = math.log(32_000 / job.budget.tokens, 16)
+        depth = job.model["forward"][0]["layer_loop"]["iteration"]
+        return Outcome(State.DONE, outcome.score + 0.3 * shortness + (0.15 * shortness - 0.1) * math.log(depth))
+
+    lm_workspace(folder, "auto", budget={"final_tokens": 32_000})
+    search(folder, 60, by_budget, turns=30)
+    (folder / "gated.json").write_text(json.dumps(GATED))
+    submit(Workspace(folder), "gated.json", "")
+    search(folder, 60, by_budget)
+
+
 def comparison(folder, seeds=4):
     """Compares four models on an unreliable machine. Returns the comparison's own history, and its results."""
     lm_workspace(folder, "none")
@@ -214,6 +232,7 @@ NIGHTS = {
     "lm-noisy": lm_noisy,
     "lm-killed": lm_killed,
     "lm-moved": lm_moved,
+    "lm-ladder": lm_ladder,
     "command-auto": partial(command, strategy="auto", trials=40),
     "command-optuna": partial(command, strategy="optuna"),
     "command-mcmc": partial(command, strategy="mcmc"),

@@ -51,6 +51,8 @@ def trial_lines(history):
     for trial in history.trials.values():
         words = [trial.id, trial.proposer, trial.candidate, trial.seed, trial.state, number(trial.score)]
         words += [trial.machine_faults, *flags(trial, "at_fault", "starved")]
+        if history.rungs:
+            words += ["at", f"{trial.budget:g}"]
         if trial.candidate not in seen:
             seen.add(trial.candidate)
             candidate = history.candidates[trial.candidate]

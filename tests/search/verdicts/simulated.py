@@ -22,11 +22,13 @@ TASK = {"kind": "command", "run": "train {seed}", "metric": "loss", "direction":
 class Simulated:
     """`outcome(candidate, trial, luck)` gives a score, or the fields of the finished trial. `luck` is N(0, 1)."""
 
-    def __init__(self, outcome, *, space=None, start=None, tuner="grid", seed=0, **task):
+    def __init__(self, outcome, *, space=None, start=None, tuner="grid", seed=0, budget=None, **task):
         space = space or {"x": {"low": 0, "high": 299}}
-        self.config = Config(task=TASK | task, space=space, search={"strategy": tuner, "seed": seed})
+        self.config = Config(
+            task=TASK | task, space=space, search={"strategy": tuner, "seed": seed}, budget=budget or {}
+        )
         self.start = Design(Code(id="start", snapshot=""), start or {"x": 0})
-        self.history = History(objective=self.config.objective)
+        self.history = History(objective=self.config.objective, final_budget=self.config.budget.final)
         self.agent_is_active = False
         self._moves = Moves(self.config.search.locks, [self.start], context=0, space=self.config.space)
         self._outcome = outcome
@@ -37,7 +39,7 @@ class Simulated:
         history = self.history
         running = deque()
         while True:
-            situation = self._situation(limit)
+            situation = self.situation(limit)
             while verdict := next_ruling(history, strategy.starts_done(situation)):
                 history.put_verdict(verdict)
             has_room = len(running) < workers and len(history.trials) < (stop_at or limit)
@@ -72,7 +74,7 @@ class Simulated:
     def roles(self):
         return [trial.proposer for trial in self.history.trials.values()]
 
-    def _situation(self, limit):
+    def situation(self, limit=math.inf):
         return Situation(
             config=self.config,
             starts=[("start", self.start)],
