@@ -65,7 +65,9 @@ def compare(
 
 def _print_comparison(comparison: "Comparison") -> None:
     entries = comparison.entries
-    _print_filled_columns([_result_cells(comparison, entry) for entry in entries])
+    _print_filled_columns([_arm_cells(comparison, entry) for entry in entries])
+    say()
+    _print_filled_columns([_difference_cells(entry, first=entries[0]) for entry in entries])
     say()
     for entry in entries[1:]:
         say(comparison.conclusion(entry), style="bold")
@@ -76,17 +78,24 @@ def _print_comparison(comparison: "Comparison") -> None:
         say(line)
 
 
-def _result_cells(comparison: "Comparison", entry: "Entry") -> dict[str, object]:
+def _arm_cells(comparison: "Comparison", entry: "Entry") -> dict[str, object]:
+    params_header = "params" if comparison.objective.self_reported else "recipe"
     return {
         "name": entry.name,
         f">{comparison.objective.metric}": _estimate(entry.score, entry.interval),
+        ">parameters": _count(entry.parameters),
+        ">FLOPs": _count(entry.flops),
+        params_header: _listed(comparison.own_params(entry)) or None,
+    }
+
+
+def _difference_cells(entry: "Entry", first: "Entry") -> dict[str, object]:
+    return {
+        "name": entry.name,
         ">seeds": entry.seeds,
         ">tokens": _count(entry.tokens),
-        ">parameters": _count(entry.parameters),
-        ">FLOPs/token": _count(entry.flops),
-        f">minus {comparison.entries[0].name}": _estimate(entry.difference, entry.difference_interval, sign="+"),
+        f">minus {first.name}": _estimate(entry.difference, entry.difference_interval, sign="+"),
         "verdict": entry.verdict,
-        "recipe": _listed(comparison.own_params(entry)) or None,
     }
 
 
@@ -101,7 +110,10 @@ def _conditions(comparison: "Comparison") -> list[str]:
     if comparison.tuning:
         lines.append(comparison.tuning)
     if comparison.shared_params:
-        lines.append(f"Every arm has {_listed(comparison.shared_params)}.")
+        subject = "Every arm" if len(comparison.entries) > 1 else "It"
+        lines.append(f"{subject} has {_listed(comparison.shared_params)}.")
+    if any(entry.flops for entry in comparison.entries) and not comparison.objective.self_reported:
+        lines.append("FLOPs are those of one token's forward pass.")
     if comparison.baselines:
         lines.append(f"Count baselines on the {comparison.split} split: {format_scores(comparison.baselines)}.")
     if comparison.objective.self_reported:
