@@ -24,6 +24,8 @@ _LONGEST_FOLDER = 39  # Ray appends 64 bytes to make socket paths, which macOS c
 _OBJECT_STORE_BYTES = 80 * 2**20
 _LOG_BYTES = 16 * 2**20
 _LONGEST_CAUSE = 400
+_TOKEN = secrets.token_hex(32)
+"""One for the whole process, since Ray keeps the first that it reads, and `compare --tune` starts Ray twice."""
 
 _log = logging.getLogger(__name__)
 
@@ -67,7 +69,7 @@ def load_ray() -> None:
         RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
         RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO="0",  # GPUs are leased by us, so Ray must leave them visible
         RAY_AUTH_MODE="token",  # other users of the machine can reach loopback
-        RAY_AUTH_TOKEN=secrets.token_hex(32),
+        RAY_AUTH_TOKEN=_TOKEN,
         RAY_worker_niceness="0",  # at Ray's own 15, any other busy process would starve a wall-clock trial
         RAY_ROTATION_MAX_BYTES=str(_LOG_BYTES),
         RAY_ROTATION_BACKUP_COUNT="1",
