@@ -15,6 +15,7 @@ import psutil
 from nightloop.runs.mirror import process_main
 from nightloop.runs.mirror.client import describe_fault
 from nightloop.runs.mirror.process_main import LOW_PRIORITY_OPTION, RETRY_SECONDS, STORE_REPLACED
+from nightloop.runs.mirror.running import Curves, write_running
 from nightloop.runs.workspace import Workspace
 from nightloop.system.processes import NEW_GROUP
 
@@ -23,6 +24,8 @@ EXIT_WAIT_SECONDS = 1
 """How long a process that is told to end may take, before it is killed."""
 READER_WAIT_SECONDS = 2
 POLL_SECONDS = 0.02
+CURVE_SECONDS = 5
+"""The pause between two reports of the running trials' curves."""
 
 _log = logging.getLogger(__name__)
 
@@ -35,6 +38,7 @@ class BackgroundMirror:
         self._process: psutil.Popen | None = None
         self._reader: threading.Thread | None = None
         self._started_at = -float(RETRY_SECONDS)
+        self._next_curves_at = 0.0
         self.fault: str | None = None
         """Why MLflow is behind, as last heard."""
         self.heard = False
@@ -50,6 +54,12 @@ class BackgroundMirror:
             self._start(low_priority=bool(self._workspace.config.budget.trial))
         except (psutil.Error, OSError) as error:
             self._set_fault(describe_fault(error))
+
+    def show_running(self, curves: Curves) -> None:
+        """Have these trials, and no others, shown as running. This is cheap enough to call at every turn."""
+        if time.monotonic() >= self._next_curves_at:
+            write_running(self._workspace, curves)
+            self._next_curves_at = time.monotonic() + CURVE_SECONDS
 
     def catch_up(self, patience: float) -> str | None:
         """Have a last pass made, within `patience` seconds. Returns why MLflow is still behind, if it is.
@@ -86,6 +96,7 @@ class BackgroundMirror:
             self._reader.join(READER_WAIT_SECONDS)
         self._process = None
         self._reader = None
+        write_running(self._workspace, {})
 
     def _is_running(self) -> bool:
         return self._process is not None and self._process.poll() is None

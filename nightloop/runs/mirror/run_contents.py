@@ -1,121 +1,252 @@
-"""What the MLflow run of a trial holds: its tags, metrics and parameters."""
+"""What the MLflow runs of a search hold: those of its candidates, of their trials, and of the trials' programs."""
 
+import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from nightloop.config.constraints import first_breach
-from nightloop.config.kinds.table import recorded_kind, traits_of
+from nightloop.models.flat import flatten
+from nightloop.models.naming import wiring_label
+from nightloop.models.parse import parse
+from nightloop.models.size import size
+from nightloop.runs.ledger.history import History
+from nightloop.runs.ledger.ledger import Ledger
 from nightloop.runs.ledger.metadata import Metadata
-from nightloop.runs.ledger.records import Candidate, Point, Trial
+from nightloop.runs.ledger.records import Candidate, Point, State, Trial
 from nightloop.runs.mirror.client import milliseconds
+from nightloop.runs.mirror.names import (
+    FIRST_POINT_TAG,
+    KIND_TAG,
+    MEAN,
+    ORDER_TAG,
+    SCORE,
+    SCRIPT_RUN_TAG,
+    STANDING_TAG,
+    STARVED_SCORE,
+    Kind,
+    as_tags,
+    as_text,
+    at_rung,
+    free_keys,
+    key_at_rung,
+    legal_key,
+)
+from nightloop.runs.mirror.runs import Contents, WantedRun
+from nightloop.runs.mirror.script_runs import ScriptRun
+from nightloop.runs.mirror.standings import Summary
+from nightloop.runs.mirror.store import FAILED, FINISHED, KILLED, NAME_TAG, PARENT_TAG, RUNNING, Metric
 from nightloop.runs.secrets import mask_for
 from nightloop.runs.workspace import Workspace
 
-if TYPE_CHECKING:
-    from mlflow.entities import Metric, Param
+LARGEST_SCRIPT_FILE = 2**24
+"""A larger artifact of a program's own run stays among the trial's outputs, and is not copied."""
+_STATUS = {State.DONE: FINISHED, State.PRUNED: KILLED, State.RUNNING: RUNNING}
+_SCRIPT_TAGS_KEPT = (NAME_TAG, "mlflow.note.content", "mlflow.source.name", "mlflow.source.type", "mlflow.user")
+"""MLflow's other tags point to things in the program's own store."""
 
-SCORE = "score"
-STARVED_SCORE = "starved_score"
-"""Kept apart from `score`, so that sorting by that never puts a starved trial first."""
-LONGEST_KEY = 240
-"""A little under the 250 characters that MLflow takes."""
+
+class _Design(NamedTuple):
+    """What follows from a candidate's setting. All of it is empty for code."""
+
+    architecture: Mapping[str, object]
+    flops: int | None
+    wiring: str | None
 
 
 class RunContents:
-    """Describes the trials of one search in MLflow's terms."""
+    """Describes a search, as it stands at one moment, in MLflow's terms."""
 
-    def __init__(self, workspace: Workspace, metadata: Metadata) -> None:
+    def __init__(self, workspace: Workspace, ledger: Ledger, metadata: Metadata, history: History) -> None:
+        self._workspace = workspace
+        self._ledger = ledger
         self._metadata = metadata
-        self._traits = traits_of(recorded_kind(metadata.kind, metadata.objective))
+        self._history = history
         self._mask = mask_for(workspace.config.task.variables, os.environ, [])
+        self._fixed = {key: value for key, value in metadata.fingerprint.items() if value is not None}
+        if "task.run" in self._fixed:
+            self._fixed["task.run"] = self._masked_command(self._fixed["task.run"])
 
-    def columns(self) -> list[str]:
-        """The columns that a table of these runs shows, in MLflow's spelling. The first is the one to sort by."""
-        costs = ("tokens_per_second", "parameters") if self._traits.counts_tokens else ("seconds",)
-        constrained = map(_legal_key, self._metadata.objective.required_metrics)
-        metrics = [f"metrics.`{name}`" for name in dict.fromkeys([SCORE, STARVED_SCORE, *constrained, *costs])]
-        return [*metrics, "params.`seed`", "tags.`proposer`", "tags.`edit`", "tags.`reason`"]
+    # A candidate's run
 
-    def tags(self, candidate: Candidate, trial: Trial) -> dict[str, str]:
-        tags: dict[str, Any] = {
-            "search": self._metadata.search_id,
+    def of_candidate(self, summary: Summary, order: str, had_figures: Sequence[str]) -> WantedRun:
+        candidate = summary.candidate
+        parent_name = self._history.candidates[candidate.parent].name if candidate.parent else None
+        own = {KIND_TAG: Kind.CANDIDATE, ORDER_TAG: order, "proposer": candidate.proposer, "parent_name": parent_name}
+        figures = dict.fromkeys(had_figures) | self._sizes(candidate) | summary.figures
+        ends = [milliseconds(trial.ended) for trial in summary.trials if trial.ended]
+        return WantedRun(
+            started=min(map(start_of, summary.trials)),
+            ended=None if summary.status == RUNNING else max(ends),
+            status=summary.status,
+            tags=as_tags(self._tags_of(candidate) | own) | summary.tags,
+            figures=figures,
+            contents=lambda: Contents(params=self._params(candidate, candidate.params), files=_files_of(candidate)),
+        )
+
+    # A trial's run
+
+    def of_trial(self, summary: Summary, trial: Trial, parent_run: str, curve_so_far: Sequence[Point]) -> WantedRun:
+        """`curve_so_far` is empty for a finished trial, whose curve is in the ledger."""
+        candidate = summary.candidate
+        tags = self._tags_of(candidate) | self._tags_of_trial(trial)
+        tags |= {NAME_TAG: candidate.name, PARENT_TAG: parent_run, STANDING_TAG: summary.standing}
+        tags[FIRST_POINT_TAG] = first_point(curve_so_far)
+        scores: dict[str, float | None] = dict.fromkeys(self._score_keys(trial))
+        scores[self._score_key(trial)] = trial.score
+        return WantedRun(
+            started=start_of(trial),
+            ended=milliseconds(trial.ended) if trial.ended else None,
+            status=_STATUS.get(trial.state, FAILED),
+            tags=as_tags(tags),
+            figures=scores,
+            contents=partial(self._contents_of_trial, candidate, trial),
+        )
+
+    def curve(self, trial: Trial, points: Sequence[Point]) -> list[Metric]:
+        """The timestamps come from the ledger, because MLflow ignores a repeated metric only if it is identical."""
+        name = self._curve_name()
+        started = start_of(trial)
+        return [Metric(name, point.loss, started + milliseconds(point.seconds), step=point.tokens) for point in points]
+
+    def _tags_of_trial(self, trial: Trial) -> dict[str, object]:
+        tags: dict[str, object] = {
+            KIND_TAG: Kind.TRIAL,
             "trial": trial.id,
-            "candidate": candidate.id,
-            "setting": candidate.setting_id,
-            "parent": candidate.parent,
-            "edit": candidate.edit,
             "proposer": trial.proposer,
             "state": trial.state,
             "reason": trial.reason,
-            "inputs": trial.inputs,
-            "wiring": self._metadata.wiring,
-            "mlflow.source.name": "nightloop",
+            "inputs": trial.inputs if trial.state.finished else self._history.inputs,
         }
         objective = self._metadata.objective
         if trial.sound:
             tags["breach"] = first_breach(objective.constraints, trial.measures(objective))
         if trial.starved:
             tags["starved"] = "true"
-        if objective.self_reported:
-            tags["score.source"] = "self-reported"
-        tags |= {f"hardware.{key}": value for key, value in trial.hardware.items()}
-        return {key: str(value) for key, value in tags.items() if value not in (None, "")}
+        if trial.budget:
+            tags["budget"] = self._history.describe_budget(trial.budget)
+        return tags | {legal_key(f"hardware.{key}"): value for key, value in trial.hardware.items()}
 
-    def metrics(self, candidate: Candidate, trial: Trial, curve: Sequence[Point]) -> list["Metric"]:
-        """A trial's curve and its results.
+    def _contents_of_trial(self, candidate: Candidate, trial: Trial) -> Contents:
+        recipe = self._workspace.config.params_at(candidate.params, trial.budget)
+        params = self._params(candidate, {**recipe, "seed": trial.seed})
+        files = _files_of(candidate)
+        if trial.ended is None:
+            return Contents(params=params, files=files)
+        with suppress(OSError):  # only a command has a log
+            files["output.log"] = self._workspace.log_of(trial.id).read_text("utf-8", "replace").encode()
+        _, _, points = self._ledger.finished_trial(trial.id)
+        ended = milliseconds(trial.ended)
+        results = [Metric(key, value, ended, step=0) for key, value in self._results(candidate, trial).items()]
+        return Contents(metrics=self.curve(trial, points) + results, params=params, files=files)
 
-        The timestamps come from the ledger, because MLflow ignores a repeated metric only if it is identical.
-        """
-        from mlflow.entities import Metric
+    def _results(self, candidate: Candidate, trial: Trial) -> dict[str, float]:
+        results: dict[str, float | None] = {self._score_key(trial): trial.score, "seconds": trial.seconds}
+        if self._history.traits.counts_tokens:
+            results["tokens"] = trial.tokens
+            results["tokens_per_second"] = trial.tokens_per_second
+            results["parameters"] = candidate.parameters
+        results |= self._sizes(candidate)
+        results |= {f"baseline.{name}": score for name, score in self._metadata.baselines.items()}
+        # MLflow would take two names with one key for a curve.
+        keys = free_keys(trial.metrics, taken={*self._score_keys(trial), "seconds", self._curve_name()})
+        results |= {keys[name]: value for name, value in trial.metrics.items()}
+        return {key: value for key, value in results.items() if value is not None}
 
-        started, ended = time_span(trial)
-        curve_name = self._curve_name()
-        points = [
-            Metric(curve_name, point.loss, timestamp=started + milliseconds(point.seconds), step=point.tokens)
-            for point in curve
-        ]
-        results = self._results(candidate, trial)
-        return points + [Metric(key, value, timestamp=ended, step=0) for key, value in results.items()]
+    def _score_key(self, trial: Trial) -> str:
+        return STARVED_SCORE if trial.starved else key_at_rung(SCORE, self._history, trial.budget)
 
-    def params(self, candidate: Candidate, trial: Trial) -> list["Param"]:
-        """The candidate's parameters, the seed, and what the search holds fixed."""
-        from mlflow.entities import Param
-
-        fixed = {key: value for key, value in self._metadata.fingerprint.items() if value is not None}
-        if "task.run" in fixed:
-            fixed["task.run"] = self._masked_command(fixed["task.run"])
-        values = {**candidate.params, "seed": trial.seed, **fixed}
-        by_key = {_legal_key(name): str(value) for name, value in values.items()}  # two names may give one key
-        return [Param(key, value) for key, value in by_key.items()]
+    def _score_keys(self, trial: Trial) -> list[str]:
+        """Every key that its score may ever have had. Its rung may have been the final one, or not."""
+        if trial.budget:
+            return [SCORE, STARVED_SCORE, at_rung(SCORE, self._history, trial.budget)]
+        return [SCORE, STARVED_SCORE]
 
     def _curve_name(self) -> str:
         """A model's curve is its training loss, and a command's is its own metric."""
-        if self._traits.counts_tokens:
+        if self._history.traits.counts_tokens:
             return "loss"
         metric = self._metadata.objective.metric
         if metric in (SCORE, STARVED_SCORE, "seconds"):  # these keys are taken by its results
             return f"{metric}_curve"
-        return _legal_key(metric)
+        return legal_key(metric)
 
-    def _results(self, candidate: Candidate, trial: Trial) -> dict[str, float]:
-        score_key = STARVED_SCORE if trial.starved else SCORE
-        results: dict[str, float | None] = {score_key: trial.score, "seconds": trial.seconds}
-        if self._traits.counts_tokens:
-            results["tokens"] = trial.tokens
-            results["tokens_per_second"] = trial.tokens_per_second
-            results["parameters"] = candidate.parameters
-        results |= {f"baseline.{name}": score for name, score in self._metadata.baselines.items()}
-        taken = {SCORE, STARVED_SCORE, "seconds", self._curve_name()}
-        for name, value in trial.metrics.items():
-            key = _legal_key(name)
-            while key in taken:  # MLflow would take two names with one key for a curve
-                key += "_"
-            taken.add(key)
-            results[key] = value
-        return {key: value for key, value in results.items() if value is not None}
+    # A run that a trial's program made
+
+    def of_script(self, summary: Summary, trial: Trial, run: ScriptRun, parent_run: str) -> WantedRun:
+        assert trial.ended is not None
+        ours = {
+            "search": self._metadata.search_id,
+            "candidate": summary.candidate.id,
+            KIND_TAG: Kind.SCRIPT,
+            STANDING_TAG: summary.standing,
+            SCRIPT_RUN_TAG: run.id,
+            PARENT_TAG: parent_run,
+        }
+        keys = free_keys([key for key in run.tags if not key.startswith("mlflow.")], taken={*ours, "trial"})
+        keys |= {key: key for key in _SCRIPT_TAGS_KEPT if key in run.tags}
+        theirs = {key: run.tags[name] for name, key in keys.items()}
+        return WantedRun(
+            started=run.started,
+            ended=run.ended or milliseconds(trial.ended),
+            status=run.status if run.status in (FINISHED, FAILED) else KILLED,
+            tags=as_tags(theirs | ours | {NAME_TAG: theirs.get(NAME_TAG) or run.id}),
+            contents=partial(self._contents_of_script, trial, run),
+        )
+
+    def _contents_of_script(self, trial: Trial, run: ScriptRun) -> Contents:
+        names = dict.fromkeys(metric.key for metric in run.metrics)
+        keys = free_keys(names, taken={*self._score_keys(trial), MEAN})  # or it would be ranked among the trials
+        return Contents(
+            metrics=[metric._replace(key=keys[metric.key]) for metric in run.metrics],
+            params={legal_key(name): as_text(value) for name, value in run.params.items()},
+            files=self._files_of_script(trial, run),
+        )
+
+    def _files_of_script(self, trial: Trial, run: ScriptRun) -> dict[str, bytes]:
+        if run.artifacts is None:
+            return {}
+        folder = self._workspace.trials / str(trial.id) / run.artifacts
+        files = {}
+        for path in sorted(folder.rglob("*")):
+            with suppress(OSError):  # the engine is cutting the trial's outputs down
+                if path.is_file() and not path.is_symlink() and path.stat().st_size <= LARGEST_SCRIPT_FILE:
+                    files[as_text(path.relative_to(folder).as_posix())] = path.read_bytes()
+        return files
+
+    # What a candidate's run and its trials' runs share
+
+    def _tags_of(self, candidate: Candidate) -> dict[str, object]:
+        return {
+            "search": self._metadata.search_id,
+            "candidate": candidate.id,
+            "setting": candidate.setting_id,
+            "parent": candidate.parent,
+            "edit": candidate.edit,
+            "wiring": self._design(candidate).wiring,
+            "score.source": "self-reported" if self._metadata.objective.self_reported else None,
+            "mlflow.source.name": "nightloop",
+        }
+
+    def _params(self, candidate: Candidate, own: Mapping[str, Any]) -> dict[str, str]:
+        """Its architecture, its own parameters, and what the search holds fixed."""
+        values = {**self._design(candidate).architecture, **own, **self._fixed}
+        return {legal_key(name): as_text(value) for name, value in values.items()}
+
+    def _sizes(self, candidate: Candidate) -> dict[str, float | None]:
+        """Older ledgers have no FLOPs, and a failed trial never has."""
+        flops = self._design(candidate).flops
+        return {} if flops is None else {"parameters": candidate.parameters, "flops": flops}
+
+    def _design(self, candidate: Candidate) -> _Design:
+        if candidate.code:
+            return _Design(architecture={}, flops=None, wiring=self._metadata.wiring)
+        context = self._fixed["task.prefix"] + self._fixed["task.output"] - 1
+        return _design_of(json.dumps(candidate.setting), context, self._metadata.wiring)
 
     def _masked_command(self, words: list[str]) -> list[str]:
         """The command without the key in `--api-key=KEY` or `--api-key KEY`."""
@@ -127,15 +258,27 @@ class RunContents:
         return masked
 
 
-def time_span(trial: Trial) -> tuple[int, int]:
-    """When a finished trial started and ended, in milliseconds."""
-    assert trial.ended is not None
-    return milliseconds(trial.started or trial.ended), milliseconds(trial.ended)
+@lru_cache(256)
+def _design_of(written: str, context: int, graph_label: str | None) -> _Design:
+    setting = parse(json.loads(written))
+    return _Design(
+        architecture=flatten(setting),
+        flops=size(setting, context).flops,
+        wiring=wiring_label(setting, graph_label) if graph_label else None,
+    )
 
 
-def _legal_key(name: str) -> str:
-    """The name as a key that MLflow accepts. It allows few signs, and reads a key as a path."""
-    plain = re.sub(r"[^\w./ -]", "_", name)
-    parts = [part.strip(".") for part in plain.split("/")]
-    key = "/".join(part for part in parts if part)
-    return key[:LONGEST_KEY] or "_"
+def _files_of(candidate: Candidate) -> dict[str, bytes]:
+    return {"setting.json": json.dumps(candidate.setting, indent=2).encode()}
+
+
+def start_of(trial: Trial) -> int:
+    """When a trial that is running or has finished began, in milliseconds."""
+    began = trial.started or trial.ended
+    assert began is not None
+    return milliseconds(began)
+
+
+def first_point(curve: Sequence[Point]) -> str | None:
+    """What a curve is known by. Thinning keeps its first point, and a program that starts again has another."""
+    return json.dumps(curve[0]) if curve else None

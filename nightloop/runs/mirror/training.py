@@ -2,18 +2,18 @@
 
 import json
 import logging
+import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nightloop.runs.mirror.client import connect, describe_fault, milliseconds, open_experiment
+from nightloop.runs.mirror.names import as_text, legal_key
 from nightloop.runs.workspace import Workspace
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Metric
 
-LONGEST_PARAM = 6000
-"""MLflow takes no more characters in a parameter's value."""
 _NOT_METRICS = ("tokens", "time", "preview")
 
 Entry = Mapping[str, Any]
@@ -49,11 +49,29 @@ class TrainingMirror:
             self.fault = None
             self._entries_logged = len(entries)
 
+    def log_evaluation(self, variant: Sequence[str], figures: Mapping[str, float]) -> None:
+        """Log what `eval` measured, as `eval.test.perplexity`. `variant` names the text, and any unusual option."""
+        try:
+            self._log_figures({".".join(["eval", *variant, name]): value for name, value in figures.items()})
+        except Exception as error:
+            self.fault = describe_fault(error)
+
+    def _log_figures(self, figures: Mapping[str, float]) -> None:
+        from mlflow.entities import Metric
+
+        self._workspace.create_storage()
+        client = connect(self._workspace)
+        run, is_new = self._find_or_create_run(client)
+        if is_new:  # the model was trained elsewhere
+            client.set_terminated(run)
+        now = milliseconds(time.time())
+        client.log_batch(run, [Metric(legal_key(name), value, now, step=0) for name, value in figures.items()])
+
     def _log_entries(self, entries: Sequence[Entry], status: str) -> None:
         self._workspace.create_storage()  # or MLflow would make the previews' folder, open to all
         client = connect(self._workspace)
         if self._run is None:
-            self._run = self._open_run(client)
+            self._run, _ = self._find_or_create_run(client)
         client.log_batch(self._run, _metrics(entries))
         if status == "RUNNING":
             client.update_run(self._run, status)
@@ -63,8 +81,8 @@ class TrainingMirror:
             if "preview" in entry:
                 client.log_text(self._run, entry["preview"], f"previews/{entry['tokens']:012}.txt")
 
-    def _open_run(self, client: "MlflowClient") -> str:
-        """Find or create the training's run, and return its id."""
+    def _find_or_create_run(self, client: "MlflowClient") -> tuple[str, bool]:
+        """Return the id of the training's run, and whether that has only now been made."""
         from mlflow.entities import Param
 
         experiment = open_experiment(client, self._workspace)
@@ -73,9 +91,9 @@ class TrainingMirror:
             run = found[0]
         else:
             run = client.create_run(experiment, tags={"training": self._training_id}, run_name=self._name)
-        params = [Param(key, _as_text(value)[:LONGEST_PARAM]) for key, value in self._params.items()]
+        params = [Param(key, _as_text(value)) for key, value in self._params.items()]
         client.log_batch(run.info.run_id, params=params)
-        return run.info.run_id
+        return run.info.run_id, not found
 
 
 def _metrics(entries: Sequence[Entry]) -> list["Metric"]:
@@ -92,4 +110,4 @@ def _metrics(entries: Sequence[Entry]) -> list["Metric"]:
 
 
 def _as_text(value: object) -> str:
-    return json.dumps(value) if isinstance(value, dict) else str(value)
+    return as_text(json.dumps(value) if isinstance(value, dict) else value)

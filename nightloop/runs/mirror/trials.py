@@ -1,190 +1,296 @@
-"""Copies finished trials from the ledger to MLflow, exactly once each, whenever MLflow can be reached."""
+"""Copies a search from the ledger to MLflow: a run for each candidate, and beneath it exactly one for each trial."""
 
-import json
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from filelock import FileLock
 
 from nightloop.runs.ledger.ledger import Ledger
-from nightloop.runs.ledger.records import State
-from nightloop.runs.mirror.client import connect, describe_fault, milliseconds, open_experiment
-from nightloop.runs.mirror.run_contents import RunContents, time_span
+from nightloop.runs.ledger.records import Point, State, Trial
+from nightloop.runs.mirror.adoption import adopt_script_runs
+from nightloop.runs.mirror.client import connect, open_experiment
+from nightloop.runs.mirror.names import (
+    FIRST_POINT_TAG,
+    FORMAT,
+    FORMAT_TAG,
+    KIND_TAG,
+    MISSING_TAG,
+    ORDER_TAG,
+    SCRIPT_RUN_TAG,
+    STANDING_TAG,
+    WITHDRAWN_TAG,
+    Kind,
+)
+from nightloop.runs.mirror.order import order_labels
+from nightloop.runs.mirror.own_store import OwnStore
+from nightloop.runs.mirror.run_contents import RunContents, first_point, start_of
+from nightloop.runs.mirror.running import Curves
+from nightloop.runs.mirror.runs import RunWriter
+from nightloop.runs.mirror.script_runs import read_script_runs
+from nightloop.runs.mirror.standings import CHAMPION_MARK, Summary, summaries
+from nightloop.runs.mirror.store import NAME_TAG, PARENT_TAG, RUNNING, ClientStore, Store, StoredRun
+from nightloop.runs.mirror.view import View, save_view, view_of
+from nightloop.runs.views.leaderboard import Standing
 from nightloop.runs.workspace import Workspace
 
-if TYPE_CHECKING:
-    from mlflow.entities import Run
-
-PARTS = ("metrics", "params", "output.log", "setting.json")
-"""What a run holds. Each is stored by itself, since a server may take the numbers and have no place for the files."""
-MISSING_TAG = "missing"
-"""The tag that lists the parts that a run still lacks."""
-FAILED_RETRIES_A_PASS = 3
-_RUN_STATUS = {State.DONE: "FINISHED", State.PRUNED: "KILLED"}
+OnProgress = Callable[[int, int], None]
+"""Is told how many trials of a pass have been brought up to date, and how many it has in all."""
 
 
-class _RunKey(NamedTuple):
+class _TrialKey(NamedTuple):
     """What a trial's run is known by. The number is not enough: a restored or copied search gives it out again."""
 
     trial: int
     started: int
-    """In milliseconds, as MLflow keeps it."""
 
 
-class _Gap(NamedTuple):
-    """The parts that a trial's run lacks."""
+class _Change(NamedTuple):
+    """A candidate whose runs may be out of date, with the label of its place in the table."""
 
-    trial: int
-    parts: list[str]
+    summary: Summary
+    order: str
 
 
 class Mirror:
     """Keeps MLflow's copy of one search up to date.
 
-    It stores nothing of its own, and learns from MLflow what is there. A run is ended last, so one that has ended is
-    complete, but for what its tag `missing` names.
+    It stores nothing of its own, and learns from MLflow what is there. After it has raised, it may be wrong about
+    that, and a new one has to take its place.
     """
 
     def __init__(self, workspace: Workspace, ledger: Ledger) -> None:
         self._workspace = workspace
         self._ledger = ledger
-        self._metadata = ledger.metadata()
-        self._contents = RunContents(workspace, self._metadata)
-        self._run_filter = f"tags.search = '{self._metadata.search_id}'"
+        self._search_id = ledger.metadata().search_id
         self._client = connect(workspace)
         self._experiment = open_experiment(self._client, workspace)
-        self.ranked_page = self._save_ranked_view()
-        """The path, in MLflow's UI, of a table of this search's runs, best first."""
+        self._store: Store = ClientStore(self._client, self._experiment)
+        if not workspace.config.tracking_uri:
+            self._store = OwnStore(workspace.mlflow, self._experiment, workspace.search / "artifacts")
+        self._writer = RunWriter(self._store)
 
-        self._ended: set[_RunKey] = set()
-        self._interrupted: dict[_RunKey, str] = {}
-        """The ids of the runs that an earlier mirror began and did not end."""
-        self._gaps: dict[str, _Gap] = {}
-        """By the run's id."""
-        self._gap_cause = ""
-        self._read_existing_runs()
+        self._candidate_runs: dict[str, StoredRun] = {}
+        self._trial_runs: dict[_TrialKey, StoredRun] = {}
+        self._script_runs: dict[str, dict[str, StoredRun]] = defaultdict(dict)
+        """By the candidate, and then by the id that the program's store gave the run."""
+        self._to_withdraw: list[StoredRun] = []
+        for run in self._store.runs_of(self._search_id):
+            self._note_existing(run)
 
-    def catch_up(self, during_a_run: AbstractContextManager[object] | None = None) -> str | None:
-        """Log every finished trial. Returns what MLflow still lacks and why, and raises if it takes no runs at all.
+        self._mirrored: dict[str, _Change] = {}
+        """Each candidate as it was when its runs were last made right."""
+        self._last_steps: dict[str, int] = {}
+        """For the run of a running trial, the step of the last point that it has been given."""
+        self._last_state: tuple[int, frozenset[int]] | None = None
+        self._view: View | None = None
+        self._contents: RunContents
 
-        `during_a_run` is entered while each run is logged, so that a caller can stop between two.
+    @property
+    def shows_running(self) -> bool:
+        """Whether some trial is shown as running."""
+        return bool(self._last_steps)
+
+    def catch_up(
+        self,
+        running: Curves | None = None,
+        during_a_batch: AbstractContextManager[object] | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> str | None:
+        """Bring MLflow up to date. Returns what it still lacks and why, and raises if it takes no runs at all.
+
+        `running` has the curves of the trials to show as running. `during_a_batch` is entered while runs are written,
+        so that a caller can stop between two batches.
         """
-        for key in self._finished_trials():
-            if key not in self._ended:
-                with during_a_run or nullcontext():
-                    self._log_trial(key.trial, run=self._interrupted.pop(key, None))
-                self._ended.add(key)
-        self._end_orphaned_runs()
-        self._fill_gaps()
-        if not self._gaps:
-            return None
-        missing = {part for gap in self._gaps.values() for part in gap.parts}
-        return f"it did not take {', '.join(sorted(missing))}: {self._gap_cause}"
+        running = running or {}
+        state = (self._ledger.version(), frozenset(running))
+        if state != self._last_state:
+            self._follow_the_ledger(running, during_a_batch or nullcontext(), on_progress)
+            self._last_state = state
+        self._extend_curves(running)
+        self._writer.fill_gaps()
+        return self._writer.fault
 
-    def _finished_trials(self) -> list[_RunKey]:
-        return [_RunKey(number, milliseconds(started)) for number, started in self._ledger.finished()]
+    def _note_existing(self, run: StoredRun) -> None:
+        tags = run.tags
+        if WITHDRAWN_TAG in tags:
+            self._to_withdraw.append(run)  # a kill may have come before its deletion
+        elif run.deleted and run.status == RUNNING:
+            return  # the user has deleted it before it was complete, which is no answer to its result
+        elif tags.get(KIND_TAG) == Kind.CANDIDATE:
+            self._candidate_runs[tags["candidate"]] = run
+        elif SCRIPT_RUN_TAG in tags:
+            self._script_runs[tags["candidate"]][tags[SCRIPT_RUN_TAG]] = run
+        elif tags.get("trial", "").isdecimal():
+            self._trial_runs[_TrialKey(int(tags["trial"]), run.started)] = run
 
-    def _save_ranked_view(self) -> str:
-        """Save the table of this search's runs as a view, and return its path. A URL alone cannot choose columns."""
-        run_filter = self._run_filter
-        change = self._metadata.input_change
-        if change:  # scores from other inputs are never ranked with these
-            run_filter += f" AND tags.inputs = '{change.version}'"
-        columns = self._contents.columns()
-        view = {
-            "searchFilter": run_filter,
-            "orderByKey": columns[0],
-            "orderByAsc": not self._metadata.objective.maximize,
-            "selectedColumns": columns,
+    def _follow_the_ledger(
+        self, running: Curves, during_a_batch: AbstractContextManager[object], on_progress: OnProgress | None
+    ) -> None:
+        history = self._ledger.history()
+        metadata = self._ledger.metadata()
+        self._contents = RunContents(self._workspace, self._ledger, metadata, history)
+        view = view_of(self._experiment, metadata, history)
+        if view != self._view:
+            save_view(self._client, view)
+            self._view = view
+
+        shown = {trial.id for trial in history.trials_in(State.RUNNING) if trial.id in running}
+        standings = summaries(history, shown)
+        with during_a_batch, self._store.batch():
+            self._retire_runs_without(standings)
+        changes = self._changes(standings)
+        total = sum(len(change.summary.trials) for change in changes)
+        done = 0
+        for batch in _batches(changes, self._store.runs_in_a_batch):
+            with during_a_batch, self._store.batch():
+                for change in batch:
+                    self._write_candidate(change, running)
+            done += sum(len(change.summary.trials) for change in batch)
+            if on_progress:
+                on_progress(done, total)
+        if changes and self._workspace.config.tracking_uri and history.traits.snapshots_project:
+            runs = {trial.id: self._trial_runs[_key_of(trial)] for each in standings for trial in each.trials}
+            adopt_script_runs(self._client, self._search_id, runs)
+
+    def _changes(self, standings: Sequence[Summary]) -> list[_Change]:
+        """The candidates that have changed. A former champion is first, so that there are never two."""
+        earlier = {key: run.tags.get(ORDER_TAG, "") for key, run in self._candidate_runs.items()}
+        labels = order_labels([summary.candidate.id for summary in standings], earlier)
+        wanted = [_Change(summary, labels[summary.candidate.id]) for summary in standings]
+        changes = [change for change in wanted if change != self._mirrored.get(change.summary.candidate.id)]
+        marked = {
+            run.tags["candidate"]
+            for run in [*self._candidate_runs.values(), *self._trial_runs.values()]
+            if run.tags.get(STANDING_TAG) == Standing.CHAMPION
         }
-        key = self._metadata.search_id[:8]
-        self._client.set_experiment_tag(self._experiment, f"mlflow.sharedViewState.{key}", json.dumps(view))
-        return f"/#/experiments/{self._experiment}/runs?viewStateShareKey={key}&workflowType=machine_learning"
+        return sorted(changes, key=lambda change: not _is_deposed(change.summary, marked))
 
-    def _read_existing_runs(self) -> None:
-        finished = set(self._finished_trials())
-        for run in self._all_runs():
-            key = _RunKey(int(run.data.tags["trial"]), run.info.start_time)
-            if run.info.lifecycle_stage != "active":  # the user has deleted it, and so it stays
-                self._ended.add(key)
-                continue
-            if run.info.status == "RUNNING":
-                self._interrupted[key] = run.info.run_id
-            else:
-                self._ended.add(key)
-            if key in finished and MISSING_TAG in run.data.tags:
-                self._gaps[run.info.run_id] = _Gap(key.trial, run.data.tags[MISSING_TAG].split())
+    def _write_candidate(self, change: _Change, running: Curves) -> None:
+        summary = change.summary
+        key = summary.candidate.id
+        stored = self._candidate_runs.get(key)
+        wanted = self._contents.of_candidate(summary, change.order, list(stored.figures) if stored else [])
+        run = self._candidate_runs[key] = self._writer.open(stored, wanted)
+        for trial in summary.trials:
+            curve_so_far = () if trial.state.finished else running[trial.id]
+            self._write_trial(summary, trial, run, curve_so_far)
+        for script_run in self._script_runs[key].values():
+            self._writer.retag(script_run, {STANDING_TAG: summary.standing})
+        self._writer.close(run, wanted)
+        self._mirrored[key] = change
 
-    def _all_runs(self) -> Iterator["Run"]:
-        from mlflow.entities import ViewType
-
-        token = None
-        while True:
-            page = self._client.search_runs([self._experiment], self._run_filter, ViewType.ALL, page_token=token)
-            yield from page
-            token = page.token
-            if not token:
-                return
-
-    def _log_trial(self, number: int, run: str | None) -> None:
-        """Make a trial's run, or finish the `run` that was interrupted."""
-        candidate, trial, _ = self._ledger.finished_trial(number)
-        started, ended = time_span(trial)
-        if run is None:
-            tags = self._contents.tags(candidate, trial)
-            run = self._client.create_run(self._experiment, started, tags, candidate.name).info.run_id
-        missing = self._store_parts(run, number, PARTS)
-        if missing:
-            self._note_gap(run, _Gap(number, missing))
-        self._client.set_terminated(run, _RUN_STATUS.get(trial.state, "FAILED"), ended)
-
-    def _store_parts(self, run: str, number: int, parts: Iterable[str]) -> list[str]:
-        """Store these parts of a trial, and return those that MLflow did not take."""
-        candidate, trial, curve = self._ledger.finished_trial(number)
-        log = self._workspace.log_of(number)
-        missing = []
-        for part in parts:
-            try:
-                if part == "metrics":
-                    metrics = self._contents.metrics(candidate, trial, curve)
-                    self._client.log_batch(run, metrics=metrics)
-                elif part == "params":
-                    self._client.log_batch(run, params=self._contents.params(candidate, trial))
-                elif part == "setting.json":
-                    self._client.log_text(run, json.dumps(candidate.setting, indent=2), part)
-                elif part == "output.log" and log.exists():
-                    self._client.log_text(run, log.read_text("utf-8", "replace"), part)
-            except Exception as error:  # each kind of artifact store raises its own
-                missing.append(part)
-                self._gap_cause = describe_fault(error)
-        return missing
-
-    def _end_orphaned_runs(self) -> None:
-        """End the interrupted runs of trials that the ledger no longer has, as after a restore."""
-        if self._workspace.config.tracking_uri:  # on a shared server, a copy of this search may be logging them
+    def _write_trial(self, summary: Summary, trial: Trial, parent: StoredRun, curve_so_far: Sequence[Point]) -> None:
+        key = _key_of(trial)
+        stored = self._trial_runs.get(key)
+        if stored and self._has_another_curve(stored, trial, curve_so_far):
+            self._withdraw_trial(key)
+            stored = None
+        wanted = self._contents.of_trial(summary, trial, parent.id, curve_so_far)
+        is_complete = stored is not None and stored.status != RUNNING and stored.tags.get(FORMAT_TAG) == FORMAT
+        run = self._trial_runs[key] = self._writer.open(stored, wanted)
+        if not trial.state.finished:
+            self._last_steps.setdefault(run.id, -1)
             return
-        while self._interrupted:
-            _, run = self._interrupted.popitem()
-            self._client.set_terminated(run, "KILLED")
+        self._last_steps.pop(run.id, None)
+        if not (is_complete and self._script_runs_are_whole(summary)):
+            self._write_script_runs(summary, trial, run)
+        self._writer.close(run, wanted)
 
-    def _note_gap(self, run: str, gap: _Gap) -> None:
-        self._client.set_tag(run, MISSING_TAG, " ".join(gap.parts))
-        self._gaps[run] = gap
+    def _has_another_curve(self, run: StoredRun, trial: Trial, curve_so_far: Sequence[Point]) -> bool:
+        """Whether the points that it got while its trial ran are of a curve that was given up. None can be deleted."""
+        if FIRST_POINT_TAG not in run.tags:
+            return False
+        curve = self._ledger.finished_trial(trial.id)[2] if trial.state.finished else curve_so_far
+        return run.tags[FIRST_POINT_TAG] != first_point(curve)
 
-    def _fill_gaps(self) -> None:
-        """Try the missing parts again. Runs take turns, so that one that can never be filled holds up no other."""
-        failures = 0
-        for run in list(self._gaps):
-            gap = self._gaps.pop(run)
-            missing = self._store_parts(run, gap.trial, gap.parts)
-            if not missing:
-                self._client.delete_tag(run, MISSING_TAG)
+    def _script_runs_are_whole(self, summary: Summary) -> bool:
+        return not any(MISSING_TAG in run.tags for run in self._script_runs[summary.candidate.id].values())
+
+    def _write_script_runs(self, summary: Summary, trial: Trial, trial_run: StoredRun) -> None:
+        stored = self._script_runs[summary.candidate.id]
+        for script_run in read_script_runs(self._workspace.log_of(trial.id)):
+            parent = stored.get(script_run.tags.get(PARENT_TAG, ""), trial_run)
+            wanted = self._contents.of_script(summary, trial, script_run, parent.id)
+            run = stored[script_run.id] = self._writer.open(stored.get(script_run.id), wanted)
+            self._writer.close(run, wanted)
+
+    def _extend_curves(self, running: Curves) -> None:
+        """Give the running trials their new points. One whose curve has begun anew gets another run in the next pass."""
+        if not self.shows_running:
+            return
+        trials = [trial for change in self._mirrored.values() for trial in change.summary.trials]
+        with self._store.batch():
+            for trial in trials:
+                if not trial.state.finished:
+                    self._extend_curve(trial, running[trial.id])
+
+    def _extend_curve(self, trial: Trial, curve: Sequence[Point]) -> None:
+        run = self._trial_runs[_key_of(trial)]
+        if self._has_another_curve(run, trial, curve):
+            self._mirrored.pop(trial.candidate, None)
+            self._last_state = None
+            return
+        new = [point for point in curve if point.tokens > self._last_steps[run.id]]
+        if new:
+            self._writer.retag(run, {FIRST_POINT_TAG: first_point(curve)})
+            self._store.add_metrics(run.id, self._contents.curve(trial, new))
+            self._last_steps[run.id] = new[-1].tokens
+
+    def _retire_runs_without(self, standings: Sequence[Summary]) -> None:
+        """Deal with the runs that stand for nothing in the ledger.
+
+        That of an attempt which was lost is withdrawn. That of a finished trial, as after a restore, stays, but no
+        longer has a standing.
+        """
+        while self._to_withdraw:
+            self._writer.withdraw(self._to_withdraw.pop())
+        trials = {_key_of(trial) for summary in standings for trial in summary.trials}
+        for key in self._trial_runs.keys() - trials:
+            if self._trial_runs[key].tags.get("state") == State.RUNNING:
+                self._withdraw_trial(key)
+            else:
+                self._disown(self._trial_runs[key])
+        with_trials = {run.tags.get("candidate") for run in self._trial_runs.values()}
+        for candidate in self._candidate_runs.keys() - {summary.candidate.id for summary in standings}:
+            self._mirrored.pop(candidate, None)
+            if candidate not in with_trials:
+                self._writer.withdraw(self._candidate_runs.pop(candidate))
                 continue
-            self._note_gap(run, _Gap(gap.trial, missing))
-            failures += 1
-            if failures == FAILED_RETRIES_A_PASS:
-                return
+            for run in (self._candidate_runs[candidate], *self._script_runs[candidate].values()):
+                self._disown(run)
+
+    def _withdraw_trial(self, key: _TrialKey) -> None:
+        run = self._trial_runs.pop(key)
+        self._last_steps.pop(run.id, None)
+        self._writer.withdraw(run)
+
+    def _disown(self, run: StoredRun) -> None:
+        name = run.tags.get(NAME_TAG, "").removeprefix(CHAMPION_MARK)
+        self._writer.retag(run, {STANDING_TAG: None, ORDER_TAG: None, NAME_TAG: name})
+        if not self._workspace.config.tracking_uri:  # on a shared server, a copy of this search may be logging it
+            self._writer.abandon(run)
+
+
+def _key_of(trial: Trial) -> _TrialKey:
+    return _TrialKey(trial.id, start_of(trial))
+
+
+def _is_deposed(summary: Summary, marked_as_champion: set[str]) -> bool:
+    return summary.candidate.id in marked_as_champion and summary.standing != Standing.CHAMPION
+
+
+def _batches(changes: Sequence[_Change], runs_in_each: int) -> list[list[_Change]]:
+    batches: list[list[_Change]] = []
+    runs = runs_in_each
+    for change in changes:
+        if runs >= runs_in_each:
+            batches.append([])
+            runs = 0
+        batches[-1].append(change)
+        runs += 1 + len(change.summary.trials)
+    return batches
 
 
 def mirror_lock(workspace: Workspace) -> FileLock:

@@ -18,9 +18,12 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from nightloop.errors import InputError, NightloopError
-from nightloop.runs.ledger.ledger import open_ledger
-from nightloop.runs.mirror.client import describe_fault, load_mlflow, tracking_uri
-from nightloop.runs.mirror.trials import Mirror, mirror_lock
+from nightloop.runs.ledger.ledger import Ledger, open_ledger
+from nightloop.runs.mirror.client import connect, describe_fault, load_mlflow, open_experiment, tracking_uri
+from nightloop.runs.mirror.descendants import Descendants
+from nightloop.runs.mirror.pages import CandidatesTable
+from nightloop.runs.mirror.trials import Mirror, OnProgress, mirror_lock
+from nightloop.runs.mirror.view import View, save_view, view_of
 from nightloop.runs.workspace import Workspace
 
 USUAL_PORT = 5000
@@ -31,25 +34,31 @@ REFUSAL = "Open the whole link that `nightloop ui` printed. It is a new one at e
 _log = logging.getLogger(__name__)
 
 
-def ranked_page(workspace: Workspace, complain: Callable[[str], None]) -> str:
-    """Bring MLflow up to date, and give the path of the search's runs, best first."""
+def current_view(workspace: Workspace, on_progress: OnProgress, complain: Callable[[str], None]) -> View:
+    """Bring MLflow up to date, and give the table of the search's candidates."""
     with open_ledger(workspace.ledger) as ledger:
         if not ledger.has_trials():
             raise InputError(f"The search {workspace.config.name} has no trials yet. Start it with `nightloop run`.")
         try:
-            try:
-                with mirror_lock(workspace).acquire(timeout=0):
-                    mirror = Mirror(workspace, ledger)
-                    fault = mirror.catch_up()
-            except Timeout:  # a running engine keeps it up to date
-                return Mirror(workspace, ledger).ranked_page
+            _catch_up(workspace, ledger, on_progress, complain)
+            client = connect(workspace)
+            view = view_of(open_experiment(client, workspace), ledger.metadata(), ledger.history())
+            save_view(client, view)
         except Exception as error:
             raise NightloopError(f"MLflow cannot be used. {describe_fault(error)}") from None
-        if fault:
-            complain(f"MLflow is behind ({fault}).")
-        elif ledger.metadata().mlflow_warning:
-            ledger.update_metadata(mlflow_warning=None)
-    return mirror.ranked_page
+    return view
+
+
+def _catch_up(workspace: Workspace, ledger: Ledger, on_progress: OnProgress, complain: Callable[[str], None]) -> None:
+    try:
+        with mirror_lock(workspace).acquire(timeout=0):
+            fault = Mirror(workspace, ledger).catch_up(on_progress=on_progress)
+    except Timeout:  # a running engine keeps it up to date
+        return
+    if fault:
+        complain(f"MLflow is behind ({fault}).")
+    elif ledger.metadata().mlflow_warning:
+        ledger.update_metadata(mlflow_warning=None)
 
 
 class TokenGuard:
@@ -74,12 +83,13 @@ class TokenGuard:
 class UiServer:
     """The UI's server. It accepts connections from the start, and answers them once it is run."""
 
-    def __init__(self, workspace: Workspace, listener: socket.socket) -> None:
+    def __init__(self, workspace: Workspace, view: View, listener: socket.socket) -> None:
         port = listener.getsockname()[1]
         token = secrets.token_hex(TOKEN_BYTES)
         self.address = f"http://127.0.0.1:{port}/{token}"
         self._listener = listener
-        self._app = TokenGuard(_mlflow_app(workspace, port), token)
+        descendants = Descendants(tracking_uri(workspace), view.experiment)
+        self._app = TokenGuard(CandidatesTable(_mlflow_app(workspace, port), view, descendants), token)
 
     def run(self) -> None:
         """Serve until a signal."""
