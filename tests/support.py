@@ -205,7 +205,7 @@ def background(folder, *arguments, prefix=(), env=None):
 
 def mlflow_runs(folder, uri=None):
     client = load_mlflow()(uri or tracking_uri(Workspace(folder)))
-    runs = client.search_runs([client.get_experiment_by_name("test").experiment_id])
+    runs = client.search_runs([client.get_experiment_by_name("test").experiment_id], "tags.kind = 'trial'")
     return client, sorted(runs, key=lambda run: int(run.data.tags["trial"]))
 
 

@@ -73,5 +73,5 @@ def test_a_cell_is_interrupted_and_run_again(tmp_path, monkeypatch):
     assert (search.champion().params, search.champion().metrics) == ({"x": 3}, {"cost": 3})
     assert 'with 1 at {"x": 3}' in "".join(shown)
     mlflow = load_mlflow()(tracking_uri(Workspace(project / "search")))
-    runs = mlflow.search_runs([mlflow.get_experiment_by_name("search").experiment_id])
+    runs = mlflow.search_runs([mlflow.get_experiment_by_name("search").experiment_id], "tags.kind = 'trial'")
     assert sorted(run.data.metrics["cost"] for run in runs) == [1, 2, 3, 4]

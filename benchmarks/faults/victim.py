@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import time
@@ -23,6 +24,7 @@ from nightloop.system.processes import is_alive
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 120
+SCORE_KEY = re.compile(r"score|starved_score|score_at_.+")
 SCRIPT = "import random, sys, time\ntime.sleep(0.3)\nprint('loss:', float(sys.argv[1]) ** 2 + random.random() / 100)\n"
 TINY = {"d_model": 16, "forward": [{"layer_loop": {"iteration": 1, "body": [{"type": "mamba"}]}}, {"lm_head": {}}]}
 TASKS = {
@@ -184,10 +186,21 @@ class Victim:
         require(all(run.info.status != "RUNNING" for run in runs), "an MLflow run is stuck")
         logged = []
         for run in runs:
-            metric = "starved_score" if "starved" in run.data.tags else "score"
-            logged.append((int(run.data.tags["trial"]), run.data.metrics.get(metric)))
+            if "trial" in run.data.tags:
+                scores = [value for key, value in run.data.metrics.items() if SCORE_KEY.fullmatch(key)]
+                require(len(scores) <= 1, "an MLflow run has two scores")
+                logged.append((int(run.data.tags["trial"]), next(iter(scores), None)))
         recorded = [(number, trial.score) for number, trial in self.finished.items()]
         require(sorted(logged) == recorded, "MLflow differs from the ledger")
+
+        with open_ledger(self.workspace.ledger) as ledger:
+            champion = ledger.history().champion()
+        candidates = [run.data.tags["candidate"] for run in runs if run.data.tags["kind"] == "candidate"]
+        tried = {trial.candidate for trial in self.finished.values()}
+        require(sorted(candidates) == sorted(tried), "MLflow does not hold each candidate once")
+        for run in runs:
+            is_champions = champion is not None and run.data.tags["candidate"] == champion.id
+            require((run.data.tags["standing"] == "champion") == is_champions, "MLflow has another champion")
 
     def _count_scores(self) -> int:
         self.require_nothing_lost()

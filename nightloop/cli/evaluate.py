@@ -8,7 +8,7 @@ import typer
 
 from nightloop.cli.anesthesia import Batches, Delta, Kappas, Neighbour, Parts, Samples, print_anesthesia, read_kappas
 from nightloop.cli.generate import Folder, Last, RunCode
-from nightloop.cli.output import AsJson, print_facts, print_json, say, working
+from nightloop.cli.output import AsJson, complain, print_facts, print_json, say, working
 from nightloop.errors import InputError
 
 commands = typer.Typer()
@@ -44,7 +44,7 @@ def evaluate(
     if data and test:
         raise InputError("Give --data or --test, not both.")
 
-    from nightloop.orchestrator.commands.evaluate import EvalOptions, evaluate_model
+    from nightloop.orchestrator.commands.evaluate import EvalOptions, evaluate_model, log_evaluation
     from nightloop.training.diagnostics.anesthesia import AnesthesiaTest
     from nightloop.training.long.checkpoint import load_model
 
@@ -71,6 +71,12 @@ def evaluate(
     with working("Loading the model") as progress:
         trained = load_model(here / folder, last=last, run_code=run_code, window=window)
         score, report = evaluate_model(trained, here / folder, here, options, progress)
+        progress("Logging to MLflow")
+        unusual = {"last": last, f"window_{window}": window}
+        remarks = [remark for remark, applies in unusual.items() if applies]
+        mlflow_fault = log_evaluation(trained.card, here, options, remarks, score, report)
+    if mlflow_fault:
+        complain(f"These results are not in MLflow ({mlflow_fault}).")
     if as_json:
         print_json(asdict(score) | report)
         return

@@ -4,9 +4,12 @@ import csv
 import io
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from nightloop.config.space import is_number
+from nightloop.models.flat import Scalar, flatten
+from nightloop.models.parse import parse
+from nightloop.runs.ledger.records import Candidate
 from nightloop.runs.views.leaderboard import Row
 
 _BEFORE_PARAMS = ("seeds", "failed_seeds", "standing", "parameters", "tokens_per_second", "proposer", "edit")
@@ -16,19 +19,27 @@ _BEFORE_A_FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@＝＋－＠])")
 """Not only at the start: where a spreadsheet splits at semicolons or tabs, our quotes do not keep a text whole."""
 
 
-def as_csv(rows: Sequence[Row]) -> str:
-    """Write a header, and a line for each row. Each parameter and metric that any row has gets a column."""
+def as_csv(rows: Sequence[Row], candidates: Mapping[str, Candidate]) -> str:
+    """Write a header, and a line for each row. Each parameter, metric and field of a setting gets a column."""
     params = list(dict.fromkeys(name for row in rows for name in row.params))
     metrics = list(dict.fromkeys(name for row in rows for name in row.metrics))
+    architectures = [_architecture(candidates[row.candidate]) for row in rows]
+    fields = list(dict.fromkeys(name for architecture in architectures for name in architecture))
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     param_columns = [f"params.{name}" for name in params]
     header = ["candidate", "name", "score", "low", "high", *_BEFORE_PARAMS, *param_columns, *_AFTER_PARAMS]
     header += [f"metrics.{name}" for name in metrics]
+    header += ["budget", *(f"params.{name}" for name in fields)]
     writer.writerow(map(_safe_cell, header))
-    for row in rows:
-        writer.writerow(map(_safe_cell, _cells(row, params, metrics)))
+    for row, architecture in zip(rows, architectures, strict=True):
+        cells = [*_cells(row, params, metrics), row.budget or "", *(architecture.get(name, "") for name in fields)]
+        writer.writerow(map(_safe_cell, cells))
     return text.getvalue()
+
+
+def _architecture(candidate: Candidate) -> dict[str, Scalar]:
+    return {} if candidate.code else flatten(parse(candidate.setting))
 
 
 def _cells(row: Row, params: Sequence[str], metrics: Sequence[str]) -> list[object]:

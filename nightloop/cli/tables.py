@@ -53,12 +53,13 @@ def list_candidates(
         top = top or ROWS_IN_A_TABLE
         print_leaderboard(read_search(workspace, top), top)
         return
-    rows = leaderboard(read_search(workspace, top).history, top)
+    history = read_search(workspace, top).history
+    rows = leaderboard(history, top)
     if as_json:
         print_json([asdict(row) for row in rows])
     else:
         # As bytes, so that it is UTF-8 on every system and its line ends are not translated.
-        sys.stdout.buffer.write(as_csv(rows).encode(errors="replace"))
+        sys.stdout.buffer.write(as_csv(rows, history.candidates).encode(errors="replace"))
 
 
 @commands.command("trials")

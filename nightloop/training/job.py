@@ -96,6 +96,8 @@ class Progress:
 
     phase: str
     point: Point | None = None
+    curve: Sequence[Point] = ()
+    """A command sends its whole curve so far instead, now and then, since it is thinned as it grows."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ class Outcome:
     """The trial was lost through no fault of the candidate, and is worth another attempt."""
     seconds: float | None = None
     curve: Sequence[Point] = ()
-    """A command reports its seconds and its curve here, as it sends neither while it runs."""
+    """A command reports its seconds and its final curve here."""
     curve_source: str = ""
     score_source: str | None = None
     """For a command, the place and the line that the score was read from, safe to print."""

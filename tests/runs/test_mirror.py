@@ -190,7 +190,7 @@ def test_no_key_in_the_command_reaches_mlflow(folder, monkeypatch):
     search(folder, 1, lambda job: Outcome(State.DONE, 1.0))
     mirror(folder)
     client, _ = mlflow_runs(folder)
-    [run] = client.search_runs([client.get_experiment_by_name("script").experiment_id])
+    [run] = client.search_runs([client.get_experiment_by_name("script").experiment_id], "tags.kind = 'trial'")
     masked = ["--amp", "--api-key=[masked]", "--password", "[masked]", "[masked]", "--data", "set-2024"]
     assert run.data.params["task.run"] == str(["python", "train.py", *masked])
 

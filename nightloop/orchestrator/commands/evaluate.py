@@ -1,18 +1,20 @@
 """One `nightloop eval`: find the text, take a device, and measure."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nightloop.config.loop_yaml import Workers
+from nightloop.config.space import is_number
 from nightloop.connectome.about import read_about
 from nightloop.errors import InputError
 from nightloop.models.parse import parse
 from nightloop.orchestrator.commands.trained_text import find_corpus
 from nightloop.orchestrator.workers.allocation import allocate_single_worker
+from nightloop.runs.mirror.training import TrainingMirror
 from nightloop.runs.workspace import Workspace, find_root
 from nightloop.training.data.chat import ANY_MARK, MARKS
 from nightloop.training.data.corpus import Corpus, Tokens
@@ -81,6 +83,27 @@ def evaluate_model(
             findings["diagnostics"] = _diagnostics(trained, stream, options.tokens)
         tell("Scoring")
         return evaluate(trained, windows, options.chunk), findings
+
+
+def log_evaluation(
+    card: Card, here: Path, options: EvalOptions, remarks: Sequence[str], score: Score, findings: Mapping[str, Any]
+) -> str | None:
+    """Add the results to the training's MLflow run, if `here` is in a workspace. Returns MLflow's fault, if any.
+
+    `remarks` say how the model was loaded, where that was not as usual.
+    """
+    root = find_root(here)
+    if root is None:
+        return None
+    split = "test" if options.test else "validation"
+    variant = ["_".join(options.data) or split, *remarks]
+    if options.context not in (None, card.context):
+        variant.append(f"context_{options.context}")
+    figures = asdict(score) | findings.get("diagnostics", {})
+    figures |= {f"anesthesia.{key}": value for key, value in findings.get("anesthesia", {}).items() if is_number(value)}
+    mirror = TrainingMirror(Workspace(root), card.id, card.name, card.plan)
+    mirror.log_evaluation(variant, figures)
+    return mirror.fault
 
 
 def _require_positions(card: Card, context: int) -> None:

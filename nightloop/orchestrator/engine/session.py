@@ -1,7 +1,7 @@
 """One `nightloop run`: bring everything up around the engine, turn it until it stops, and take it all down."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ from nightloop.orchestrator.engine.plan import Plan
 from nightloop.orchestrator.engine.status import Display, status_of
 from nightloop.orchestrator.engine.upkeep import Upkeep
 from nightloop.orchestrator.workers.pool import open_pool
-from nightloop.orchestrator.workers.protocol import Pool
+from nightloop.orchestrator.workers.protocol import Pool, Worker
 from nightloop.runs.ledger.ledger import open_ledger
 from nightloop.runs.ledger.records import State
 from nightloop.runs.mirror.process import BackgroundMirror
@@ -130,8 +130,8 @@ def _run_on_workers(
         display.tell(remark)
     display.phase("Starting the workers")
 
-    def tend() -> None:
-        upkeep.tend()
+    def tend(workers: Sequence[Worker] = ()) -> None:
+        upkeep.tend(workers)
         agent.tend()
         agent.inform(engine)
 
@@ -149,7 +149,7 @@ def _run_on_workers(
                 return reason
             return INTERRUPTED if signalled.is_set() else None
 
-        return turn_until_stopped(engine, pool, display, stop_reason_or_signal, after_turn=tend)
+        return turn_until_stopped(engine, pool, display, stop_reason_or_signal, after_turn=lambda: tend(pool.workers))
 
 
 def _limits(config: Config, elapsed: float, trials: int | None, more_seconds: float | None) -> Limits:

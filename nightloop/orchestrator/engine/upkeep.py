@@ -1,11 +1,17 @@
 """Keeps MLflow and the ledger's backup current beside a running search, and warns when either falls behind."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 
+from nightloop.orchestrator.workers.protocol import Worker
 from nightloop.runs.backup import Backups
 from nightloop.runs.ledger.ledger import Ledger
 from nightloop.runs.mirror.process import BackgroundMirror
+from nightloop.runs.mirror.running import Curves
 from nightloop.runs.workspace import Workspace
+
+SHOWN_AFTER_SECONDS = 45
+"""A trial that has run for so long is shown in MLflow before it ends."""
 
 
 class _Warning:
@@ -48,8 +54,9 @@ class Upkeep:
         self._mlflow_warning = _Warning(ledger, "mlflow_warning", tell, all_clear="MLflow has caught up.")
         self._backup_warning = _Warning(ledger, "backup_warning", tell, all_clear="The ledger is backed up again.")
 
-    def tend(self) -> None:
+    def tend(self, workers: Sequence[Worker] = ()) -> None:
         """Do whatever is due. This is cheap enough to call at every turn."""
+        self._mirror.show_running(_curves_of_long_trials(workers))
         self._mirror.keep_running()
         self._backups.keep_fresh()
         if self._mirror.heard:
@@ -81,3 +88,9 @@ class Upkeep:
         if fault is None:
             return None
         return f"The ledger cannot be backed up ({fault}). Check the disk under {self._workspace.search}."
+
+
+def _curves_of_long_trials(workers: Sequence[Worker]) -> Curves:
+    long_ago = time.monotonic() - SHOWN_AFTER_SECONDS
+    attempts = [worker.attempt for worker in workers if worker.attempt]
+    return {attempt.trial: attempt.curve or attempt.whole_curve for attempt in attempts if attempt.began <= long_ago}

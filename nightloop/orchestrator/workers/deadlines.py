@@ -72,6 +72,8 @@ class WatchedAttempt(Attempt):
         self.phase = progress.phase
         if progress.phase == RESTARTING:
             self.began = time.monotonic()
+        if progress.curve:
+            self.whole_curve = progress.curve
         if progress.point:
             self.curve.append(progress.point)
 

@@ -21,6 +21,8 @@ class Attempt:
     """What the trial last said that it was doing."""
     curve: list[Point] = field(default_factory=list)
     """The points that it has reported so far."""
+    whole_curve: Sequence[Point] = ()
+    """The curve that it last reported as a whole, as a command does. That is only shown, and never recorded."""
 
 
 @dataclass(frozen=True, kw_only=True)

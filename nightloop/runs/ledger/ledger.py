@@ -107,6 +107,11 @@ class Ledger:
             names = self._db.execute("SELECT DISTINCT key FROM trials, json_each(metrics) WHERE score IS NOT NULL")
             return [name for [name] in names]
 
+    def version(self) -> int:
+        """A number that changes whenever another connection has changed the ledger."""
+        with explaining_errors(self._path):
+            return self._db.execute("PRAGMA data_version").fetchone()[0]
+
     def has_trials(self) -> bool:
         with explaining_errors(self._path):
             return self._db.execute("SELECT 1 FROM trials").fetchone() is not None

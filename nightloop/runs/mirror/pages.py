@@ -1,4 +1,4 @@
-"""Three changes to MLflow's pages as `ui` serves them, which make its table one of candidates over their trials.
+"""The changes to MLflow's pages as `ui` serves them, which make its table one of candidates over their trials.
 
 They rely on how those pages are written. MLflow's minor version is pinned, and a test in a browser guards each.
 """
@@ -20,12 +20,17 @@ from nightloop.runs.mirror.view import ONLY_CANDIDATES, View
 
 _WHEN_TO_NEST = re.compile(rb"!(?P<order>[\w$]+)&&!(?P<filter>[\w$]+)\|\|(?P=order)===[\w$.]+\.DATE,\[")
 """MLflow nests runs only if they are sorted by date."""
+_ROOM_ON_A_PHONE = b"""<style>
+@media (max-width: 700px) { aside:has(+ main) { display: none; } }
+</style>"""
+"""MLflow's sidebar would take half of the screen."""
 _FIRST_VISIT = """<script>
 (() => {
   const [key, start, table] = %s;
   if (localStorage.getItem("nightloop-start") === start) return;
   const stored = JSON.parse(localStorage.getItem(key) || "{}");
   localStorage.setItem(key, JSON.stringify({...stored, ...table}));
+  localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true");  // or it opens over the table
   localStorage.setItem("nightloop-start", start);
 })();
 </script>"""
@@ -53,7 +58,7 @@ class CandidatesTable(BaseHTTPMiddleware):
         return await call_next(request)
 
     def _with_our_table(self, page: bytes) -> bytes:
-        return page.replace(b"</head>", self._script + b"</head>")
+        return page.replace(b"</head>", _ROOM_ON_A_PHONE + self._script + b"</head>")
 
     def _with_their_trials(self, answer: bytes) -> bytes:
         """A page of runs then has a hundred candidates, however many trials the first of them has."""

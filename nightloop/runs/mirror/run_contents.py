@@ -59,14 +59,17 @@ class _Design(NamedTuple):
 
 
 class RunContents:
-    """Describes a search, as it stands at one moment, in MLflow's terms."""
+    """Describes a search in MLflow's terms."""
 
-    def __init__(self, workspace: Workspace, ledger: Ledger, metadata: Metadata, history: History) -> None:
+    def __init__(self, workspace: Workspace, ledger: Ledger) -> None:
         self._workspace = workspace
         self._ledger = ledger
+        self._mask = mask_for(workspace.config.task.variables, os.environ, [])
+
+    def follow(self, metadata: Metadata, history: History) -> None:
+        """Describe this state of the search from now on. This comes before any other call."""
         self._metadata = metadata
         self._history = history
-        self._mask = mask_for(workspace.config.task.variables, os.environ, [])
         self._fixed = {key: value for key, value in metadata.fingerprint.items() if value is not None}
         if "task.run" in self._fixed:
             self._fixed["task.run"] = self._masked_command(self._fixed["task.run"])

@@ -24,7 +24,7 @@ class ScriptRun:
     tags: dict[str, str]
     params: dict[str, str]
     metrics: list[Metric]
-    artifacts: str | None
+    artifacts: str | None = None
     """The folder of its files, among those that the trial wrote."""
 
 

@@ -13,10 +13,7 @@ from nightloop.runs.mirror.adoption import adopt_script_runs
 from nightloop.runs.mirror.client import connect, open_experiment
 from nightloop.runs.mirror.names import (
     FIRST_POINT_TAG,
-    FORMAT,
-    FORMAT_TAG,
     KIND_TAG,
-    MISSING_TAG,
     ORDER_TAG,
     SCRIPT_RUN_TAG,
     STANDING_TAG,
@@ -70,6 +67,7 @@ class Mirror:
         if not workspace.config.tracking_uri:
             self._store = OwnStore(workspace.mlflow, self._experiment, workspace.search / "artifacts")
         self._writer = RunWriter(self._store)
+        self._contents = RunContents(workspace, ledger)
 
         self._candidate_runs: dict[str, StoredRun] = {}
         self._trial_runs: dict[_TrialKey, StoredRun] = {}
@@ -85,7 +83,6 @@ class Mirror:
         """For the run of a running trial, the step of the last point that it has been given."""
         self._last_state: tuple[int, frozenset[int]] | None = None
         self._view: View | None = None
-        self._contents: RunContents
 
     @property
     def shows_running(self) -> bool:
@@ -130,7 +127,7 @@ class Mirror:
     ) -> None:
         history = self._ledger.history()
         metadata = self._ledger.metadata()
-        self._contents = RunContents(self._workspace, self._ledger, metadata, history)
+        self._contents.follow(metadata, history)
         view = view_of(self._experiment, metadata, history)
         if view != self._view:
             save_view(self._client, view)
@@ -176,8 +173,6 @@ class Mirror:
         for trial in summary.trials:
             curve_so_far = () if trial.state.finished else running[trial.id]
             self._write_trial(summary, trial, run, curve_so_far)
-        for script_run in self._script_runs[key].values():
-            self._writer.retag(script_run, {STANDING_TAG: summary.standing})
         self._writer.close(run, wanted)
         self._mirrored[key] = change
 
@@ -188,14 +183,12 @@ class Mirror:
             self._withdraw_trial(key)
             stored = None
         wanted = self._contents.of_trial(summary, trial, parent.id, curve_so_far)
-        is_complete = stored is not None and stored.status != RUNNING and stored.tags.get(FORMAT_TAG) == FORMAT
         run = self._trial_runs[key] = self._writer.open(stored, wanted)
         if not trial.state.finished:
             self._last_steps.setdefault(run.id, -1)
             return
         self._last_steps.pop(run.id, None)
-        if not (is_complete and self._script_runs_are_whole(summary)):
-            self._write_script_runs(summary, trial, run)
+        self._write_script_runs(summary, trial, run)
         self._writer.close(run, wanted)
 
     def _has_another_curve(self, run: StoredRun, trial: Trial, curve_so_far: Sequence[Point]) -> bool:
@@ -204,9 +197,6 @@ class Mirror:
             return False
         curve = self._ledger.finished_trial(trial.id)[2] if trial.state.finished else curve_so_far
         return run.tags[FIRST_POINT_TAG] != first_point(curve)
-
-    def _script_runs_are_whole(self, summary: Summary) -> bool:
-        return not any(MISSING_TAG in run.tags for run in self._script_runs[summary.candidate.id].values())
 
     def _write_script_runs(self, summary: Summary, trial: Trial, trial_run: StoredRun) -> None:
         stored = self._script_runs[summary.candidate.id]
@@ -217,7 +207,7 @@ class Mirror:
             self._writer.close(run, wanted)
 
     def _extend_curves(self, running: Curves) -> None:
-        """Give the running trials their new points. One whose curve has begun anew gets another run in the next pass."""
+        """Give the running trials their new points. One whose curve has begun anew gets a new run in the next pass."""
         if not self.shows_running:
             return
         trials = [trial for change in self._mirrored.values() for trial in change.summary.trials]

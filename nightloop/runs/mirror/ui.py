@@ -7,6 +7,7 @@ import secrets
 import socket
 import tempfile
 import threading
+import warnings
 import webbrowser
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -113,7 +114,8 @@ def _mlflow_app(workspace: Workspace, port: int) -> ASGIApp:
         MLFLOW_SERVER_ALLOWED_HOSTS=f"127.0.0.1:{port},localhost:{port}",
         MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
     )
-    from mlflow.server.asgi import app
+    with warnings.catch_warnings(action="ignore"):  # of what MLflow uses, which is nothing that the user can mend
+        from mlflow.server.asgi import app
 
     return app
 

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 ONLY_CANDIDATES = f"tags.{KIND_TAG} = '{Kind.CANDIDATE}'"
 NUMBER_WIDTH = 90
-NAME_COLUMN = "attributes.`Run Name`"
+_ALWAYS_SHOWN = {"attributes.`Run Name`": 180, "runDateAndNestInfo": 40}
+"""The second is cut down to the sign of the run's status, to leave room on a small screen."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,8 +49,8 @@ class View:
             "orderByKey": f"tags.`{ORDER_TAG}`",
             "orderByAsc": True,
             "selectedColumns": list(self.columns),
-            "columnOrder": list(self.columns),
-            "columnWidths": self.columns,
+            "columnOrder": [*_ALWAYS_SHOWN, *self.columns],
+            "columnWidths": _ALWAYS_SHOWN | self.columns,
             "runsHiddenMode": "SHOW_ALL",  # or a plot has only the first ten
         }
 

@@ -12,6 +12,7 @@ from nightloop.config.recipe import Params
 from nightloop.runs.code.protect import Seal
 from nightloop.runs.code.store import Code, Files, Store
 from nightloop.runs.code.tree import DataTree, Tree
+from nightloop.runs.mirror.script_runs import record_beside
 from nightloop.search.pruning import Pruning
 from nightloop.tasks.base import NodeFiles, StoredFile
 from nightloop.tasks.command.isolation.project_view import ProjectInfo
@@ -63,7 +64,7 @@ class CommandJob:
 
     @property
     def output_paths(self) -> Sequence[Path]:
-        return (self.folder, self.log, self.params_file)
+        return (self.folder, self.log, self.params_file, record_beside(self.log))
 
     def relocated(self, node: NodeFiles) -> Self:
         """Send its code and its protected files. No other data travel, as they may be secret or far too large."""

@@ -29,7 +29,9 @@ from nightloop.units import format_duration
 
 PAUSE_SECONDS = 1.0
 """A heartbeat that is later than this shows that we were stopped, and very likely the program too."""
-_PYTHON_DEFAULTS = {"PYTHONUNBUFFERED": "1"}
+CURVE_SECONDS = 10.0
+"""The pause between two reports of the curve so far."""
+_PYTHON_DEFAULTS = {"PYTHONUNBUFFERED": "1", "MLFLOW_DISABLE_TELEMETRY": "true"}
 if sys.platform == "win32":  # or a script that prints well in a terminal would crash on a character, in a pipe
     _PYTHON_DEFAULTS["PYTHONIOENCODING"] = "utf-8"
 
@@ -130,13 +132,18 @@ def _await(job: CommandJob, keeper: Keeper, log: CappedLog, reports: Reports) ->
     # A command may not want a whole core, so it is watched for pauses, and not by its CPU time.
     watch = DisturbanceDetector(budget, awake, cpu_share=1.0, slowdown=None) if budget else None
     estimate = None
+    next_curve_at = CURVE_SECONDS
     while (status := _status(keeper)) is None and awake() <= deadline:
         if job.pruning:
             estimate = job.pruning.estimate_if_hopeless(*reports.curve_so_far(job.pruning.source))
             if estimate is not None:
                 break
         log.save()
-        yield Progress("running")
+        if awake() < next_curve_at:
+            yield Progress("running")
+        else:
+            next_curve_at = awake() + CURVE_SECONDS
+            yield Progress("running", curve=reports.curve()[1])
     disturbance = watch.disturbance() if watch else None
     return Ending(status=status, seconds=awake(), disturbance=disturbance, estimate=estimate)
 

@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import islice
 
 from nightloop.config.kinds.command import CommandSection, grace_at
@@ -17,6 +17,7 @@ from nightloop.system.files import move, remove_folder
 from nightloop.tasks.base import Doubt, ReadyTask
 from nightloop.tasks.command.isolation.layer import written_layers
 from nightloop.tasks.command.job import SETUP_SECONDS, CommandJob
+from nightloop.tasks.command.mlflow_runs import with_run_context
 from nightloop.tasks.command.outputs import Outputs
 from nightloop.tasks.command.project import Project
 from nightloop.tasks.command.reach.check import ReachCheck
@@ -79,7 +80,7 @@ class ReadyCommand(ReadyTask):
             scratch=workspace.views / f"{trial.id}-{uuid.uuid4().hex[:8]}",
             layers=self._layers,
             file_usage=workspace.file_usage,
-            environment=self._environment_for(resources),
+            environment=with_run_context(self._environment_for(resources), self._search_id, trial.id),
             memory=workspace.config.workers.memory,
             may_retry=may_retry,
             pruning=pruning,
@@ -117,6 +118,11 @@ class ReadyCommand(ReadyTask):
 
     def close(self) -> None:
         remove_folder(self._workspace.views)
+
+    @cached_property
+    def _search_id(self) -> str:
+        with open_ledger(self._workspace.ledger) as ledger:
+            return ledger.metadata().search_id
 
     def _curve_of(self, trial: Trial) -> list[Point]:
         return self._curves(trial.id)

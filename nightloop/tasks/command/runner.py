@@ -61,7 +61,7 @@ def send_back(job: CommandJob) -> Iterator[FileChunk]:
         with job.log.open("a", encoding="utf-8") as log:
             log.write(f"\n[{left_behind} files were too large to send back, and stay on the node in {job.folder}]\n")
 
-    records = [path for path in (job.log, job.params_file) if path.exists()]
+    records = [path for path in job.output_paths if path.is_file()]
     for path in records + fitting:
         yield from chunks_of(path, name=path.relative_to(top).as_posix())
         path.unlink()

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from nightloop.config.placeholders import as_json
 from nightloop.runs.capped_log import CappedLog
 from nightloop.runs.code.protect import Seal, Seals, describe_change, seal
 from nightloop.runs.ledger.records import FOUL, State
+from nightloop.runs.mirror.script_runs import write_script_runs
 from nightloop.runs.secrets import mask_for
 from nightloop.system.files import remove_folder
 from nightloop.tasks.base import RESTARTING
@@ -21,6 +23,7 @@ from nightloop.tasks.command.isolation.choice import VARIABLE, view_of
 from nightloop.tasks.command.isolation.layer import layer_of
 from nightloop.tasks.command.isolation.project_view import ProjectView, ProjectViewError, UnsafeCopyError
 from nightloop.tasks.command.job import CommandJob
+from nightloop.tasks.command.mlflow_runs import runs_among
 from nightloop.tasks.command.outputs import collect
 from nightloop.tasks.command.program import run_program
 from nightloop.tasks.command.project import project_info_on_node, result_names
@@ -52,7 +55,7 @@ def run_command(
     try:
         trial = yield from with_heartbeat("preparing", make_trial or partial(CommandTrial, job))
         run = yield from trial.run_afresh()
-        yield from with_heartbeat("collecting", partial(collect, run.written, job.folder))
+        yield from with_heartbeat("collecting", partial(trial.keep_outputs, run))
         outcome = run.outcome
     except UnsafeCopyError as error:
         outcome = Outcome(State.FAILED, reason=str(error))
@@ -81,6 +84,7 @@ class CommandTrial:
     def __init__(self, job: CommandJob) -> None:
         tree = job.tree
         self._job = job
+        self._began_ms = time.time_ns() // 10**6
         self._project_info = job.project_info or project_info_on_node(job.task, tree, job.scratch / "probe")
         self._layer = layer_of(job.code, job.store, job.layers)
         self._protected = {name: Seal(*row) for name, row in job.store.table(job.seals).items()}
@@ -89,6 +93,11 @@ class CommandTrial:
         """`task.result` is always hidden, so that an old one is never taken for this trial's."""
         exempt = self._project_info.inputs | self._stale_result | tree.names_of(self._protected)
         self._fresh_start = FreshStart(job.file_usage, tree, self._layer, self._project_info.possible_leftovers, exempt)
+
+    def keep_outputs(self, run: Run) -> None:
+        """Keep the files that the run wrote, and beside its log any MLflow runs in them."""
+        write_script_runs(self._job.log, runs_among(run.written, self._began_ms, self._mask))
+        collect(run.written, self._job.folder)
 
     def run_afresh(self) -> Generator[Progress, None, Run]:
         """Run the program until a run is known to have had no head start, and to have missed no input."""

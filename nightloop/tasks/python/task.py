@@ -95,8 +95,9 @@ class ReadyFunction(ReadyCommand):
         workspace = self._workspace
         job = super().job(history, trial, resources, may_retry)
         import_seconds = workspace.config.budget.build
+        environment = self._environment_for(resources)  # an interpreter outlives its trial, so this names none
         return PythonJob(
-            **vars(replace(job, extra_seconds=SETUP_SECONDS + import_seconds)),
+            **vars(replace(job, environment=environment, extra_seconds=SETUP_SECONDS + import_seconds)),
             call=self._call,
             stored=self._stored,
             arguments=_nested_like(workspace.file.content.get("space") or {}, job.params),

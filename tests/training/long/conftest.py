@@ -21,6 +21,7 @@ def one_thread():
 @pytest.fixture
 def no_mlflow(monkeypatch):
     monkeypatch.setattr(TrainingMirror, "catch_up", lambda *arguments: None)
+    monkeypatch.setattr(TrainingMirror, "log_evaluation", lambda *arguments: None)
 
 
 def trained_in(folder, *arguments):
