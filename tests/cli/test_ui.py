@@ -2,7 +2,7 @@ import os
 import re
 import signal
 import stat
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -11,7 +11,9 @@ import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from nightloop.rounding import format_estimate
 from nightloop.runs.mirror.training import TrainingMirror
+from nightloop.runs.views.leaderboard import leaderboard
 from nightloop.runs.workspace import Workspace
 from tests.fake_search import search
 from tests.support import background, family, history_of, make_workspace, program, until
@@ -19,6 +21,8 @@ from tests.support import background, family, history_of, make_workspace, progra
 pytestmark = pytest.mark.slow
 
 API = "/api/2.0/mlflow/experiments/search?max_results=1"
+NAME = "attributes.`Run Name`"
+PATIENCE_MS = 60_000
 BROWSER = """#!/bin/sh
 echo "$1" > "$0.draft" && mv "$0.draft" "$0.argument"
 sleep 600
@@ -29,7 +33,7 @@ sleep 600
 def folder(tmp_path_factory):
     usual = os.umask(0o022)
     folder = make_workspace(tmp_path_factory.mktemp("ui"))
-    search(folder, trials=8)  # so `ui` also has to build MLflow's store
+    search(folder, trials=14)  # so `ui` also has to build MLflow's store
     yield folder
     os.umask(usual)
 
@@ -50,36 +54,73 @@ def served(folder):
     assert list(folder.glob("runs/test/*.html")) == []
 
 
-def test_ui_opens_on_the_ranked_table_in_a_real_browser(folder, served):
-    chromium = program("chromium")
+@contextmanager
+def browser_page(width, height):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program("chromium"))
+        page = browser.new_page(viewport={"width": width, "height": height})
+        page.set_default_timeout(PATIENCE_MS)
+        page.route(re.compile(r"^(?!http://127\.0\.0\.1|file:)|/mlflow/assistant/"), lambda route: route.abort())
+        yield page
+        browser.close()
+
+
+def cell(page, row, column):
+    return page.locator(f'.ag-row[row-index="{row}"] [col-id="{column}"]')
+
+
+def expect_on_screen(locator, text):
+    expect(locator).to_contain_text(text, timeout=PATIENCE_MS)
+    expect(locator).to_be_in_viewport(ratio=0.9)
+
+
+def test_ui_opens_on_the_candidates_with_their_trials_beneath_in_a_real_browser(folder, served):
     _, link, opened = served
     history = history_of(folder)
-    best_first = sorted(history.trials.values(), key=lambda trial: trial.score)
-    assert best_first not in (list(history.trials.values()), list(history.trials.values())[::-1])
+    champion, second, *others = leaderboard(history)
+    assert min(trial.score for trial in history.trials.values()) < champion.score  # a lucky seed must not be first
+    trials = history.trials_of(champion.candidate)
 
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
-        page = browser.new_page(viewport={"width": 1800, "height": 900})
-        page.route(re.compile(r"^(?!http://127\.0\.0\.1|file:)"), lambda route: route.abort())
+    def expect_the_champion_over_its_trials():
+        expect_on_screen(cell(page, 0, NAME), f"★ {champion.name}")
+        for place, trial in enumerate(trials, 1):
+            expect_on_screen(cell(page, place, "metrics.`score`"), str(trial.score)[:5])
+        expect_on_screen(cell(page, len(trials) + 1, NAME), second.name)
+
+    with browser_page(1366, 768) as page:
         responses = []
         page.on("response", lambda response: responses.append((response.status, response.url)))
         page.goto(opened)
-        for rank, trial in enumerate(best_first):
-            row = page.locator(f'.ag-row[row-index="{rank}"]')
-            name = row.get_by_text(history.candidates[trial.candidate].name, exact=True)
-            expect(name).to_be_visible(timeout=60_000)
-            expect(row.get_by_text(f"{trial.score:.4f}"[:4])).to_be_visible()
+        for place, row in enumerate([champion, second, *others]):
+            expect_on_screen(cell(page, place, NAME), row.name)
+            expect_on_screen(cell(page, place, "metrics.`mean`"), str(row.score)[:5])
+            expect_on_screen(cell(page, place, "metrics.`seeds`"), str(row.seeds))
+        expect_on_screen(cell(page, 0, "tags.`standing`"), "champion")
+        expect_on_screen(cell(page, 0, "tags.`interval`"), format_estimate(champion.score, champion.interval))
+        parent = history.candidates[history.candidates[second.candidate].parent]
+        expect_on_screen(cell(page, 1, "tags.`parent_name`"), parent.name)
+        expect(cell(page, 1, "tags.`edit`")).to_be_in_viewport()
         assert page.url.startswith(link.partition("#")[0])
-        page.screenshot(path=folder / "ui.png")
 
-        name.click()
+        cell(page, 0, NAME).get_by_role("button").click()
+        expect_the_champion_over_its_trials()
+        page.screenshot(path=folder / "laptop.png")
+        cell(page, 1, NAME).get_by_role("link").click()
         page.get_by_role("tab", name="Artifacts").click()
         page.get_by_text("setting.json").first.click()
-        expect(page.get_by_text("layer_loop").first).to_be_visible(timeout=60_000)
-        page.screenshot(path=folder / "artifact.png")
+        expect(page.get_by_text("layer_loop").first).to_be_visible(timeout=PATIENCE_MS)
+        while "/runs/" in page.url:
+            page.go_back()
+        expect_the_champion_over_its_trials()
+        page.reload()
+        expect_the_champion_over_its_trials()
+
+        page.set_viewport_size({"width": 390, "height": 844})
+        expect_on_screen(cell(page, 0, NAME), f"★ {champion.name}")
+        expect(cell(page, 0, "metrics.`mean`")).to_be_in_viewport(ratio=0.5)
+        page.screenshot(path=folder / "phone.png")
         assert [url for status, url in responses if status == 403] == []
         assert page.context.cookies() == []  # which every other port would be sent too
-        browser.close()
 
 
 def test_nothing_is_served_without_the_token(served):

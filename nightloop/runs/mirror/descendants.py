@@ -27,7 +27,7 @@ class Descendants:
         from mlflow.utils.proto_json_utils import message_to_json
 
         seen = set(parents)
-        runs = []
+        runs: list[Any] = []
         while parents := [run for run in self._children(parents) if run not in seen]:
             seen.update(parents)
             for start in range(0, len(parents), IDS_IN_A_SEARCH):

@@ -137,7 +137,7 @@ def _thinned(metrics: list[Metric]) -> list[Metric]:
     curves: dict[str, list[Metric]] = {}
     for metric in sorted(metrics, key=lambda metric: (metric.step, metric.timestamp)):
         curves.setdefault(metric.key, []).append(metric)
-    kept = []
+    kept: list[Metric] = []
     for curve in curves.values():
         stride = math.ceil(len(curve) / MOST_POINTS)
         kept += reversed(curve[::-stride])  # counted from the end, so that the last value stays

@@ -16,6 +16,7 @@ from nightloop.training.diagnostics.anesthesia import entropy, judge
 from nightloop.training.long.evaluation import evaluation_windows, scored_windows
 from tests.models.drawn import redrawn
 from tests.models.test_contract import same
+from tests.runs.mirroring import client_of
 from tests.support import mt_lnn
 
 pytestmark = pytest.mark.slow
@@ -49,6 +50,18 @@ def test_eval_counts_the_same_tokens_and_bytes_at_every_context(cli, liquid):
     scores = [evaluated(cli, liquid, "--tokens", 100, "--context", context) for context in (5, 31, 200)]
     assert len({(score["tokens"], score["bytes"]) for score in scores}) == 1
     assert len({score["loss"] for score in scores}) == 3
+
+
+def test_the_results_go_to_the_trainings_run_in_mlflow(cli, liquid):
+    usual = evaluated(cli, liquid, "--test", "--tokens", 100, "--diagnostics")
+    longer = evaluated(cli, liquid, "--test", "--tokens", 100, "--context", 77)
+    client = client_of(liquid.parent)
+    [run] = client.search_runs([client.get_experiment_by_name("test-training").experiment_id])
+    assert run.data.metrics["eval.test.bits_per_byte"] == usual["bits_per_byte"]
+    assert run.data.metrics["eval.test.context_77.perplexity"] == longer["perplexity"]
+    name, value = usual["diagnostics"].popitem()
+    assert run.data.metrics[f"eval.test.{name}"] == value
+    assert run.info.status == "FINISHED"
 
 
 def test_a_long_context_in_chunks_equals_one_pass(cli, liquid):
