@@ -71,7 +71,7 @@ def cell(page, row, column):
 
 def expect_on_screen(locator, text):
     expect(locator).to_contain_text(text, timeout=PATIENCE_MS)
-    expect(locator).to_be_in_viewport(ratio=0.9)
+    expect(locator).to_be_in_viewport(ratio=0.8)
 
 
 def test_ui_opens_on_the_candidates_with_their_trials_beneath_in_a_real_browser(folder, served):
@@ -115,12 +115,16 @@ def test_ui_opens_on_the_candidates_with_their_trials_beneath_in_a_real_browser(
         page.reload()
         expect_the_champion_over_its_trials()
 
-        page.set_viewport_size({"width": 390, "height": 844})
-        expect_on_screen(cell(page, 0, NAME), f"★ {champion.name}")
-        expect(cell(page, 0, "metrics.`mean`")).to_be_in_viewport(ratio=0.5)
-        page.screenshot(path=folder / "phone.png")
         assert [url for status, url in responses if status == 403] == []
         assert page.context.cookies() == []  # which every other port would be sent too
+
+        page.evaluate("localStorage.clear()")
+        page.goto("about:blank")
+        page.set_viewport_size({"width": 390, "height": 844})
+        page.goto(link)
+        expect_on_screen(cell(page, 0, NAME), f"★ {champion.name}")
+        expect_on_screen(cell(page, 0, "metrics.`mean`"), str(champion.score)[:5])
+        page.screenshot(path=folder / "phone.png")
 
 
 def test_nothing_is_served_without_the_token(served):

@@ -21,13 +21,17 @@ from nightloop.runs.mirror.view import ONLY_CANDIDATES, View
 _WHEN_TO_NEST = re.compile(rb"!(?P<order>[\w$]+)&&!(?P<filter>[\w$]+)\|\|(?P=order)===[\w$.]+\.DATE,\[")
 """MLflow nests runs only if they are sorted by date."""
 _ROOM_ON_A_PHONE = b"""<style>
-@media (max-width: 700px) { aside:has(+ main) { display: none; } }
+@media (max-width: 700px) {
+  aside:has(+ main) { display: none; }
+  aside + main { margin: 0 !important; }
+}
 </style>"""
 """MLflow's sidebar would take half of the screen."""
 _FIRST_VISIT = """<script>
 (() => {
   const [key, start, table] = %s;
   if (localStorage.getItem("nightloop-start") === start) return;
+  if (innerWidth <= 700) table.columnOrder.push(...table.columnOrder.splice(1, 1));  // the mean before the date
   const stored = JSON.parse(localStorage.getItem(key) || "{}");
   localStorage.setItem(key, JSON.stringify({...stored, ...table}));
   localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true");  // or it opens over the table
