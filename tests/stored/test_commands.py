@@ -1,6 +1,7 @@
 """Stored searches over a command, one for each format of the ledger. Never rebuild one.
 
 Each has a finished comparison, and a submission in the queue. Its told.json is what the commands said when it was made.
+That of format 5 is a ladder.
 """
 
 import json
