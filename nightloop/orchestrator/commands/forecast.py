@@ -63,10 +63,12 @@ def describe_ladder(
 
 
 def _plan(config: Config, history: History, metadata: Metadata, limits: Limits, cost: Cost) -> Plan:
+    workers = _workers(config, metadata)
     return Plan(
         budget=config.budget,
-        seconds=limits.seconds * _workers(config, metadata),
+        seconds=limits.seconds * workers,
         trials=limits.trials,
+        workers=workers,
         cost=cost.seconds_for if math.isfinite(limits.seconds) else float,  # as the ladder itself counts
         in_use=history.rungs,
     )

@@ -169,6 +169,14 @@ def test_the_time_is_used_and_no_trial_is_cut_off(tmp_path, monkeypatch, seconds
     assert (history.champion_verdict is not None) == (seconds > 240)
 
 
+@pytest.mark.parametrize(
+    ("total", "words"),
+    [("8h", "kept for the closing verdict"), ("10m", "no room for a test"), ("3m", "they make no champion")],
+)
+def test_status_says_what_the_limit_affords(tmp_path, cli, total, words):
+    assert words in " ".join(cli(ladder(tmp_path, **TIMED, total=total), "status").split())
+
+
 def test_an_interrupted_final_trial_waits_for_a_run_that_has_time_for_it(tmp_path, monkeypatch):
     def final_is_running(history):
         return any(trial.budget == 240 for trial in history.trials_in(State.RUNNING))
