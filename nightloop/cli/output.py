@@ -9,12 +9,18 @@ from contextlib import contextmanager
 from typing import Annotated
 
 import typer
-from rich.console import Console
+from rich.cells import cell_len
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.segment import Segments
 from rich.table import Table
 from rich.text import Text
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
 HALF_A_DAY = 12 * 3600
+COLUMN_GAP = 2
+NARROWEST_NOTE = 40
+NOTE_INDENT = 4
 PIPE_WIDTH = 400
 """A pipe or a file has no width of its own, and its reader wants each row on one line."""
 
@@ -73,9 +79,31 @@ def _cell_text(cell: object) -> str:
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print a table without the spaces with which Rich pads its lines."""
+    print("\n".join(_drawn_lines(table(headers, rows))))
+
+
+def print_table_with_notes(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Print a table whose last column is long. If the terminal leaves that no room, each note stands under its row."""
+    figures = [[" ".join(_cell_text(cell).split()) for cell in row] for row in [headers, *rows]]
+    widths = [max(map(cell_len, column)) + COLUMN_GAP for column in zip(*figures, strict=True)]
+    room = console.width - sum(widths[:-1])
+    if room >= min(NARROWEST_NOTE, widths[-1]):
+        print_table(headers, rows)
+        return
+    heading, *lines = _drawn_lines(table(headers[:-1], [row[:-1] for row in figures[1:]]), width=sum(widths))
+    print(heading)
+    for line, (*_, note) in zip(lines, figures[1:], strict=True):
+        print(line)
+        if note:
+            print(*_drawn_lines(Padding.indent(Text(note, style="dim"), NOTE_INDENT)), sep="\n")
+
+
+def _drawn_lines(drawing: RenderableType, width: int | None = None) -> list[str]:
+    """Draw something for the console, or else as if that had this width."""
+    segments = console.render(drawing, console.options.update_width(width or console.width))
     with console.capture() as drawn:
-        console.print(table(headers, rows))
-    print("\n".join(line.rstrip() for line in drawn.get().splitlines()))
+        console.print(Segments(segments), crop=False)
+    return [line.rstrip() for line in drawn.get().splitlines()]
 
 
 def print_facts(facts: Mapping[str, object]) -> None:

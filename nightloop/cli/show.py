@@ -6,12 +6,21 @@ from typing import TYPE_CHECKING
 import typer
 
 from nightloop.cli.options import CandidateId
-from nightloop.cli.output import AsJson, print_facts, print_heading, print_json, print_table, printable, say
+from nightloop.cli.output import (
+    AsJson,
+    print_facts,
+    print_heading,
+    print_json,
+    print_table,
+    print_table_with_notes,
+    printable,
+    say,
+)
 from nightloop.cli.tables import print_trials
 from nightloop.config.recipe import PREFIX
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate
-from nightloop.runs.views.format import describe_score, describe_verdict, format_metrics, short_id
+from nightloop.runs.views.format import describe_score, describe_verdict, short_id
 from nightloop.runs.views.passes import describe_passes
 from nightloop.runs.views.read import read_search
 from nightloop.runs.views.scores import ScoreWriter
@@ -63,7 +72,7 @@ def _print_summary(workspace: Workspace, history: History, view: "CandidateView"
         if view.row.champion:
             facts["Candidate"] = f"{candidate.name} ({candidate.id}), the champion"
     if view.row and view.row.metrics:
-        facts["Metrics"] = format_metrics(view.row.metrics)
+        facts["Metrics"] = ScoreWriter(history).of_metrics(view.row.metrics)
     if candidate.parameters:
         facts["Size"] = f"{candidate.parameters:,} parameters"
     if view.passes:
@@ -115,7 +124,7 @@ def _print_lineage(history: History, view: "CandidateView") -> None:
         score = scores.marked(step.row) if step.row else None
         rows.append([step.candidate.name, step.candidate.proposer, score, printable(edit)])
     print_heading("Lineage")
-    print_table(["name", "proposer", f">{history.objective.metric}", "edit"], rows)
+    print_table_with_notes(["name", "proposer", f">{history.objective.metric}", "edit"], rows)
 
 
 def _print_diff(view: "CandidateView") -> None:

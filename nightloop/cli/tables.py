@@ -7,10 +7,9 @@ from typing import Annotated
 
 import typer
 
-from nightloop.cli.output import AsJson, print_heading, print_json, print_table, printable, say
+from nightloop.cli.output import AsJson, print_heading, print_json, print_table_with_notes, printable, say
 from nightloop.cli.spreadsheet import as_csv
 from nightloop.cli.trial_notes import trial_note
-from nightloop.config.constraints import figure
 from nightloop.errors import InputError
 from nightloop.rounding import estimate_parts
 from nightloop.runs.ledger.history import History
@@ -99,7 +98,7 @@ def print_leaderboard(search: SearchState, top: int) -> None:
         if budget:
             print_heading(rung_heading(history, budget))
         cells = [_cells(history, scores, rank, row) for rank, row in enumerate(alike, 1)]
-        print_table(_leaderboard_headers(history, rows[0]), cells)
+        print_table_with_notes(_leaderboard_headers(history, rows[0]), cells)
     length = f"Showing {len(rows)} of {search.leaderboard_length} candidates."
     say(" ".join([*_remarks_on_scores(search), length]))
     if search.metadata.wiring:
@@ -131,7 +130,7 @@ def _cells(history: History, scores: ScoreWriter, rank: int, row: Row) -> list[o
     measures = constrained_measures(history, row)
     for name in constraint_columns(history):
         value = measures[name]
-        cells.append(None if value is None else figure(value))
+        cells.append(None if value is None else scores.of_metric(name, value))
     if history.traits.counts_tokens:
         return [*cells, compact(row.parameters), compact(row.tokens_per_second), describe_standing(row), edit]
     params = " ".join(f"{name}={value}" for name, value in row.params.items())
@@ -163,11 +162,12 @@ def print_trials(workspace: Workspace, history: History, trials: Iterable[Trial]
             *_budget_cell(history, trial),
             scores.of_trial(trial),
             _work_done(history, trial),
-            trial_note(history, scores, trial, workspace.log_of(trial.id)),
+            trial_note(history, scores, trial, workspace.log_of(trial.id), names_seed=False),
         ]
         for trial in trials
     ]
-    print_table([">trial", "candidate", "name", ">seed", "proposer", *budget, "result", work, "edit or reason"], rows)
+    headers = [">trial", "candidate", "name", ">seed", "proposer", *budget, "result", work, "edit or reason"]
+    print_table_with_notes(headers, rows)
 
 
 def _budget_cell(history: History, trial: Trial) -> list[str]:

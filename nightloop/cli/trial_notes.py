@@ -12,12 +12,14 @@ from nightloop.runs.views.scores import ScoreWriter
 from nightloop.search.walk.parentage import describe_edit
 
 
-def trial_note(history: History, scores: ScoreWriter, trial: Trial, log: Path | None = None) -> str:
+def trial_note(
+    history: History, scores: ScoreWriter, trial: Trial, log: Path | None = None, names_seed: bool = True
+) -> str:
     """Say what there is to know of a trial: why it has no score, and what it tries."""
     reason = cause_of(trial, log).detail if has_a_cause(trial) else headline(trial.reason)
     edit = _edit_tried(history, scores, trial)
     note = "; ".join(filter(None, [reason, edit]))
-    if not note and not _is_first(history, trial):
+    if names_seed and not note and not _is_first(history, trial):
         note = f"seed {trial.seed}"
     if trial.state.finished and trial.inputs != history.inputs:
         note = f"({Standing.OUTDATED}) {note}"

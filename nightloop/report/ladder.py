@@ -69,7 +69,7 @@ class Prediction:
     """How many pairs of those candidates stand in the same order at both."""
     swapped: int
     tau: float | None
-    """Kendall's rank correlation. There is none if all the scores at one of the budgets are equal."""
+    """Kendall's rank correlation. There is none of too few candidates, or if they all tie at one budget."""
     finding: str
 
 
@@ -94,11 +94,10 @@ def _prediction(history: History, short: float, long: float) -> Prediction:
     agreements = [(one[0] - other[0]) * (one[1] - other[1]) for one, other in combinations(scores.values(), 2)]
     tau = None
     finding = TOO_FEW
-    if any(agreements):
+    if len(scores) >= FEWEST_TO_JUDGE and any(agreements):
         result = kendalltau(*zip(*scores.values(), strict=True))
         tau = float(result.statistic)
-        if len(scores) >= FEWEST_TO_JUDGE:
-            finding = _finding(tau, float(result.pvalue))
+        finding = _finding(tau, float(result.pvalue))
     return Prediction(
         short=short,
         long=long,

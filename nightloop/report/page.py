@@ -12,7 +12,6 @@ from pathlib import Path
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from nightloop.config.constraints import figure
 from nightloop.models.parse import parse
 from nightloop.report import findings, ladder
 from nightloop.report.answer import against_baseline, answer, start_row
@@ -40,7 +39,7 @@ from nightloop.runs.views.read import SearchState
 from nightloop.runs.views.scores import ScoreWriter, at_rung, has_rank, rows_by_rung, rung_heading
 from nightloop.runs.workspace import Workspace
 from nightloop.search.walk.moves import Moves
-from nightloop.search.walk.parentage import describe_edit
+from nightloop.search.walk.parentage import describe_edit, kept_params
 from nightloop.units import compact, format_duration
 
 ROWS_SHOWN = 25
@@ -173,13 +172,12 @@ def _jinja(history: History) -> Environment:
         "against_baseline": partial(against_baseline, history),
         "constrained_measures": partial(wording.constrained_measures, history),
         "edit": partial(describe_edit, history),
+        "kept_params": partial(kept_params, history),
         "rung": history.describe_budget,
         "verdict": partial(wording.describe_verdict, history),
         "baselines": wording.format_scores,
         "compact": compact,
         "duration": format_duration,
-        "figure": figure,
-        "metrics": wording.format_metrics,
         "passes": describe_passes,
         "seeds": wording.describe_seeds,
         "short_id": wording.short_id,
@@ -234,7 +232,7 @@ def _ladder_section(search: SearchState, rows: list[Row]) -> _LadderSection | No
         return None
     charts = [score_against_budget(history, climbs, search.metadata.baselines)]
     predictions = ladder.predictions(history)
-    if predictions and len(predictions[0].scores) > 1:
+    if predictions and len(predictions[0].scores) > 2:
         charts.append(long_against_short(history, predictions[0]))
     summary = ladder.summary(history, predictions[0]) if predictions else ""
     return _LadderSection(predictions=predictions, charts=charts, summary=summary)

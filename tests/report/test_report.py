@@ -7,21 +7,24 @@ import math
 import random
 import re
 from statistics import fmean
+from unittest import mock
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from nightloop.cli.output import console
 from nightloop.errors import InputError
 from nightloop.models.anchors import ANCHORS
 from nightloop.models.files import load
 from nightloop.models.parse import parse
 from nightloop.orchestrator.commands import submit as intake
-from nightloop.orchestrator.engine.plan import read_moves
+from nightloop.orchestrator.engine.plan import comparison_plan, read_moves
 from nightloop.report import findings
 from nightloop.report.linking import linked
 from nightloop.rounding import format_estimate
 from nightloop.runs.ledger.records import Ruling, State
 from nightloop.runs.workspace import Workspace
+from nightloop.search.design import Design
 from nightloop.training.job import Outcome
 from tests.fake_search import landscape, search
 from tests.report.nights import Night, ladder, with_crashes
@@ -151,6 +154,25 @@ def test_lost_challenges_and_crashes_and_intervals_on_their_axes(tmp_path, opene
     trials = cli(tmp_path, "trials")
     assert "from wide (+0.050): lr 0.25 -> 0.75" in trials
     assert trials.count("exit status 1: torch.OutOfMemoryError") == 7
+
+
+def test_a_narrow_terminal_has_each_edit_under_its_row(night, cli, monkeypatch):
+    monkeypatch.setattr(console, "width", 80)
+    heading, champion, edit, *_ = cli(night, "leaderboard").splitlines()
+    assert (heading.split()[-1], champion.split()[-1]) == ("standing", "champion")
+    assert re.match(r"    from \S+ \(-0\.\d+\): \S+", edit)
+
+
+def test_a_comparison_is_shown(tmp_path, opened, cli):
+    workspace = Workspace(Night(tmp_path).begin(2.0, 2.1).run("fast", 1.9, lr=0.25).save())
+    arms = [(one.name, Design.of(one)) for one in history_of(tmp_path).candidates.values()]
+    plan = comparison_plan(workspace, arms, 4, "validation", report=lambda text: None)
+    with mock.patch.multiple("tests.fake_search", search_plan=lambda _: plan, Workspace=lambda _: plan.workspace):
+        search(tmp_path, formula=lambda job: Outcome(State.DONE, job.params["lr"] * (4 + job.seed % 2 / 10)))
+    cli(tmp_path, "report")
+    section = opened(tmp_path / "runs/test/report.html").locator("#comparisons")
+    expect(section).to_contain_text(re.compile("(fast is better than start|start is worse than fast) by 1.01. ± 0.023"))
+    assert sorted(map(abs, read_off(section.locator("table"), 1))) == pytest.approx([0.99, 1.035], abs=0.01)
 
 
 def test_a_ladders_rungs_are_never_ranked_together(tmp_path, opened, cli):

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -148,7 +149,7 @@ def test_a_starved_score_picks_no_champion_and_is_marked_wherever_it_shows(tmp_p
     assert (champion.name, starved.score, starved.standing) == ("tiny", 0.5, Standing.STARVED)
     for command in (["leaderboard"], ["show", "wide"]):
         assert Standing.STARVED in cli(tmp_path, *command)
-    assert "0.5000 starved" in cli(tmp_path, "trials")
+    assert re.search(r"0\.50* starved", cli(tmp_path, "trials"))
     assert json.loads(cli(tmp_path, "trials", "--json"))[0]["starved"] is True
     rows = list(csv.DictReader(io.StringIO(cli(tmp_path, "leaderboard", "--csv"))))
     assert [(row["standing"] == Standing.STARVED, row["starved_seeds"]) for row in rows] == [(False, "0"), (True, "2")]

@@ -87,7 +87,7 @@ def describe_standing(row: Row) -> str:
 
 def _standing_remarks(row: Row) -> list[str]:
     remarks: list[str] = []
-    if row.standing is not Standing.UNTESTED:
+    if row.standing not in (Standing.UNTESTED, Standing.OTHER_BUDGET):  # a budget is named beside its scores
         remarks.append(row.standing)
     if row.starved_seeds and row.standing is not Standing.STARVED:
         remarks.append(f"{row.starved_seeds} starved, left out")

@@ -1,9 +1,10 @@
 """One search's scores as people read them, each rounded to its error."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from statistics import stdev
 
+from nightloop.config.constraints import figure
 from nightloop.rounding import format_estimate, format_score, format_with_error
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import FRESH_SEEDS, Trial
@@ -60,6 +61,8 @@ class ScoreWriter:
         self.noise = trial_noise(history)
         champion = history.champion()
         self._champion = row_of(history, champion) if champion else None
+        trials = history.comparable_trials(champion.id) if champion else []
+        self._champions_measures = [history.measures(trial) for trial in trials if trial.sound]
 
     def of_row(self, row: Row) -> str:
         return format_estimate(row.score, row.interval, noise=self.noise)
@@ -80,7 +83,17 @@ class ScoreWriter:
         """Write a difference that has no interval, with its sign."""
         if self.noise:
             return format_score(amount, sign="+", noise=self.noise)
-        return f"{amount:+.3g}"
+        return f"{amount:+.4f}" if 1e-3 <= abs(amount) < 1e4 else f"{amount:+.2g}"
+
+    def of_metric(self, name: str, value: float) -> str:
+        """Write another metric, rounded to its own noise in the champion's trials if it has any."""
+        seen = [measures[name] for measures in self._champions_measures if name in measures]
+        if len(seen) < FRESH_SEEDS or len(set(seen)) == 1:
+            return figure(value)
+        return format_score(value, noise=stdev(seen))
+
+    def of_metrics(self, metrics: Mapping[str, float]) -> str:
+        return ", ".join(f"{name} {self.of_metric(name, value)}" for name, value in metrics.items())
 
     def row_from_parent(self, row: Row) -> str:
         """Write by how much a row's score differs from its parent's. It is empty unless the two are alike."""

@@ -41,6 +41,18 @@ def describe_changes(history: History, before: Candidate, after: Candidate) -> s
     return "; ".join(changes) or "no change"
 
 
+def kept_params(history: History, candidate: Candidate) -> Params:
+    """The parameters that a candidate's edit does not name. Those of a start candidate are all."""
+    parent = history.candidates.get(candidate.parent or "")
+    if parent is None:
+        return candidate.params
+    return {name: value for name, value in candidate.params.items() if _is_kept(name, parent.params, candidate.params)}
+
+
+def _is_kept(name: str, before: Params, after: Params) -> bool:
+    return name in before and name in after and same_value(before[name], after[name])
+
+
 def _design_changes(before: Candidate, after: Candidate) -> list[str]:
     if after.code:
         return ["edited code" if before.code else "a model file"]
@@ -50,12 +62,11 @@ def _design_changes(before: Candidate, after: Candidate) -> list[str]:
 
 
 def _parameter_changes(before: Params, after: Params, prefix: str) -> list[str]:
-    changes = []
-    for name in before | after:
-        if name in before and name in after and same_value(before[name], after[name]):
-            continue
-        changes.append(f"{name.removeprefix(prefix)} {before.get(name, 'unset')} -> {after.get(name, 'unset')}")
-    return changes
+    return [
+        f"{name.removeprefix(prefix)} {before.get(name, 'unset')} -> {after.get(name, 'unset')}"
+        for name in before | after
+        if not _is_kept(name, before, after)
+    ]
 
 
 def note_of(history: History, candidate: Candidate) -> str:
