@@ -8,7 +8,7 @@ from nightloop.runs.ledger.records import Role, Trial
 from nightloop.runs.views.causes import cause_of, has_a_cause
 from nightloop.runs.views.format import headline
 from nightloop.runs.views.leaderboard import Standing
-from nightloop.runs.views.scores import ScoreWriter
+from nightloop.runs.views.scores import ScoreWriter, at_rung
 from nightloop.search.walk.parentage import describe_edit
 
 
@@ -35,5 +35,14 @@ def _is_first(history: History, trial: Trial) -> bool:
 
 def _edit_tried(history: History, scores: ScoreWriter, trial: Trial) -> str:
     if not _is_first(history, trial):
-        return ""
+        return _climb(history, scores, trial)
     return describe_edit(history, history.candidates[trial.candidate], scores.trial_from_parent(trial))
+
+
+def _climb(history: History, scores: ScoreWriter, trial: Trial) -> str:
+    """For a candidate's first trial at a rung, recall its latest score at another."""
+    earlier = [other for other in history.trials_of(trial.candidate) if other.id < trial.id]
+    scored = [other for other in earlier if other.sound]
+    if not scored or not history.final_budget or any(other.budget == trial.budget for other in earlier):
+        return ""
+    return f"was {scores.of_trial(scored[-1])}{at_rung(history, scored[-1].budget)}"

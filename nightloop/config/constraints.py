@@ -58,6 +58,9 @@ class Constraint:
             return None
         if value is None:
             return f"it reported no {self.metric}"
+        rounded = float(f"{value:.4g}")
+        if abs(value) < 1e4 and not self.is_kept_by(rounded):  # more digits only where it takes them to show the breach
+            value = rounded
         if self.min is not None and value < self.min:
             return f"{self.metric} is {figure(value)}, under the minimum of {figure(self.min)}"
         assert self.max is not None

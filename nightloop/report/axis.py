@@ -15,7 +15,7 @@ from nightloop.runs.views.scores import has_rank
 MOST_TICKS = 4
 MARGIN = 0.08
 """The room at each end, as a share of the range."""
-WIDEST_RANGE = 20
+WIDEST_RANGE = 10
 """In widths of the first row's interval. Scores beyond that are left off the axis, so that the interval shows."""
 
 

@@ -48,7 +48,8 @@ def _challenge(history: History, verdict: Verdict) -> Challenge:
     return Challenge(verdict=verdict, outcome=outcome, difference=difference, difference_interval=interval)
 
 
-def screened_only(history: History) -> int:
-    """How many candidates were rerun because they looked good, and got no further."""
-    screened = {trial.candidate for trial in history.trials.values() if trial.proposer == Role.SCREEN}
-    return len(screened - {verdict.challenger for verdict in history.verdicts})
+def screened_only(history: History) -> list[str]:
+    """Name the candidates that were rerun because they looked good, and got no further. The latest comes first."""
+    screened = [trial.candidate for trial in reversed(history.trials.values()) if trial.proposer == Role.SCREEN]
+    judged = {verdict.challenger for verdict in history.verdicts}
+    return [history.candidates[candidate].name for candidate in dict.fromkeys(screened) if candidate not in judged]

@@ -4,7 +4,7 @@ import base64
 import hashlib
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
@@ -30,9 +30,9 @@ from nightloop.runs.ledger.ledger import open_ledger
 from nightloop.runs.ledger.records import Candidate
 from nightloop.runs.views import format as wording
 from nightloop.runs.views.candidate import LineageStep, lineage_of
-from nightloop.runs.views.causes import failures
+from nightloop.runs.views.causes import Failure, failures
 from nightloop.runs.views.comparisons import read_comparisons
-from nightloop.runs.views.diff import diff_from_parent
+from nightloop.runs.views.diff import diff_from_parent, mask_of
 from nightloop.runs.views.leaderboard import Row, leaderboard
 from nightloop.runs.views.passes import describe_passes, passes_of
 from nightloop.runs.views.read import SearchState
@@ -142,7 +142,7 @@ def render(workspace: Workspace, search: SearchState, moves: Moves, held_out: He
         comparisons=read_comparisons(workspace),
         trade_offs=[score_against_metric(history, one) for one in trade_offs(history, final_rows)],
         best_infeasible=best_infeasible(history, final_rows),
-        failures=failures(history.trials.values(), workspace.log_of),
+        failures=_masked_failures(workspace, history),
         shown={"challenges": CHALLENGES_SHOWN, "comparisons": COMPARISONS_SHOWN, "causes": CAUSES_SHOWN},
         notes=notes,
     )
@@ -236,6 +236,15 @@ def _ladder_section(search: SearchState, rows: list[Row]) -> _LadderSection | No
         charts.append(long_against_short(history, predictions[0]))
     summary = ladder.summary(history, predictions[0]) if predictions else ""
     return _LadderSection(predictions=predictions, charts=charts, summary=summary)
+
+
+def _masked_failures(workspace: Workspace, history: History) -> list[Failure]:
+    """Group the failures. A log may have been written before a secret was known, and a report is passed on."""
+    found = failures(history.trials.values(), workspace.log_of)
+    if not found:
+        return []
+    mask = mask_of(workspace)
+    return [replace(failure, cause=mask(failure.cause), detail=mask(failure.detail)) for failure in found]
 
 
 def _short_diff(workspace: Workspace, history: History, candidate: Candidate) -> list[str]:
