@@ -1,7 +1,6 @@
 """The sweep beside two prebuilt torch CSR products, and the memory that a fly's size takes. Some 5 minutes."""
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
@@ -11,7 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from typing import Any
-from unittest.mock import patch
 
 import pyarrow as pa
 import pyarrow.feather
@@ -143,9 +141,6 @@ def main() -> None:
         write_graph(graph := synthetic(NEURONS, EDGES), large)
         name, small = ("larva", options.larva) if options.larva else ("larva-sized", small)
         race(name, small, rounds=500)
-        with patch.dict(os.environ, NIGHTLOOP_KERNELS="off"):
-            plain = training_step(small, hardware)
-        print_row(name, "a whole training step", *interleaved([training_step(small, hardware), plain], rounds=20))
         race("MaleCNS-sized", large, rounds=15)
         if not options.no_memory:
             as_published(graph, edges)

@@ -25,7 +25,7 @@ WIDEST_VECTOR = 16
 """The floats in a vector of the best build, as in vector.h."""
 P = ParamSpec("P")
 R = TypeVar("R")
-_C_TYPES = {torch.float32, torch.int64, torch.int32, torch.bool}
+_C_TYPES = {torch.float32, torch.bfloat16, torch.int64, torch.int32, torch.int16, torch.bool}
 _SILU, _GELU, _GELU_NEW, _TANH, _RELU2 = range(5)
 """The activations, numbered as in scalar.h."""
 RECORDER: ContextVar[Callable[..., Any] | None] = ContextVar("recorder", default=None)

@@ -5,8 +5,11 @@
  *   rows    the whole panel fits, so each target gathers its sources into registers;
  *   spikes  x is 0 or 1, so a neuron is 32 bits and a gain, and a whole fly fits;
  *   tiles   a tile of targets fits, and the sources stream past it in order.
+ * A batch of a few rows would leave a panel's vectors almost empty, so it has a method of its own:
+ *   pairs   a neuron is two rows' values, and a vector holds the sums of several targets.
  * Each sum has one order, whatever the threads and the other rows of the batch.
  */
+#include "sweep.h"
 #include "vector.h"
 
 enum { WIDE = 32, NARROW = 16, BLOCK = 64, TILE_BITS = 12, TILE = 1 << TILE_BITS };
@@ -90,8 +93,8 @@ INLINE void gather_rows(float *y, const float *panel, const int32_t *starts, con
     from_panel(y, (float *)sums, n, first, count, rows, width);
 }
 
-void sweep_rows(float *y, const float *x, const float *gain, const int32_t *starts, const int32_t *sources,
-                const float *weights, float *panel, int64_t n, int64_t batch, int64_t threads) {
+static void sweep_rows(float *y, const float *x, const float *gain, const int32_t *starts, const int32_t *sources,
+                       const float *weights, float *panel, int64_t n, int64_t batch, int64_t threads) {
 #pragma omp parallel num_threads(threads)
     for (int64_t row = 0; row < batch; row += WIDE) {
         int64_t rows = least(WIDE, batch - row);
@@ -126,8 +129,8 @@ INLINE void fetch_pair(const spiker *neurons, const int32_t *pair, int64_t n) {
     __builtin_prefetch(neurons + pair[1]);
 }
 
-void sweep_spikes(float *y, const float *x, const float *gain, const int32_t *starts, const int32_t *sources,
-                  const float *weights, spiker *neurons, int64_t n, int64_t batch, int64_t threads) {
+static void sweep_spikes(float *y, const float *x, const float *gain, const int32_t *starts, const int32_t *sources,
+                         const float *weights, spiker *neurons, int64_t n, int64_t batch, int64_t threads) {
 #pragma omp parallel num_threads(threads)
     for (int64_t row = 0; row < batch; row += WIDE) {
         int64_t rows = least(WIDE, batch - row), edges = starts[n];
@@ -181,8 +184,8 @@ INLINE void scatter_tile(float *y, const float *panel, vector *sums, const int32
 }
 
 /* `room` holds a panel, and then a tile for each thread. */
-void sweep_tiles(float *y, const float *x, const float *gain, const int32_t *starts, const uint32_t *codes,
-                 const float *weights, float *room, int64_t n, int64_t batch, int64_t threads) {
+static void sweep_tiles(float *y, const float *x, const float *gain, const int32_t *starts, const uint32_t *codes,
+                        const float *weights, float *room, int64_t n, int64_t batch, int64_t threads) {
     int64_t seats = 0;
 #pragma omp parallel num_threads(threads)
     {
@@ -196,4 +199,62 @@ void sweep_tiles(float *y, const float *x, const float *gain, const int32_t *sta
                 else scatter_tile(y + row * n, room, sums, starts, codes, weights, n, tile, rows, NARROW);
         }
     }
+}
+
+enum { SLICE = 8 };
+typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
+typedef double two_pairs __attribute__((vector_size(16)));
+typedef double pair __attribute__((aligned(4), may_alias)); /* two floats, fetched as one */
+
+/* Adds one edge to each of a slice's targets. */
+INLINE void add_line(quad *sums, const pair *neurons, const uint16_t *sources, const float *weights) {
+    for (int k = 0; k < SLICE; k += 4) {
+        quad four = *(const quad *)(weights + k);
+        uint64_t packed; /* loads are what limits this, so four sources take one; the processor is little-endian */
+        memcpy(&packed, sources + k, sizeof packed);
+        two_pairs first = {neurons[packed & 0xffff], neurons[packed >> 16 & 0xffff]};
+        two_pairs second = {neurons[packed >> 32 & 0xffff], neurons[packed >> 48]};
+        sums[k / 2] += (quad){four[0], four[0], four[1], four[1]} * (quad)first;
+        sums[k / 2 + 1] += (quad){four[2], four[2], four[3], four[3]} * (quad)second;
+    }
+}
+
+/* A slice is SLICE targets of about equal degree. Its first line lists them, and each further line has a source for
+ * each. Neuron n, which is 0, fills the gaps. Even and odd lines have a sum each, as the edges in `gather_rows` do. */
+static void sweep_pairs(float *y, const float *x, const float *gain, const int32_t *starts, const uint16_t *lines,
+                        const float *weights, float *panel, int64_t n, int64_t batch, int64_t threads) {
+    for (int64_t row = 0; row < batch; row += 2) {
+        int64_t other = least(row + 1, batch - 1);
+#pragma omp simd
+        for (int64_t i = 0; i < n; i++) {
+            panel[2 * i] = x[row * n + i] * (gain ? gain[i] : 1.0f);
+            panel[2 * i + 1] = x[other * n + i] * (gain ? gain[i] : 1.0f);
+        }
+        panel[2 * n] = panel[2 * n + 1] = 0;
+#pragma omp parallel for num_threads(threads) schedule(static, 4)
+        for (int64_t slice = 0; slice < (n + SLICE - 1) / SLICE; slice++) {
+            quad even[SLICE / 2] = {0}, odd[SLICE / 2] = {0};
+            for (int64_t line = starts[slice] + 1; line < starts[slice + 1]; line += 2) {
+                add_line(even, (const pair *)panel, lines + line * SLICE, weights + line * SLICE);
+                add_line(odd, (const pair *)panel, lines + (line + 1) * SLICE, weights + (line + 1) * SLICE);
+            }
+            const uint16_t *targets = lines + (int64_t)starts[slice] * SLICE;
+#pragma GCC unroll 8
+            for (int k = 0; k < SLICE; k++) {
+                if (targets[k] == n) break;
+                quad sums = even[k / 2] + odd[k / 2];
+                y[other * n + targets[k]] = sums[k % 2 * 2 + 1];
+                y[row * n + targets[k]] = sums[k % 2 * 2];
+            }
+        }
+    }
+}
+
+void sweep_by(int64_t method, float *y, const float *x, const float *gain, EDGES(), float *room, int64_t n,
+              int64_t batch, int64_t threads) {
+    if (method == BY_PAIRS) sweep_pairs(y, x, gain, starts, edges, weights, room, n, batch, threads);
+    else if (method == BY_ROWS) sweep_rows(y, x, gain, starts, edges, weights, room, n, batch, threads);
+    else if (method == BY_SPIKES) sweep_spikes(y, x, gain, starts, edges, weights, (spiker *)room, n, batch, threads);
+    else if (method == BY_TILES) sweep_tiles(y, x, gain, starts, edges, weights, room, n, batch, threads);
+    else memset(y, 0, batch * n * sizeof(float));
 }

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nightloop.kernels.native import tuned
-from nightloop.models.modules.circuit import Circuit, Excitation, respond
+from nightloop.models.modules.circuit import Circuit, Excitation, Response, respond
 from nightloop.models.modules.graph import Wiring
 from nightloop.models.modules.neurons import Integrator, Lif, Rate
 from nightloop.models.modules.norms import LayerNorm
@@ -144,9 +144,8 @@ class Brain(nn.Module):
     def run(self, normed: Tensor, state: State) -> tuple[Trace, State]:
         """Drive the brain with each of normed [B, T, d] in turn. Return the trace, and the state after it."""
         drives = self.up(self.down(normed))  # [B, T, neurons]
-        with without_autocast(drives):  # all that touches a cell's current is kept out of bf16
-            before = Excitation(*state) if state else self._at_rest(len(drives))
-            response = respond(drives, self._circuit(), before, at_rest=not state)
+        before = Excitation(*state) if state else self.at_rest(len(drives))
+        response = Response(*respond(drives, self.circuit(), before, at_rest=not state))  # a kernel gives a plain tuple
         latent = self.latent(response.view)
         trace = Trace(last_drive=response.last_drive, level=response.level, latent=latent, firing=response.firing)
         return trace, tuple(response.after)
@@ -155,13 +154,13 @@ class Brain(nn.Module):
         """Read the watched cells of view [..., neurons] into [..., rank]."""
         return exact(F.linear(view, self.read.weight * self.watched))
 
-    def _at_rest(self, batch: int) -> Excitation:
+    def at_rest(self, batch: int) -> Excitation:
         shape = (batch, len(self.driven))
         activity = self.raw_rest.sigmoid().expand(shape) if self.synapses else None
         membrane = self.driven.new_zeros(shape) if isinstance(self.cells, Integrator) else None
         return Excitation(activity, membrane)
 
-    def _circuit(self) -> Circuit:
+    def circuit(self) -> Circuit:
         step = 1 + F.softplus(self.raw_step)
         return Circuit(
             cells=self.cells,
@@ -174,6 +173,32 @@ class Brain(nn.Module):
             view=self.view,
             analog=F.softplus(self.raw_analog) if self.view != "spike" else None,
         )
+
+
+@tuned("hybrid")
+def run_in_chunks(x: Tensor, hybrid: Any, state: State, context: Context) -> tuple[Tensor, State, list[Trace]]:
+    """Run the loop and the brain of an `Interleaved` in turns. Return the output, the state, and each drive's trace."""
+    brain = hybrid.brain
+    chunk = hybrid.chunk
+    if state is None:
+        state = (None, None, brain.latent(brain.raw_rest.sigmoid()), 0)
+    loop_state, excitation, latent, chunk_sum = state
+    start = context.start
+    borders = list(range(chunk - start % chunk, x.shape[1], chunk))
+    outputs = []
+    traces = []
+    for piece, ids in zip(x.tensor_split(borders, dim=1), context.ids.tensor_split(borders, dim=1), strict=True):
+        if start and start % chunk == 0:  # a chunk has just ended, and its mean drives the brain
+            trace, excitation = brain.run(torch.div(chunk_sum, chunk), excitation)
+            traces.append(trace)
+            latent = trace.latent  # [B, 1, rank]
+            chunk_sum = 0
+        piece_context = replace(context, ids=ids, start=start, offset=hybrid.back(latent), wanted=0)
+        y, loop_state = hybrid.loop(piece, loop_state, piece_context)
+        outputs.append(y)
+        chunk_sum = chunk_sum + brain.norm(y).sum(1, keepdim=True)  # [B, 1, d]
+        start += ids.shape[1]
+    return torch.cat(outputs, dim=1), (loop_state, excitation, latent, chunk_sum), traces
 
 
 class Interleaved(nn.Module):
@@ -191,24 +216,7 @@ class Interleaved(nn.Module):
         self.back = linear(brain["rank"], brain["d_model"], gain=0.1)
 
     def forward(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
-        if state is None:
-            state = (None, None, self.brain.latent(self.brain.raw_rest.sigmoid()), 0)
-        loop_state, excitation, latent, chunk_sum = state
-        start = context.start
-        borders = list(range(self.chunk - start % self.chunk, x.shape[1], self.chunk))
-        outputs = []
-        traces = []
-        for piece, ids in zip(x.tensor_split(borders, dim=1), context.ids.tensor_split(borders, dim=1), strict=True):
-            if start and start % self.chunk == 0:  # a chunk has just ended, and its mean drives the brain
-                trace, excitation = self.brain.run(torch.div(chunk_sum, self.chunk), excitation)
-                traces.append(trace)
-                latent = trace.latent  # [B, 1, rank]
-                chunk_sum = 0
-            piece_context = replace(context, ids=ids, start=start, offset=self.back(latent), wanted=0)
-            y, loop_state = self.loop(piece, loop_state, piece_context)
-            outputs.append(y)
-            chunk_sum = chunk_sum + self.brain.norm(y).sum(1, keepdim=True)  # [B, 1, d]
-            start += ids.shape[1]
+        y, state, traces = run_in_chunks(x, self, state, context)
         if traces and context.auxiliary is not None:
-            context.auxiliary += self.brain.penalties(traces, self.brain.up.weight)
-        return torch.cat(outputs, dim=1), (loop_state, excitation, latent, chunk_sum)
+            context.auxiliary += self.brain.penalties([Trace(*trace) for trace in traces], self.brain.up.weight)
+        return y, state

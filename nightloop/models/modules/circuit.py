@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nightloop.kernels.native import tuned
 from nightloop.models.modules.neurons import THRESHOLD, Integrator, Lif, Rate
-from nightloop.models.modules.parts import exact
+from nightloop.models.modules.parts import exact, without_autocast
 from nightloop.models.modules.synapses import Synapses
 
 
@@ -54,30 +54,30 @@ class Response(NamedTuple):
     after: Excitation
 
 
-def over_cells(x: Tensor) -> Tensor:
-    """Normalise x [..., neurons] to a mean of 0 and a variance of 1."""
-    return F.layer_norm(x, x.shape[-1:], eps=1e-6)
+def weighted(x: Tensor, weights: Tensor, normalise: bool) -> Tensor:
+    """Multiply x [..., neurons] by weights [neurons], perhaps after normalising it over the cells."""
+    if normalise:
+        return F.layer_norm(x, x.shape[-1:], weights, eps=1e-6)
+    return x * weights
 
 
 @tuned("circuit")
 def respond(drives: Tensor, circuit: Circuit, before: Excitation, at_rest: bool) -> Response:
     """Drive the cells with each of drives [B, T, neurons] in turn. `at_rest` says that no cell has fired yet."""
-    drives = exact(drives)
-    if circuit.normalise:
-        drives = over_cells(drives)
-    drives = drives * (circuit.strength * circuit.driven)
+    drives = weighted(exact(drives), circuit.strength * circuit.driven, circuit.normalise)
 
     if circuit.synapses or isinstance(circuit.cells, Integrator):
-        activities, levels, firing, after = run_sweeps(drives, circuit, before, at_rest)
+        with without_autocast(drives):  # all that touches a cell's current is kept out of bf16
+            activities, levels, firing, after = run_sweeps(drives, circuit, before, at_rest)
     else:  # nothing is carried, so all drives are taken at once
         levels = drives
         activities = circuit.cells(levels)
         firing = activities.mean()
-        after = before
+        after = Excitation(activities[:, -1], None)
 
     view = activities
     if circuit.analog is not None:
-        view = view + circuit.analog * smooth_view(levels, circuit)
+        view = view + smooth_view(levels, circuit.analog, circuit)
     return Response(view=view, level=levels.detach(), last_drive=drives[:, -1], firing=firing, after=after)
 
 
@@ -111,8 +111,8 @@ def run_sweeps(
     return torch.stack(activities, dim=1), torch.stack(levels, dim=1), firing, Excitation(activity, membrane)
 
 
-def smooth_view(levels: Tensor, circuit: Circuit) -> Tensor:
+def smooth_view(levels: Tensor, weight: Tensor, circuit: Circuit) -> Tensor:
     """Give a smooth view of the levels, which brings back the small differences that a threshold erases."""
     if circuit.view == "rate":
-        return (4 * (levels - THRESHOLD)).sigmoid()
-    return over_cells(levels) if circuit.normalise else levels
+        return weight * (4 * (levels - THRESHOLD)).sigmoid()
+    return weighted(levels, weight.expand(levels.shape[-1]), circuit.normalise)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nightloop.models.modules.model import LanguageModel
 from nightloop.stats import interval
@@ -61,5 +61,10 @@ def _positions_from(model: LanguageModel, starts: Tensor) -> Iterator[None]:
     if table is None:
         yield
         return
-    with table.register_forward_pre_hook(lambda module, inputs: starts[:, None] + inputs[0]):
+
+    def move(tokens: nn.Module, ids: object, vectors: Tensor) -> Tensor:
+        from_zero = torch.arange(vectors.shape[1], device=starts.device)
+        return vectors + table(starts[:, None] + from_zero) - table(from_zero)
+
+    with model.embedding.tokens.register_forward_hook(move):
         yield
