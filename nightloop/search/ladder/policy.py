@@ -114,8 +114,9 @@ def _at_a_higher_rung(situation: Situation, night: Night, rung: float) -> Propos
     """A grown child or a climber at that rung, if one fits and is worth its time."""
     history = situation.history
     if rung == night.final:
-        is_start_awaited = history.champion_verdict is None and wants_a_champion(situation, night)
-        if not night.fits(rung) or (is_start_awaited and not history.ranked(top=1)):
+        # A candidate that got there before the first champion could be crowned without a test.
+        is_too_early = history.champion_verdict is None and wants_a_champion(situation, night)
+        if is_too_early or not night.fits(rung):
             return None
     elif not _may_spare(night, rung) or night.finals_left(after=[rung]) < 1:
         return None

@@ -43,7 +43,7 @@ def setting_features(setting: Setting, context: int) -> Features:
     # Under a time budget the totals explain much, whichever fields they come from.
     model_size = size(setting, context)
     totals = {"layers": layers, "parameters": model_size.parameters, "flops": model_size.flops}
-    return nonzero | {name: math.log(total) / LOG_UNIT for name, total in totals.items()}
+    return nonzero | {name: math.log(max(total, 1)) / LOG_UNIT for name, total in totals.items()}
 
 
 def _layer_count(loop: Loop) -> int:

@@ -15,6 +15,7 @@ from nightloop.report.findings import _new_edits
 from nightloop.runs.ledger.records import Role
 from nightloop.search.design import Design
 from nightloop.search.proposers.families import family_of
+from nightloop.search.proposers.features import setting_features
 from nightloop.search.proposers.walk_offers import best_of_each_setting
 from tests.fake_search import landscape, search
 from tests.support import make_workspace
@@ -114,3 +115,8 @@ def test_no_trial_goes_to_a_leader_that_a_new_constraint_makes_too_large(tmp_pat
     history = search(tmp_path, 9, the_larger_the_better).history
     sizes = [trial.metrics["parameters"] for trial in history.trials.values()]
     assert max(sizes[:5]) > 20_000 >= max(sizes[5:])
+
+
+def test_a_model_without_layers_has_features():
+    bigram = parse({"forward": [{"lm_head": {}}]}, vocab_size=64, context=16)
+    assert setting_features(bigram, context=16)["layers"] == 0
