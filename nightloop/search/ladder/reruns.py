@@ -57,9 +57,11 @@ def rerun(situation: Situation, night: Night, idle: bool = False) -> Proposal | 
         return _closing_trial(situation, night, champion)
     if idle or (target_in_sight(history, situation.config.target) and night.rerun_share < 2 * RERUN_SHARE):
         return _screen_or_test(situation, night, champion, margin=MARGIN / 2)
-    waits_for_closing = night.finals_left() < LAST_STRETCH * night.reserve and not has_senders(situation)
-    if waits_for_closing or night.rerun_share > RERUN_SHARE:
+    if night.rerun_share > RERUN_SHARE:
         return None
+    if night.finals_left() < LAST_STRETCH * night.reserve and not has_senders(situation):
+        # A start candidate is likely to be replaced, so only a champion that has won a test is worth measuring yet.
+        return measurement(history, champion) if history.promotions else None
     return _screen_or_test(situation, night, champion, margin=WIDE_MARGIN)
 
 
