@@ -13,6 +13,7 @@ from nightloop.search.verdicts.accounts import latest_trials
 REMEMBERED = 48
 """Shares are taken of the latest trials that together took as long as so many final ones."""
 SLOWDOWN = 1.02
+"""Final trials are planned as if they took longer by this factor, as a test that is cut off proves nothing."""
 
 
 class Night:
@@ -83,7 +84,7 @@ class Night:
         return self._finals_in(seconds - self.cost(rung)) < self._finals_in(seconds)
 
     def _finals_in(self, seconds: float) -> float:
-        """Each but the last is allowed to take a little longer than expected."""
+        """How many fit one after the other. The last may end just in time."""
         final = self.cost(self.final)
         return max(0, 1 + (seconds - final) // (SLOWDOWN * final))
 

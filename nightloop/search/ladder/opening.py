@@ -29,6 +29,13 @@ def wants_a_champion(situation: Situation, night: Night) -> bool:
     return night.holds_tests or has_a_use or has_senders(situation)
 
 
+def is_under_way(situation: Situation, night: Night) -> bool:
+    """Whether the first champion is still to come from the start candidates. If none works, anybody may become that."""
+    if situation.history.champion_verdict or not wants_a_champion(situation, night):
+        return False
+    return bool(_entrants(situation, night))
+
+
 def may_crown(situation: Situation) -> bool:
     """Whether the first champion may be picked from the scores that there are at the final budget."""
     history = situation.history
@@ -44,9 +51,8 @@ def may_crown(situation: Situation) -> bool:
 
 def required_trial(situation: Situation, night: Night) -> Proposal | None:
     """The next of the trials that run under any strategy."""
-    history = situation.history
-    proposal = _start(situation, night) or _carry_over(history, night)
-    if proposal or history.champion_verdict or not wants_a_champion(situation, night):
+    proposal = _start(situation, night) or _carry_over(situation.history, night)
+    if proposal or not is_under_way(situation, night):
         return proposal
     return next(_climbs(situation, night), None)
 
@@ -97,11 +103,10 @@ def _climbs(situation: Situation, night: Night) -> Iterator[Proposal]:
 
 
 def _entrants(situation: Situation, night: Night) -> list[str]:
-    """The start candidates, and the champions of other budgets. If none of them works, any candidate may enter."""
+    """The start candidates and the champions of other budgets, as far as they work."""
     history = situation.history
-    first_choice = dict.fromkeys([*situation.start_ids, *last_champions(history)])
-    entrants = [key for key in first_choice if _may_yet_work(history, night, key)]
-    return entrants or [key for key in forecasts_of(situation, night.rungs).by_id if _may_yet_work(history, night, key)]
+    keys = dict.fromkeys([*situation.start_ids, *last_champions(history)])
+    return [key for key in keys if _may_yet_work(history, night, key)]
 
 
 def _may_yet_work(history: History, night: Night, candidate: str) -> bool:

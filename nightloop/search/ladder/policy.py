@@ -13,11 +13,11 @@
 from dataclasses import replace
 
 from nightloop.runs.ledger.records import Role
+from nightloop.search.ladder import opening
 from nightloop.search.ladder.climbs import CLIMB, best_climber
 from nightloop.search.ladder.forecast import forecasts_of
 from nightloop.search.ladder.growth import grown_child, trial_below
 from nightloop.search.ladder.night import Night
-from nightloop.search.ladder.opening import required_trial, wants_a_champion
 from nightloop.search.ladder.outlook import Outlook
 from nightloop.search.ladder.reruns import rerun, short_repeat_check
 from nightloop.search.ladder.turns import due_rungs
@@ -33,13 +33,13 @@ from nightloop.search.verdicts.submissions import waiting
 def propose(situation: Situation) -> Proposal | None:
     """The ladder's next trial, or None if there is none until another trial finishes."""
     night = Night(situation)
-    return required_trial(situation, night) or _after_the_opening(situation, night)
+    return opening.required_trial(situation, night) or _after_the_opening(situation, night)
 
 
 def for_submissions(situation: Situation) -> Proposal | None:
     """The next trial of a run that only judges the waiting submissions."""
     night = Night(situation)
-    return required_trial(situation, night) or _for_the_queue(situation, night)
+    return opening.required_trial(situation, night) or _for_the_queue(situation, night)
 
 
 def _after_the_opening(situation: Situation, night: Night) -> Proposal | None:
@@ -57,8 +57,7 @@ def _after_the_opening(situation: Situation, night: Night) -> Proposal | None:
 
 def _for_the_queue(situation: Situation, night: Night) -> Proposal | None:
     """The next trial that a waiting submission needs. It waits for the first champion, unless there can be none."""
-    history = situation.history
-    if history.champion_verdict is None and history.finished < len(history.trials):
+    if opening.is_under_way(situation, night):
         return None
     proposal = submission_trials.next_trial(situation, screening_rung=night.rungs[-2])
     if proposal and proposal.proposer == Role.CONTROL:
@@ -115,8 +114,7 @@ def _at_a_higher_rung(situation: Situation, night: Night, rung: float) -> Propos
     history = situation.history
     if rung == night.final:
         # A candidate that got there before the first champion could be crowned without a test.
-        is_too_early = history.champion_verdict is None and wants_a_champion(situation, night)
-        if is_too_early or not night.fits(rung):
+        if opening.is_under_way(situation, night) or not night.fits(rung):
             return None
     elif not _may_spare(night, rung) or night.finals_left(after=[rung]) < 1:
         return None

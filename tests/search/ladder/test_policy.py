@@ -110,6 +110,19 @@ def test_only_the_best_starts_run_at_the_final_budget_and_one_that_fails_there_g
     assert history.champion_verdict.challenger == finalists[1].id
 
 
+def test_a_constraint_that_nobody_keeps_yet_does_not_send_every_candidate_to_the_final_budget():
+    def outcome(candidate, trial, luck):
+        latency = (1.1 - candidate.params["size"]) * trial.budget
+        return {"score": candidate.params["size"] + 0.001 * luck, "metrics": {"latency": latency}}
+
+    search = Simulated(
+        outcome, space=SIZES, start={"size": 0.0}, tuner="random", budget=BUDGET, constraints={"latency": "<= 20"}
+    )
+    history = search.run(60)
+    assert history.champion() is None
+    assert 2 <= len(history.ranked()) <= 8
+
+
 def test_a_script_whose_scores_repeat_is_rerun_only_at_the_shortest_rung():
     history = night(turning_over, finals=15, tuner="random")
     assert {trial.budget for trial in history.trials.values() if trial.proposer in CONFIRMING} == {SHORT}
