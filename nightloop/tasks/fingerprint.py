@@ -5,6 +5,7 @@ A run records the fingerprint: all that the scores depend on. Once the search ha
 
 from typing import Any
 
+from nightloop.config.budget import Budget
 from nightloop.errors import InputError
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.metadata import Metadata
@@ -33,6 +34,12 @@ def require_same_task(workspace: Workspace, history: History, metadata: Metadata
     present = task.without_harmless_changes(fingerprint_of(task), metadata)
     require_same(workspace, metadata.fingerprint, present)
     return metadata.fingerprint
+
+
+def has_another_final_budget(budget: Budget, metadata: Metadata) -> bool:
+    """Return whether loop.yaml's final budget is not the one that the ledger ranks at. The next run takes it up."""
+    has_rungs = budget.is_ladder or metadata.final_budget is not None
+    return has_rungs and budget.final_rung not in (None, metadata.final_budget)
 
 
 def require_same(workspace: Workspace, recorded: Fingerprint, present: Fingerprint) -> None:

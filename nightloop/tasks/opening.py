@@ -8,11 +8,10 @@ from nightloop.config.constraints import names_to_try
 from nightloop.config.objective import Objective
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.ledger import Ledger
-from nightloop.runs.ledger.metadata import Metadata
 from nightloop.runs.ledger.records import Ruling
 from nightloop.runs.workspace import Workspace
 from nightloop.tasks.base import Opening, ReadyTask, Report
-from nightloop.tasks.fingerprint import fingerprint_of, require_same_task
+from nightloop.tasks.fingerprint import fingerprint_of, has_another_final_budget, require_same_task
 from nightloop.tasks.registry import task_of
 
 
@@ -37,7 +36,8 @@ def open_task(workspace: Workspace, ledger: Ledger, report: Report, split: str =
         report=report,
     )
     opened = task.open(opening)
-    _record_final_budget(workspace.config.budget, ledger, metadata, history)
+    if has_another_final_budget(workspace.config.budget, metadata):
+        _record_final_budget(workspace.config.budget, ledger, history)
     ledger.update_metadata(
         search_id=metadata.search_id or uuid.uuid4().hex,
         kind=workspace.config.task.kind,
@@ -48,19 +48,16 @@ def open_task(workspace: Workspace, ledger: Ledger, report: Report, split: str =
     return opened.task
 
 
-def _record_final_budget(budget: Budget, ledger: Ledger, metadata: Metadata, history: History) -> None:
+def _record_final_budget(budget: Budget, ledger: Ledger, history: History) -> None:
     """Make the ledger rank at loop.yaml's final budget. What was found at another one stays, as another rung."""
-    final = budget.final_rung
-    has_rungs = budget.is_ladder or metadata.final_budget is not None
-    if not has_rungs or final is None or final == metadata.final_budget:
-        return
+    assert budget.final_rung
     void = None
     if history.open_verdict:
         reason = "the final budget changed before it was decided"
         void = replace(
             history.open_verdict, ruling=Ruling.FAILED, reason=reason, trials=history.counts.total(), void=True
         )
-    ledger.change_final_budget(before=budget.short_rung, final=final, void=void)
+    ledger.change_final_budget(before=budget.short_rung, final=budget.final_rung, void=void)
 
 
 def _require_metrics_for_new_constraints(workspace: Workspace, ledger: Ledger, before: Objective) -> None:

@@ -25,7 +25,7 @@ from nightloop.search.design import Design
 from nightloop.search.proposal import candidate_of, recipe_edit
 from nightloop.search.verdicts.submissions import answer, waiting
 from nightloop.tasks.base import NamedDesign, Task
-from nightloop.tasks.fingerprint import require_same_task
+from nightloop.tasks.fingerprint import has_another_final_budget, require_same_task
 from nightloop.tasks.registry import task_of
 
 CHAMPION = "champion"
@@ -175,7 +175,7 @@ def _earlier_answer(task: Task[Any], search: SearchState, candidate: Candidate) 
     if foul := history.fouls.get(candidate.id):
         return Ruling.REJECTED, foul.reason or ""
     crowning = history.champion_verdict
-    if crowning is None:
+    if crowning is None or has_another_final_budget(task.workspace.config.budget, search.metadata):
         return None
     if candidate.id == crowning.challenger:
         return Ruling.TIE, "it is the champion"

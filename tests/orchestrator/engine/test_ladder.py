@@ -13,7 +13,7 @@ from nightloop.errors import InputError
 from nightloop.hooks.rounds import has_champion
 from nightloop.orchestrator.commands.importing.other_search import read_ledger
 from nightloop.orchestrator.engine.plan import comparison_plan
-from nightloop.runs.ledger.records import Role, Ruling, State
+from nightloop.runs.ledger.records import Point, Role, Ruling, State
 from nightloop.runs.views.leaderboard import Standing, leaderboard
 from nightloop.runs.workspace import Workspace
 from nightloop.search.design import Design
@@ -115,6 +115,23 @@ def test_a_search_keeps_its_history_when_a_final_budget_is_added_raised_and_remo
     assert set(rungs_of(search(tmp_path, 90, longer_is_better).history)[80:]) == {SHORT}
 
 
+def test_an_idea_that_lost_at_the_short_budget_is_judged_again_at_a_new_final_one(tmp_path, cli):
+    def slow_starter(job):
+        outcome = longer_is_better(job)
+        handicap = 0.1 if job.budget.tokens < FINAL else -0.1
+        return replace(outcome, score=outcome.score + handicap) if job.params["train.lr"] == 0.01001 else outcome
+
+    make_workspace(tmp_path, space={"train.lr": [0.01, 0.01001]}, search={"strategy": "none"})
+    idea = ("submit", "--set", "train.lr=0.01001")
+    search(tmp_path, formula=slow_starter)
+    cli(tmp_path, *idea)
+    search(tmp_path, formula=slow_starter)
+    assert "repeat" in cli(tmp_path, *idea)
+    set_final(tmp_path, FINAL)
+    assert "repeat" not in cli(tmp_path, *idea)
+    assert search(tmp_path, formula=slow_starter).history.champion().params["train.lr"] == 0.01001
+
+
 def test_an_open_verdict_is_given_up_when_the_final_budget_changes(tmp_path):
     ladder(tmp_path)
     trials = 1
@@ -208,6 +225,23 @@ def test_a_command_is_told_its_own_rung_and_has_a_grace_to_match(tmp_path):
     search(make_project(tmp_path, script, task=task, budget={"trial": 100, "final": 400}), 2, run)
     assert [(trial.budget, trial.score) for trial in history_of(tmp_path).trials.values()] == [(100, 200), (400, 800)]
     assert graces == {100: 25, 400: 100}
+
+
+def test_curves_are_compared_only_within_a_rung(tmp_path):
+    lengths = set()
+
+    def run(job):
+        if job.pruning:
+            lengths.add((job.budget.seconds, job.pruning.length))
+        score = job.params["x"] + 1 / job.budget.seconds
+        curve = [Point(epoch, epoch, score + 1 / (epoch + 1)) for epoch in range(int(job.budget.seconds))]
+        return Outcome(State.DONE, score, curve=curve, curve_source="stdout")
+
+    task = {"run": ["python", "train.py", "{budget}", "{x}"], "deterministic": True}
+    options = {"space": {"x": {"low": 0.0, "high": 1.0}}, "search": {"strategy": "random", "prune": True}}
+    make_project(tmp_path, "import sys", task=task, budget={"trial": 20, "final": 80}, **options)
+    assert search(tmp_path, 16, run).history.rungs == [20, 80]
+    assert lengths == {(20, 20)}
 
 
 def test_a_command_that_cannot_know_its_rung_is_refused(tmp_path):
