@@ -8,7 +8,8 @@ from scipy.stats import kendalltau
 
 from nightloop.rounding import Interval
 from nightloop.runs.ledger.history import History
-from nightloop.runs.views.leaderboard import Row
+from nightloop.runs.ledger.records import Candidate
+from nightloop.runs.views.leaderboard import Row, row_of
 from nightloop.stats import interval
 
 LEADERS = 5
@@ -87,7 +88,7 @@ def _prediction(history: History, short: float, long: float) -> Prediction:
     below = history.at(short)
     above = history.at(long)
     scores = {
-        candidate.id: (fmean(below.scores(candidate.id)), fmean(above.scores(candidate.id)))
+        candidate.id: (fmean(below.scores(candidate.id)), _mean_score(above, candidate, history))
         for candidate in above.ranked()
         if below.loss(candidate.id) is not None
     }
@@ -108,6 +109,12 @@ def _prediction(history: History, short: float, long: float) -> Prediction:
         tau=tau,
         finding=finding,
     )
+
+
+def _mean_score(rung: History, candidate: Candidate, history: History) -> float:
+    """A candidate's mean at one rung. At the final one it is the leaderboard's figure."""
+    row = row_of(history, candidate) if rung is history else None
+    return row.score if row else fmean(rung.scores(candidate.id))
 
 
 def _finding(tau: float, chance: float) -> str:

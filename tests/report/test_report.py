@@ -189,6 +189,7 @@ def test_a_ladders_rungs_are_never_ranked_together(tmp_path, opened, cli):
         assert re.findall(r"^ *(\d+)  \w+  +(\S+)", text, re.MULTILINE) == [
             (str(rank), name) for rank, name in enumerate(names, 1)
         ]
+    expect(page.locator("#leaderboard")).to_contain_text("from start (-0.20 at 15s): lr 0.5 -> 0.3")
     assert "was 2.53 at 15s" in cli(tmp_path, "trials")
     for words in ("net~2", "start", "15s", "4m"):
         expect(page.locator("#ladder svg").first).to_contain_text(words)

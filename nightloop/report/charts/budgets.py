@@ -59,9 +59,17 @@ def long_against_short(history: History, prediction: Prediction) -> str:
     others = [scores for candidate, scores in prediction.scores.items() if not champion or candidate != champion.id]
     metric = history.objective.metric
     with new_axes(LAYOUT) as axes:
-        axes.scatter(*np.transpose(others), s=20, color=GREY, linewidths=0, label="ran at both")
+        axes.scatter(
+            [short for short, _ in others],
+            [long for _, long in others],
+            s=20,
+            color=GREY,
+            linewidths=0,
+            label="ran at both",
+        )
         if champion and champion.id in prediction.scores:
-            axes.scatter(*prediction.scores[champion.id], s=130, color=BLUE, marker="*", label="champion")
+            short, long = prediction.scores[champion.id]
+            axes.scatter(short, long, s=130, color=BLUE, marker="*", label="champion")
         axes.locator_params(axis="x", nbins=4)
         axes.set_xlabel(f"{metric} at {history.describe_budget(prediction.short)}")
         axes.set_ylabel(f"{metric} at {history.describe_budget(prediction.long)}")

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from statistics import stdev
+from statistics import fmean, stdev
 
 from nightloop.config.constraints import figure
 from nightloop.rounding import format_estimate, format_score, format_with_error
@@ -96,8 +96,19 @@ class ScoreWriter:
         return ", ".join(f"{name} {self.of_metric(name, value)}" for name, value in metrics.items())
 
     def row_from_parent(self, row: Row) -> str:
-        """Write by how much a row's score differs from its parent's. It is empty unless the two are alike."""
-        return self._from_parent(row.candidate, row.score, row.budget) if self._is_current(row) else ""
+        """Write by how much a row's score differs from its parent's. It is empty unless the two are alike.
+
+        If the parent has not run at the row's rung, the two are compared at another, which is named.
+        """
+        if not self._is_current(row):
+            return ""
+        if difference := self._from_parent(row.candidate, row.score, row.budget):
+            return difference
+        for budget in reversed(self._history.rungs):
+            scores = self._history.at(budget).scores(row.candidate)
+            if scores and (difference := self._from_parent(row.candidate, fmean(scores), budget)):
+                return difference + at_rung(self._history, budget)
+        return ""
 
     def trial_from_parent(self, trial: Trial) -> str:
         if trial.score is None or not (trial.sound and self._history.is_current(trial)):

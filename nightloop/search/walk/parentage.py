@@ -64,7 +64,7 @@ def _design_changes(before: Candidate, after: Candidate) -> list[str]:
 def _parameter_changes(before: Params, after: Params, prefix: str) -> list[str]:
     return [
         f"{name.removeprefix(prefix)} {before.get(name, 'unset')} -> {after.get(name, 'unset')}"
-        for name in before | after
+        for name in {**before, **after}
         if not _is_kept(name, before, after)
     ]
 
