@@ -5,7 +5,7 @@ python -m benchmarks.speed.generation [ANCHOR ...]
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from itertools import count
 from pathlib import Path
@@ -28,7 +28,7 @@ from nightloop.training.long.checkpoint import Card, Trained
 CONTEXT = 512
 LENGTHS = {"Short": (16, 32), "Long": (256, 256)}
 """The tokens of a prompt and of its reply."""
-WITHOUT_TWINS = ("recall", "recall-small", "nanochat", "rnn", "mt-lnn")
+MEASURED = (*TWINS, "recall", "recall-small", "nanochat", "rnn", "mt-lnn")
 ROUNDS = 3
 
 
@@ -108,7 +108,7 @@ def row(name: str) -> list[str]:
     return cells
 
 
-def main(names: tuple[str, ...] = (*TWINS, *WITHOUT_TWINS)) -> None:
+def main(names: Sequence[str] = MEASURED) -> None:
     torch.set_num_threads(1)
     hf.logging.set_verbosity_error()
     headers = ["Anchor", "Recording"]
@@ -120,4 +120,4 @@ def main(names: tuple[str, ...] = (*TWINS, *WITHOUT_TWINS)) -> None:
 
 
 if __name__ == "__main__":
-    main(*[tuple(sys.argv[1:])] if sys.argv[1:] else [])
+    main(sys.argv[1:] or MEASURED)

@@ -126,11 +126,14 @@ def _print_reply(trained: "Trained", turns: list[tuple[str, str]], sampling: "Sa
     from nightloop.training.long.generation import Generation
 
     reply = ""
+    generation = Generation.of_reply(trained, turns, sampling)
     with suppress(KeyboardInterrupt):
-        for piece in Generation.of_reply(trained, turns, sampling):
+        for piece in generation:
             reply += piece
             print(printable(piece), end="", flush=True)
     print(flush=True)
+    if generation.is_finished and generation.finish_reason == "length":
+        complain(f"Cut short: the reply reached --max-tokens ({sampling.max_tokens}).", style="dim")
     return reply
 
 
@@ -146,10 +149,11 @@ def serve(
 
     Only this machine can reach them.
     """
+    from nightloop.orchestrator.workers.allocation import usable_cores
     from nightloop.serving import server
 
     with suppress(KeyboardInterrupt):
-        server.serve(_load(context.obj / folder, last, run_code), port, _print_address)
+        server.serve(_load(context.obj / folder, last, run_code), port, usable_cores(), _print_address)
 
 
 def _print_address(url: str) -> None:

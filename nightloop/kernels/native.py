@@ -68,12 +68,16 @@ def _library(build: str) -> ctypes.CDLL:
     return ctypes.CDLL(usable_builds()[build])
 
 
-def c_function(name: str, result: Any, *arguments: Any) -> Any:
-    """Give a C function with these ctypes, to call without `run`'s overhead. It is None if no build in use has it."""
+def c_function(name: str, result: Any, *arguments: Any, quick: bool = False) -> Any:
+    """Give a C function with these ctypes, to call without `run`'s overhead. It is None if no build in use has it.
+
+    A `quick` one keeps Python's lock, since getting that back from another thread would take longer than the call.
+    """
     build = build_in_use()
     if build == OFF or not hasattr(_library(build), name):
         return None
-    return ctypes.CFUNCTYPE(result, *arguments)((name, _library(build)))
+    prototype = ctypes.PYFUNCTYPE if quick else ctypes.CFUNCTYPE
+    return prototype(result, *arguments)((name, _library(build)))
 
 
 def run(name: str, *arguments: Tensor | float | None, build: str | None = None) -> None:

@@ -17,4 +17,4 @@ class Rules(ctypes.Structure):
 
 def draw_function() -> Callable[..., int] | None:
     """Give `draw_token(rules, logits, allowed, count, uniform)`, or None without the kernels."""
-    return c_function("draw_token", c_int64, c_void_p, c_void_p, c_void_p, c_int64, c_double)
+    return c_function("draw_token", c_int64, c_void_p, c_void_p, c_void_p, c_int64, c_double, quick=True)

@@ -91,14 +91,14 @@ function request(signal) {
   });
 }
 
-async function* choices(response) {
+async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (let block = await reader.read(); !block.done; block = await reader.read()) {
-    const events = (unfinished + block.value).split("\n\n");
-    unfinished = events.pop();
-    for (const event of events) {
-      if (event !== "data: [DONE]") yield JSON.parse(event.slice("data: ".length)).choices[0];
+    const lines = (unfinished + block.value).split("\n\n");
+    unfinished = lines.pop();
+    for (const line of lines) {
+      if (line !== "data: [DONE]") yield JSON.parse(line.slice("data: ".length));
     }
   }
 }
@@ -110,7 +110,9 @@ async function receive(exchange, bubble, signal) {
   if (!response.ok) return { text: (await response.json()).error.message, failed: true };
   exchange.reply = "";
   bubble.replaceChildren();
-  for await (const choice of choices(response)) {
+  for await (const event of events(response)) {
+    if (event.error) return { text: event.error.message, failed: true };
+    const [choice] = event.choices;
     exchange.reply += choice.delta.content;
     changeLog(() => bubble.append(choice.delta.content));
     if (choice.finish_reason) return choice.finish_reason === "length" ? TOO_LONG : null;

@@ -20,9 +20,8 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from nightloop.errors import InputError
-from nightloop.serving.batcher import Batcher
+from nightloop.serving.batcher import Batchers
 from nightloop.serving.protocol import Answer, read_request
-from nightloop.training.decoding.reader import program_for
 from nightloop.training.long.checkpoint import Trained
 
 MOST_BYTES = 2**20
@@ -32,18 +31,23 @@ POLICY = "default-src 'none'; script-src 'self'; connect-src 'self'; style-src '
 
 
 def refusal(status: int, message: str) -> Response:
-    return JSONResponse({"error": {"message": message, "type": "invalid_request_error", "code": status}}, status)
+    return JSONResponse(_error(status, message), status)
+
+
+def _error(status: int, message: str) -> dict[str, Any]:
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind, "code": status}}
 
 
 class Server:
     """The ASGI application: the chat page, and OpenAI's completion API for one model."""
 
-    def __init__(self, trained: Trained, port: int) -> None:
+    def __init__(self, trained: Trained, port: int, cores: int) -> None:
         self._trained = trained
         self._name = trained.card.name
         self._began = int(time.time())
         self._at_work = 0
-        self._batcher = Batcher()
+        self._batchers = Batchers(trained, cores)
         self._hosts = {f"{name}:{port}".removesuffix(":80") for name in ("127.0.0.1", "localhost")}
         routes = [
             *(Route(path, partial(_page, *page)) for path, page in PAGES.items()),
@@ -95,7 +99,7 @@ class Server:
             return refusal(400, "The body is not whole JSON.")
         except InputError as error:
             return refusal(400, str(error))
-        pieces = self._batcher.pieces(generation)
+        pieces = self._batchers.pieces(generation)
         answer = Answer(model=self._name, generation=generation, chat=chat)
         if body.get("stream"):
             options = body.get("stream_options")
@@ -104,11 +108,14 @@ class Server:
             return StreamingResponse(events, media_type="text/event-stream")
 
         text = ""
-        async with aclosing(pieces):
-            async for piece in pieces:
-                text += piece
-                if await request.is_disconnected():
-                    break
+        try:
+            async with aclosing(pieces):
+                async for piece in pieces:
+                    text += piece
+                    if await request.is_disconnected():
+                        break
+        except InputError as error:  # the model is broken
+            return refusal(500, str(error))
         return JSONResponse(answer.whole(text))
 
 
@@ -137,12 +144,16 @@ async def _events(
         return f"data: {json.dumps(content)}\n\n"
 
     yield event(answer.piece("", first=True))
-    async with aclosing(pieces):
-        async for piece in pieces:
-            if await gone():
-                return
-            if piece:
-                yield event(answer.piece(piece))
+    try:
+        async with aclosing(pieces):
+            async for piece in pieces:
+                if await gone():
+                    return
+                if piece:
+                    yield event(answer.piece(piece))
+    except InputError as error:
+        yield event(_error(500, str(error)))
+        return
     yield event(answer.piece("", last=True))
     if with_usage:
         yield event(answer.usage())
@@ -158,7 +169,7 @@ class HangingUpServer(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def serve(trained: Trained, port: int, announce: Callable[[str], None]) -> None:
+def serve(trained: Trained, port: int, cores: int, announce: Callable[[str], None]) -> None:
     """Serves on loopback until Ctrl-C. Port 0 is any free one."""
     try:
         listener = socket.create_server(("127.0.0.1", port))
@@ -166,8 +177,7 @@ def serve(trained: Trained, port: int, announce: Callable[[str], None]) -> None:
         raise InputError(f"Port {port} cannot be used: {error.strerror}. Choose another with --port.") from None
     with listener:
         _, port = listener.getsockname()
-        app = Server(trained, port)
+        app = Server(trained, port, cores)
         config = uvicorn.Config(app, log_level="error", lifespan="off", ws="none")
-        program_for(trained.model, trained.card.context)  # so that no client waits for the recording
         announce(f"http://127.0.0.1:{port}")
         HangingUpServer(config).run([listener])

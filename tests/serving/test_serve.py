@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import signal
@@ -10,6 +11,8 @@ import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from nightloop.api import load_model
+from nightloop.serving.server import Server
 from tests.support import background, program, until
 from tests.training.long.conftest import ANSWERS
 
@@ -87,6 +90,19 @@ def test_what_is_refused(url):
     ):
         with posting(url, framing) as connection:
             assert connection.recv(12).endswith(b"413")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_model_that_has_diverged_says_so(talker, stream):
+    async def post():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(Server(trained, 80, cores=2))) as client:
+            return await client.post("http://localhost/v1/completions", json={"prompt": "A", "stream": stream})
+
+    trained = load_model(talker)
+    trained.model.head.logits.weight.data.fill_(float("nan"))
+    with ThreadPoolExecutor(1) as pool:  # Playwright has an event loop in this thread
+        last_line = pool.submit(asyncio.run, post()).result().text.strip().splitlines()[-1]
+    assert "not finite" in json.loads(last_line.removeprefix("data: "))["error"]["message"]
 
 
 def posting(url, rest):

@@ -2,13 +2,14 @@
 
 import ctypes
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import groupby
 from operator import getitem
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,6 +41,7 @@ class Program:
         self.steps = _without_dead_steps(steps)  # these also keep alive the constants that C points to
         lasting = [position, ids, logits, *(entry.place for entry in state if entry.place)]  # C wants position first
         self._offsets, self.size = _lay_out(self.steps, lasting)
+        self.is_all_native = all(isinstance(step, Native) for step in self.steps)
         self._replay: Any = replay_function()
         codes = instruction_codes()
         self._stretches: list[Any] = []
@@ -50,9 +52,10 @@ class Program:
                 instructions = [self._instruction(step, codes) for step in group if isinstance(step, Native)]
                 self._stretches.append((Instruction * len(instructions))(*instructions))
 
-    def step(self, lanes: Sequence["Lane"], tokens: Sequence[int]) -> None:
-        """Read one more token into each lane."""
-        for lane, token in zip(lanes, tokens, strict=True):
+    def step(self, tokens: Mapping["Lane", int]) -> None:
+        """Read one more token into each of some lanes."""
+        lanes = tokens.keys()
+        for lane, token in tokens.items():
             lane.integers[0] = lane.position
             lane.integers[lane.token_index] = token
         addresses = (ctypes.c_void_p * len(lanes))(*[lane.address for lane in lanes])
@@ -103,9 +106,8 @@ class Lane:
     """One sequence's memory: its state, and all that a step computes on the way to its logits."""
 
     def __init__(self, program: Program) -> None:
-        self._program = program
-        with torch.inference_mode(False):
-            self._memory = torch.zeros(program.size, dtype=torch.uint8)
+        self.program = program
+        self._memory = _untouched_zeros(program.size)
         self._views: dict[int, Tensor] = {}
         self.address = self._memory.data_ptr()
         self.integers = self._memory.numpy().data.cast("q")
@@ -121,7 +123,7 @@ class Lane:
         if id(place) not in self._views:
             if isinstance(place.home, Slot):
                 storage = self._memory.view(place.dtype)
-                offset = self._program.offset(place) // place.dtype.itemsize
+                offset = self.program.offset(place) // place.dtype.itemsize
             else:
                 storage = place.home
                 offset = place.offset
@@ -131,7 +133,7 @@ class Lane:
     def load(self, state: State) -> None:
         """Carry on from a state that the model's `decode` gave."""
         self.position, *stages = state
-        for entry in self._program.state:
+        for entry in self.program.state:
             value: Any = reduce(getitem, entry.path, stages)
             if entry.place is None:
                 self.states[entry.module] = value
@@ -142,8 +144,16 @@ class Lane:
                 self.view(entry.place).copy_(value)
 
 
+@torch.inference_mode(False)
+def _untouched_zeros(size: int) -> Tensor:
+    """Give zeroed bytes on a cache line. NumPy leaves the zeroing to the system, so a short text pays for few pages."""
+    room = np.zeros(size + CACHE_LINE, np.uint8)
+    start = -room.ctypes.data % CACHE_LINE
+    return torch.from_numpy(room[start : start + size])
+
+
 @torch.no_grad()
-def _call_back(step: Callback, lanes: Sequence[Lane]) -> None:
+def _call_back(step: Callback, lanes: Iterable[Lane]) -> None:
     for lane in lanes:
         results = step.function(lane, *[place and lane.view(place) for place in step.inputs])
         for place, result in zip(step.outputs, results, strict=True):

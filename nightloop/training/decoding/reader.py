@@ -1,6 +1,6 @@
 """Reads a sequence's tokens into a model: by replay where that is possible, and else by the model's own `decode`."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -12,12 +12,16 @@ from torch import nn
 from nightloop.kernels.native import build_in_use
 from nightloop.kernels.replay import replay_function
 from nightloop.models.modules.model import LanguageModel
+from nightloop.models.modules.parts import State
 from nightloop.training.decoding.program import Lane, Program
 from nightloop.training.decoding.recorder import record
 
 PREFILL_CHUNK = 256
+MOST_REPLAYED_AT_START = 40
+"""Up to this many tokens, replaying a prompt token by token is quicker than one call of `decode`."""
 _recordings: WeakKeyDictionary[nn.Module, tuple[Any, Program | None]] = WeakKeyDictionary()
 """Each model's latest program, after all that it depended on."""
+_openings: WeakKeyDictionary[Program, tuple[int, State]] = WeakKeyDictionary()
 
 
 def program_for(model: nn.Module, context: int) -> Program | None:
@@ -38,7 +42,10 @@ def program_for(model: nn.Module, context: int) -> Program | None:
 
 
 class Reader:
-    """One sequence of up to `context` tokens. `logits` are those of its next token, and are overwritten in place."""
+    """One sequence of up to `context` tokens. Once none is `unread`, `logits` are those of the token that follows.
+
+    They are overwritten in place.
+    """
 
     def __init__(self, model: Any, context: int, vocab_size: int) -> None:
         self._model = model
@@ -47,22 +54,29 @@ class Reader:
         self.program = program_for(model, context)
         self.lane = Lane(self.program) if self.program else None
         self.logits = self.lane.logits if self.lane else torch.empty(vocab_size)
+        self.unread: deque[int] = deque()
         self.length = 0
+        """How many tokens it has, read or not."""
 
     def start(self, ids: Sequence[int]) -> None:
-        """Forget all that was read, and read these ids."""
+        """Begin a new sequence with these ids. Many are read at once, and a few are left to `read_together`."""
         self._state = None
+        self.unread.clear()
         self.length = 0
-        self.grow(len(ids))
-        self.decode(ids)
-        if self.lane:
+        self._grow(len(ids))
+        if self.lane is None:
+            self.decode(ids)
+        elif self.lane.program.is_all_native and 1 < len(ids) <= MOST_REPLAYED_AT_START:
+            self.lane.load(self._state_after(ids[0], self.lane.program))
+            self.unread.extend(ids[1:])
+        else:
+            self.decode(ids)
             self.lane.load(self._state)
             self._state = None
 
-    def grow(self, tokens: int) -> None:
-        if self.length + tokens > self._context:
-            raise ValueError(f"{self.length + tokens} tokens do not fit a context of {self._context}")
-        self.length += tokens
+    def append(self, token: int) -> None:
+        self._grow(1)
+        self.unread.append(token)
 
     @torch.no_grad()
     def decode(self, ids: Sequence[int]) -> None:
@@ -73,17 +87,31 @@ class Reader:
             logits, self._state = self._model.decode(chunk, self._state, **options)
         self.logits.copy_(logits[0, -1])
 
+    def _grow(self, tokens: int) -> None:
+        if self.length + tokens > self._context:
+            raise ValueError(f"{self.length + tokens} tokens do not fit a context of {self._context}")
+        self.length += tokens
 
-def read_together(readers: Sequence[Reader], tokens: Sequence[int]) -> None:
-    """Read one more token into each of some sequences that have been started. A program's lanes run at once."""
-    batches: dict[Program, tuple[list[Lane], list[int]]] = defaultdict(lambda: ([], []))
-    for reader, token in zip(readers, tokens, strict=True):
-        reader.grow(1)
-        if reader.program and reader.lane:
-            lanes, their_tokens = batches[reader.program]
-            lanes.append(reader.lane)
-            their_tokens.append(token)
+    def _state_after(self, token: int, program: Program) -> State:
+        """Give the state after a first token, which a tape cannot read. Nearly all texts begin with the same one."""
+        known_token, state = _openings.get(program, (None, None))
+        if known_token != token:
+            with torch.no_grad():
+                _, state = self._model.decode(torch.tensor([[token]]))
+            _openings[program] = (token, state)
+        return state
+
+
+def read_together(readers: Sequence[Reader]) -> None:
+    """Read the next unread token of each sequence that has one. The lanes of one program run at once."""
+    batches: dict[Program, dict[Lane, int]] = defaultdict(dict)
+    for reader in readers:
+        if not reader.unread:
+            continue
+        token = reader.unread.popleft()
+        if reader.lane:
+            batches[reader.lane.program][reader.lane] = token
         else:
             reader.decode([token])
-    for program, batch in batches.items():
-        program.step(*batch)
+    for program, tokens in batches.items():
+        program.step(tokens)

@@ -18,8 +18,8 @@ from nightloop.kernels.sampling import Rules, draw_function
 
 MOST_TOKENS = 16384
 COPY_WEIGHT = 3
+"""Each token of a copy counts as so many repetition penalties. With 3, texts repeat about as much as real ones do."""
 LONGEST_COPY = 255
-"""Copying is penalised as if the repetition penalty were applied so many times for each token of the copy so far."""
 
 
 class Sampling(Section):
@@ -89,11 +89,13 @@ class Sampler:
         self._recalls = recalls
         self._random = random.Random(None if sampling.seed is None else sampling.seed % 2**64)
         seen = prompt[-context:]
+        if not all(0 <= token < len(logits) for token in seen):  # C would write outside its scores
+            raise InputError(f"The prompt has an id that is not among the model's {len(logits)}.")
         self._prompt_tokens = self._count = len(seen)
         self._ids = np.array([*seen, *[0] * sampling.max_tokens], np.int64)
 
         self._draw_in_c = draw_function()
-        self._scratch = {
+        self._scratch: dict[str, NDArray[np.generic]] = {
             "scores": np.empty(len(logits), np.float32),
             "copied": np.empty(len(logits), np.uint8),
             "heap": np.empty(len(logits) + 1, np.int64),

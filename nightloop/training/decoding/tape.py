@@ -83,8 +83,8 @@ class Tape:
     def place(self, tensor: Tensor) -> Place:
         home: Slot | Tensor | None = self._slots.get(_address(tensor))
         if home is None:
-            # The step may yet write to a constant of its own making.
-            home = tensor if self.is_weight(tensor) else _storage_of(tensor).clone()
+            # A weight may get other storage later, and the step may yet write to a constant of its own making.
+            home = tensor.detach() if self.is_weight(tensor) else _storage_of(tensor).clone()
         return Place(home, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
     def emit(

@@ -68,7 +68,9 @@ class Generation:
 
     def __iter__(self) -> Iterator[str]:
         while not self.is_finished:
-            yield from advance([self])
+            [piece] = advance([self])
+            if not self._reader.unread:
+                yield piece
 
     @cached_property
     def _reader(self) -> Reader:
@@ -80,17 +82,18 @@ class Generation:
         recalls = any(type(part).__name__ == "Recall" for part in model.modules())  # an export has its own class
         return Sampler(self._sampling, self._reader.logits, self.ids, self._trained.card.context, recalls)
 
-    def _start_window(self) -> bool:
-        """Has the model read a fresh window, if one is due. Says whether it did."""
+    def _give_reader_the_text(self) -> None:
+        reader = self._reader
         context = self._trained.card.context
-        if self._reader.length == 0:
-            self._reader.start(self.ids[-context:])
-        elif self._reader.length == context:
+        if reader.unread:
+            return
+        if reader.length == 0:
+            reader.start(self.ids[-context:])
+        elif reader.length == context:
             # The model has never seen a longer window, so it starts again from the latest half.
-            self._reader.start(self.ids[-max(1, context // 2) :])
+            reader.start(self.ids[-max(1, context // 2) :])
         else:
-            return False
-        return True
+            reader.append(self.ids[-1])
 
     def _write(self) -> str:
         """Draws a token, and returns the text that is now sure to stay."""
@@ -112,13 +115,14 @@ class Generation:
 
 
 def advance(generations: Sequence[Generation]) -> list[str]:
-    """Adds a token to each of some unfinished generations, and returns their pieces of text.
+    """Takes a step in each of some unfinished generations, and returns their pieces of text.
 
-    That costs less than doing so one by one, and gives the same texts.
+    That costs less than doing so one by one, and gives the same texts. One that is still reading writes none.
     """
-    going_on = [generation for generation in generations if not generation._start_window()]
-    read_together([own._reader for own in going_on], [own.ids[-1] for own in going_on])
-    return [generation._write() for generation in generations]
+    for generation in generations:
+        generation._give_reader_the_text()
+    read_together([generation._reader for generation in generations])
+    return ["" if generation._reader.unread else generation._write() for generation in generations]
 
 
 class Speller:

@@ -1,6 +1,7 @@
 """The replayed step against the plain forward pass."""
 
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from nightloop.kernels.native import usable_builds
 from nightloop.models.anchors import ANCHORS
 from nightloop.models.files import read_document
 from nightloop.models.parse import parse
-from nightloop.training.decoding.reader import Reader, program_for, read_together
+from nightloop.training.decoding.reader import Reader, read_together
 from nightloop.training.decoding.recorder import InPython
 from nightloop.training.decoding.tape import Callback
 from tests.models.drawn import documents, redrawn
@@ -45,7 +46,10 @@ def require_the_plain_logits(model, length, prompts=(1, 11)):
     for reader, own_ids, prompt in zip(readers, ids.tolist(), prompts, strict=True):
         reader.start(own_ids[:prompt])
     while rows := [row for row, reader in enumerate(readers) if reader.length < length]:
-        read_together([readers[row] for row in rows], [int(ids[row, readers[row].length]) for row in rows])
+        for row in rows:
+            readers[row].append(int(ids[row, readers[row].length]))
+        while any(reader.unread for reader in readers):
+            read_together(readers)
         for row in rows:
             torch.testing.assert_close(
                 readers[row].logits, expected[row, readers[row].length - 1], atol=3e-4, rtol=1e-4
@@ -61,21 +65,22 @@ def test_every_anchor(name):
     model = model_of(document)
     if model.recall:
         model.train()(torch.randint(4, (4, 64)) * 9, auxiliary=[])  # which fills its memory
-    program = require_the_plain_logits(model.eval(), length=36, prompts=(29, 33))
+    program = require_the_plain_logits(model.eval(), length=46, prompts=(39, 42))
     assert set(modules_in_python(program)) <= IN_PYTHON
 
 
 @settings(max_examples=10)
 @given(documents())
 def test_drawn_settings(document):
-    assert require_the_plain_logits(model_of(document), length=20)
+    with patch("nightloop.training.decoding.reader.MOST_REPLAYED_AT_START", 5):
+        assert require_the_plain_logits(model_of(document), length=18, prompts=(1, 4, 11))
 
 
 @pytest.mark.parametrize("build", [*usable_builds(), "off"])
 def test_every_build_and_none(monkeypatch, build):
     monkeypatch.setenv("NIGHTLOOP_KERNELS", build)
     model = model_of(stack(ATTENTION | {"window": 19}, MOE, recall=3))
-    program = require_the_plain_logits(model, length=40, prompts=range(20, 31))
+    program = require_the_plain_logits(model, length=50, prompts=range(35, 46))
     assert (program is None) == (build == "off")
 
 
@@ -136,15 +141,15 @@ def test_a_new_mechanism_needs_no_decoder(work, is_recorded):
 def test_a_recording_is_kept_until_the_weights_change():
     model = model_of(stack())
     first = require_the_plain_logits(model, length=16)
-    assert program_for(model, 16) is first
+    assert require_the_plain_logits(model.double().float(), length=16) is first  # the same weights, elsewhere
     model.loops[0].sublayers[0].branch.out.weight.data[0, 0] += 1
     assert require_the_plain_logits(model, length=16) is not first
 
 
 def test_nothing_is_read_or_written_out_of_range():
     reader = Reader(model_of(stack()), 4, VOCAB_SIZE)
-    reader.start([1, 2, 3])
+    reader.start([1, VOCAB_SIZE, 2, 3])
     with pytest.raises(IndexError):
-        read_together([reader], [VOCAB_SIZE])
+        read_together([reader])
     with pytest.raises(ValueError, match="5 tokens do not fit"):
-        read_together([reader], [1])
+        reader.append(1)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from benchmarks.repetition import repeated_share
 from nightloop.api import Generation, Sampling, load_model
+from nightloop.cli.main import app
 from nightloop.errors import InputError
 from nightloop.models.parse import parse
 from nightloop.training.decoding.sampling import ranked_shares
@@ -112,6 +113,12 @@ def test_a_chat_outlasts_its_context(cli, talker, monkeypatch):
     questions = [*ANSWERS] * 8
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join([*questions[:20], "", "/new", *questions[20:]])))
     assert cli(talker, "chat", ".", "--temperature", 0).splitlines() == [ANSWERS[own] for own in questions]
+
+
+def test_a_chat_marks_a_reply_that_was_cut_short(talker, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO("animal?\n/new\ncolour?\n"))
+    app(["chat", str(talker), "--temperature", "0", "--max-tokens", "12"], standalone_mode=False)
+    assert capsys.readouterr().err.count("Cut short") == 1
 
 
 def test_the_command_and_what_it_refuses(cli, liquid):
