@@ -31,7 +31,7 @@ def repeated_share(ids: Sequence[int], order: int = ORDER) -> float:
 
 def cell(texts: list[list[int]]) -> str:
     shares = [repeated_share(text) for text in texts if len(text) == TOKENS]
-    return f"{fmean(shares):.1%}, {fmean(share > LOOP_SHARE for share in shares):.0%}"
+    return f"{fmean(shares):.1%} ({fmean(share > LOOP_SHARE for share in shares):.0%})"
 
 
 def row(folder: Path) -> list[str]:

@@ -1,6 +1,6 @@
 """Every speed target beside its peer, from interleaved repeats in one run. Some 25 minutes on two cores.
 
-python -m benchmarks.speed [training] [learning] [trial] [generation] [serving] [engine] [workers] [commands]
+python -m benchmarks.speed [training] [learning] [trial] [generation] [serving] [mirror] [engine] [workers] [commands]
 """
 
 import argparse
@@ -10,7 +10,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.speed import commands, engine, generation, learning, serving, training, trial, workers
+from benchmarks.speed import commands, engine, generation, learning, mirror, serving, training, trial, workers
 from nightloop.orchestrator.workers.allocation import usable_cores
 from nightloop.training.device import Hardware
 
@@ -20,6 +20,7 @@ ALONE = {
     "trial": trial.main,
     "generation": generation.main,
     "serving": serving.main,
+    "mirror": mirror.main,
 }
 ON_A_LONG_SEARCH = {"engine": None, "commands": commands.main, "workers": workers.main}
 
