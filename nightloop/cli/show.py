@@ -65,6 +65,8 @@ def show(context: typer.Context, name: CandidateId, as_json: AsJson = False) -> 
 
 
 def _print_summary(workspace: Workspace, history: History, view: "CandidateView") -> None:
+    from nightloop.runs.views.candidate import describe_scaling
+
     candidate = view.candidate
     facts: dict[str, object] = {"Candidate": f"{candidate.name} ({candidate.id})", "Score": "none"}
     if view.row:
@@ -81,6 +83,8 @@ def _print_summary(workspace: Workspace, history: History, view: "CandidateView"
         # A recipe's names all begin alike, but a command's are the user's own.
         prefix = PREFIX if history.traits.edits_settings else ""
         facts["Params"] = ", ".join(f"{name.removeprefix(prefix)} {value}" for name, value in candidate.params.items())
+    if view.row:
+        facts["Scaled"] = describe_scaling(workspace.config, history, view.row)
     if candidate.code:
         facts["Code"] = f"{candidate.setting_id}: `nightloop checkout {short_id(candidate.id)}` brings it back"
     else:

@@ -29,7 +29,7 @@ from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.ledger import open_ledger
 from nightloop.runs.ledger.records import Candidate
 from nightloop.runs.views import format as wording
-from nightloop.runs.views.candidate import LineageStep, lineage_of
+from nightloop.runs.views.candidate import LineageStep, describe_scaling, lineage_of
 from nightloop.runs.views.causes import Failure, failures
 from nightloop.runs.views.comparisons import read_comparisons
 from nightloop.runs.views.diff import diff_from_parent, mask_of
@@ -72,6 +72,7 @@ class _ChampionSections:
 
     candidate: Candidate
     score: str
+    scaling: str | None
     passes: float | None
     reigns: list[findings.Reign]
     progress_charts: dict[str, str]
@@ -200,6 +201,7 @@ def _champion_sections(workspace: Workspace, search: SearchState, rows: list[Row
     return _ChampionSections(
         candidate=champion,
         score=wording.describe_score(history, rows[0]),
+        scaling=describe_scaling(workspace.config, history, rows[0]),
         passes=passes_of(search, champion.id),
         reigns=reigns,
         progress_charts={

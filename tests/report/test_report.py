@@ -221,6 +221,24 @@ def test_an_edit_counts_for_the_lock_group_that_it_touched(tmp_path):
     assert tallies["gate"].gain == pytest.approx(0.2, abs=0.02)
 
 
+def test_a_ladders_champion_is_shown_with_the_recipe_that_it_ran_with(tmp_path, cli):
+    batches = {}
+
+    def noting_the_batch(job):
+        batches[job.budget.tokens] = job.params["train.batch"]
+        return landscape(job)
+
+    make_workspace(tmp_path, task={"defaults": "auto"}, budget={"final_tokens": 32000}, search={"strategy": "none"})
+    search(tmp_path, 8, noting_the_batch)
+    scaled = f"at 32,000 tokens: .*batch {batches[32000]}"
+    assert re.search(scaled, cli(tmp_path, "show", "champion"))
+    cli(tmp_path, "report", "--no-test")
+    assert re.search(scaled, (tmp_path / "runs/test/report.html").read_text("utf-8"))
+
+    cli(make_workspace(tmp_path, task={"defaults": "auto"}, budget={"final_tokens": 64000}), "report")
+    assert "has another final budget" in (tmp_path / "runs/test/report.html").read_text("utf-8")
+
+
 @pytest.mark.parametrize("name", ANCHORS)
 def test_every_field_leads_to_its_code(name):
     setting = load(ANCHORS[name].path)

@@ -16,7 +16,7 @@ from nightloop.runs.workspace import Workspace
 from nightloop.search.design import Design
 from nightloop.search.verdicts.comparison import results
 from nightloop.system.files import replacing
-from nightloop.tasks.fingerprint import require_same_task
+from nightloop.tasks.fingerprint import has_another_final_budget, require_same_task
 
 TEST_SEEDS = 3
 
@@ -54,6 +54,8 @@ def _held_out_score(workspace: Workspace, search: SearchState, may_train: bool, 
         return HeldOutScore(why_none="There is no champion yet.")
     if started_by_the_agent():
         return HeldOutScore(why_none="The test split is not for the loop's own agent.")
+    if has_another_final_budget(workspace.config.budget, search.metadata):
+        return HeldOutScore(why_none="loop.yaml has another final budget than this champion was chosen at.")
     try:
         require_same_task(workspace, search.history, search.metadata)
         return _measure(workspace, search, champion, may_train, display)

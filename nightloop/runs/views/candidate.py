@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from nightloop.config.loop_yaml import Config
+from nightloop.config.recipe import PREFIX
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate
 from nightloop.runs.views.diff import diff_from_parent
@@ -93,3 +95,16 @@ def candidate_view(
 
 def lineage_of(history: History, candidate: Candidate) -> list[LineageStep]:
     return [LineageStep(candidate=step, row=row_of(history, step)) for step in history.lineage(candidate)]
+
+
+def describe_scaling(config: Config, history: History, row: Row) -> str | None:
+    """As in `at 8m: lr 0.014, batch 16`. On a ladder a recipe is a short trial's, and is scaled for a longer one."""
+    if not (history.final_budget and row.budget):
+        return None
+    scaled = config.params_at(row.params, row.budget)
+    changes = [
+        f"{name.removeprefix(PREFIX)} {value}" for name, value in scaled.items() if value != row.params.get(name)
+    ]
+    if not changes:
+        return None
+    return f"at {history.describe_budget(row.budget)}: {', '.join(changes)}"
