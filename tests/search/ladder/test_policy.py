@@ -116,7 +116,7 @@ def test_a_constraint_that_nobody_keeps_yet_does_not_send_every_candidate_to_the
         return {"score": candidate.params["size"] + 0.001 * luck, "metrics": {"latency": latency}}
 
     search = Simulated(
-        outcome, space=SIZES, start={"size": 0.0}, tuner="random", budget=BUDGET, constraints={"latency": "<= 20"}
+        outcome, space=SIZES, start={"size": 0.0}, tuner="random", budget=BUDGET, constraints={"latency": {"max": 20}}
     )
     history = search.run(60)
     assert history.champion() is None
