@@ -41,7 +41,7 @@ HARDWARE = {"device": "a CPU", "precision": "fp32", "threads": 1}
 def new_candidate(number: int, parent: Candidate | None) -> Candidate:
     """Each has a setting of its own, so that no cache helps."""
     written = json.loads(ANCHORS["llama"].path.read_text())
-    setting = parse(written | {"max_len": 512 + number})
+    setting = parse(written | {"vocab_size": 1024 + number})
     params = Recipe().params
     return Candidate(
         id=candidate_id(setting.id, params),
@@ -52,7 +52,7 @@ def new_candidate(number: int, parent: Candidate | None) -> Candidate:
         parameters=984_000,
         proposer="mcmc",
         parent=parent and parent.id,
-        edit=f"max_len 512 -> {512 + number}",
+        edit=f"vocab_size 1024 -> {1024 + number}",
     )
 
 

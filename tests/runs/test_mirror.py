@@ -5,6 +5,7 @@ import io
 import json
 import math
 import shutil
+import sqlite3
 import sys
 import time
 from contextlib import closing, contextmanager
@@ -360,6 +361,28 @@ def test_no_key_in_the_command_reaches_mlflow(folder, monkeypatch):
     [run] = client.search_runs([client.get_experiment_by_name("script").experiment_id], "tags.kind = 'trial'")
     masked = ["--amp", "--api-key=[masked]", "--password", "[masked]", "[masked]", "--data", "set-2024"]
     assert run.data.params["task.run"] == str(["python", "train.py", *masked])
+
+
+def test_a_comparison_has_no_champion(folder):
+    with closing(sqlite3.connect(Workspace(folder).ledger)) as ledger, ledger:
+        ledger.execute("UPDATE trials SET proposer = 'compare'")
+    mirror(folder)
+    assert [run.data.tags["standing"] for run in table_of(folder)] == ["compared", "compared", "failed"]
+    assert not any("★" in run.info.run_name for run in table_of(folder))
+
+
+def test_after_a_restore_the_lost_trials_keep_their_runs_and_no_standing(folder):
+    ledger = Workspace(folder).ledger
+    backup = ledger.read_bytes()
+    lost_champion = search(folder, 16, a_better_idea).history.champion()
+    mirror(folder)
+    ledger.write_bytes(backup)
+    mirror(folder)
+    champion = history_of(folder).champion()
+    assert champion.id != lost_champion.id
+    assert len(runs_of(folder, "trial")) == 16
+    marked = [run for run in runs_of(folder) if run.data.tags.get("standing") == "champion" or "★" in run.info.run_name]
+    assert {run.data.tags["candidate"] for run in marked} == {champion.id}
 
 
 def test_a_starved_score_is_marked_and_never_ranked(folder, cli):

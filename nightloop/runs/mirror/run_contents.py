@@ -22,6 +22,7 @@ from nightloop.runs.mirror.client import milliseconds
 from nightloop.runs.mirror.names import (
     FIRST_POINT_TAG,
     KIND_TAG,
+    LONGEST_KEY,
     MEAN,
     ORDER_TAG,
     SCORE,
@@ -197,7 +198,7 @@ class RunContents:
             started=run.started,
             ended=run.ended or milliseconds(trial.ended),
             status=run.status if run.status in (FINISHED, FAILED) else KILLED,
-            tags=as_tags(theirs | ours | {NAME_TAG: theirs.get(NAME_TAG) or run.id}),
+            tags=as_tags(theirs | ours | {NAME_TAG: theirs.get(NAME_TAG, "")[:LONGEST_KEY] or run.id}),
             contents=partial(self._contents_of_script, trial, run),
         )
 

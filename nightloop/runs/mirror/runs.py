@@ -9,6 +9,7 @@ from nightloop.runs.mirror.names import FORMAT, FORMAT_TAG, MISSING_TAG, WITHDRA
 from nightloop.runs.mirror.store import KILLED, RUNNING, Metric, RefusedError, Store, StoredRun
 
 FAILED_RETRIES_A_PASS = 3
+PARTS_NAMED = 6
 METRICS_PART = "metrics"
 
 
@@ -60,7 +61,7 @@ class RunWriter:
         missing = {part for gap in self._gaps.values() for part in gap.parts}
         if not missing:
             return None
-        return f"it did not take {', '.join(sorted(missing))}: {self._gap_cause}"
+        return f"it did not take {', '.join(sorted(missing)[:PARTS_NAMED])}: {self._gap_cause}"
 
     def open(self, run: StoredRun | None, wanted: WantedRun) -> StoredRun:
         """Create the run if there is none, and give it its contents and its figures."""

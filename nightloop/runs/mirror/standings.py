@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from nightloop.rounding import format_estimate
 from nightloop.runs.ledger.history import History
-from nightloop.runs.ledger.records import Candidate, Trial
+from nightloop.runs.ledger.records import Candidate, Role, Trial
 from nightloop.runs.mirror.names import MEAN, STANDING_TAG, UNRANKED_MEAN, as_tags, free_keys, key_at_rung
 from nightloop.runs.mirror.store import FAILED, FINISHED, KILLED, NAME_TAG, RUNNING
 from nightloop.runs.views.leaderboard import Row, Standing, leaderboard
 
 CHAMPION_MARK = "★ "
 UNTESTED = "untested"
+COMPARED = "compared"
 _NOT_COMPARABLE = (Standing.OTHER_HARDWARE, Standing.OUTDATED, Standing.STARVED)
 
 
@@ -90,7 +91,9 @@ def _standing_without_a_score(history: History, candidate: Candidate, status: st
 
 def _tags_of(history: History, row: Row) -> dict[str, object]:
     tags: dict[str, object] = {STANDING_TAG: row.standing or UNTESTED, "breach": row.breach}
-    if row.champion:  # queries find it by the bare word, so what qualifies that stands apart
+    if history.trials_by_proposer[Role.COMPARE]:  # a comparison crowns nobody
+        tags[STANDING_TAG] = COMPARED
+    elif row.champion:  # queries find it by the bare word, so what qualifies that stands apart
         tags[NAME_TAG] = CHAMPION_MARK + row.name
         tags[STANDING_TAG] = Standing.CHAMPION
         tags["caveat"] = row.standing.removeprefix(Standing.CHAMPION).removeprefix(", ")

@@ -7,13 +7,14 @@ program's version may be another than ours. Only what its stores have kept since
 import json
 import logging
 import math
+import re
 import shutil
 import sqlite3
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import yaml
 
@@ -28,6 +29,7 @@ MOST_POINTS = 1000
 """Of one metric. A longer curve is thinned."""
 CLOCK_SLACK_MS = 1000
 _DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
+_RUNS_META_FILE = re.compile(r"/[0-9a-f]{32}/meta\.yaml$")
 _FILE_STORE_STATUS = {1: "RUNNING", 2: "SCHEDULED", 3: "FINISHED", 4: "FAILED", 5: "KILLED"}
 _DAMAGE = (sqlite3.Error, OSError, ValueError, KeyError, TypeError, yaml.YAMLError)
 
@@ -46,7 +48,7 @@ def runs_among(written: Mapping[str, Path], since_ms: int, mask: Mask) -> list[S
         try:
             if name.endswith(_DATABASE_SUFFIXES) and path.is_file():
                 runs += _runs_in_database(name, written, since_ms - CLOCK_SLACK_MS)
-            elif PurePosixPath(name).name == "meta.yaml":
+            elif _RUNS_META_FILE.search(name):
                 runs += _run_in_folder(name, written, since_ms - CLOCK_SLACK_MS)
         except _DAMAGE as error:
             _log.debug("%s is no MLflow store that can be read: %s", name, error)
@@ -81,7 +83,7 @@ def _run_in_database(store: sqlite3.Connection, run: str, status: str, started: 
 
 
 def _run_in_folder(meta_file: str, written: Mapping[str, Path], since_ms: int) -> list[ScriptRun]:
-    """The run of a store like `mlruns/`, if this is a run's `meta.yaml`. Experiments and models have one too."""
+    """The run that has this file in a store like `mlruns/`, unless it is an earlier or a deleted one."""
     meta = yaml.safe_load(written[meta_file].read_bytes())
     if meta["start_time"] < since_ms or meta["lifecycle_stage"] != "active":
         return []

@@ -1,13 +1,17 @@
+import time
 from contextlib import closing
 from unittest.mock import Mock
 
 import pytest
 
 from nightloop.orchestrator.engine.upkeep import Upkeep
+from nightloop.orchestrator.workers.protocol import Attempt
 from nightloop.runs.ledger.errors import backup_of
 from nightloop.runs.ledger.ledger import open_ledger
+from nightloop.runs.ledger.records import Point
 from nightloop.runs.mirror import process as mirror_process
 from nightloop.runs.mirror.process import BackgroundMirror
+from nightloop.runs.mirror.running import read_running
 from nightloop.runs.workspace import Workspace
 from tests.fake_search import search
 from tests.support import make_workspace, until
@@ -48,6 +52,23 @@ def test_a_mirror_that_dies_is_told_and_so_is_its_return(tmp_path, monkeypatch):
         until(lambda: upkeep.tend() or told[1:])
         assert told[1:] == ["MLflow has caught up."]
         assert ledger.metadata().mlflow_warning is None
+
+
+def test_only_a_trial_that_has_run_for_long_is_handed_to_the_mirror(tmp_path):
+    search(make_workspace(tmp_path), trials=1)
+    workspace = Workspace(tmp_path)
+    curve = [Point(50, 0.5, 5.0)]
+    attempts = [
+        Attempt(trial=2, curve=curve, began=time.monotonic() - 60),
+        Attempt(trial=3, whole_curve=curve * 2, began=time.monotonic() - 60),
+        Attempt(trial=4, curve=curve, began=time.monotonic() + 600),
+        None,
+    ]
+    with open_ledger(workspace.ledger) as ledger, closing(BackgroundMirror(workspace)) as mirror:
+        mirror.keep_running = lambda: None
+        Upkeep(workspace, ledger, mirror, print).tend([Mock(attempt=attempt) for attempt in attempts])
+        assert read_running(workspace) == {2: curve, 3: curve * 2}
+    assert read_running(workspace) == {}
 
 
 def test_a_fault_whose_words_keep_changing_is_told_once(tmp_path):
