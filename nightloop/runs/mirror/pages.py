@@ -22,7 +22,7 @@ _WHEN_TO_NEST = re.compile(rb"!(?P<order>[\w$]+)&&!(?P<filter>[\w$]+)\|\|(?P=ord
 """MLflow nests runs only if they are sorted by date."""
 _ROOM_ON_A_PHONE = b"""<style>
 @media (max-width: 700px) {
-  aside:has(+ main) { display: none; }
+  aside:has(+ main) { display: none !important; }
   aside + main { margin: 0 !important; }
 }
 </style>"""
