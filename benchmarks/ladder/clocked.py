@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from benchmarks.replay import finished
 from nightloop.runs.ledger.history import History
+from nightloop.runs.ledger.records import State
 from nightloop.search import strategy
 from nightloop.search.proposal import Situation
 from nightloop.search.verdicts.rulings import next_ruling
@@ -46,7 +47,7 @@ def clocked_search(config, starts, moves, score, *, seconds, workers=1, overhead
         proposal = strategy.propose(situation) if has_room else None
         state |= situation.state_updates
         if proposal:
-            trial = replace(proposal.to_trial(situation), started=now)
+            trial = replace(proposal.to_trial(situation), state=State.RUNNING, started=now)
             running[trial.id] = now + trial.budget + overhead
             assert running[trial.id] <= seconds, "the strategy proposed a trial that does not fit"
             history.add_proposal(proposal.candidate, trial, proposal.verdict)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 
-from nightloop.runs.ledger.records import CONFIRMING, Trial
+from nightloop.runs.ledger.records import CONFIRMING, State, Trial
 from nightloop.search.ladder.plan import LEAST_RESERVED, Plan
 from nightloop.search.proposal import Situation
 from nightloop.search.verdicts.accounts import latest_trials
@@ -94,7 +94,14 @@ class Night:
 
     @cached_property
     def awaits_a_final_trial(self) -> bool:
-        return any(trial.budget == self.final and not trial.state.finished for trial in self.latest)
+        return any(trial.budget == self.final and self._will_end(trial) for trial in self.latest)
+
+    def _will_end(self, trial: Trial) -> bool:
+        """A trial that was put back in the queue stays there, if it no longer fits. A new one has had its time."""
+        if trial.state is not State.QUEUED:
+            return trial.state is State.RUNNING
+        is_new = trial is self.latest[0] and not trial.machine_faults
+        return is_new or self.fits(self.final)
 
     @cached_property
     def holds_tests(self) -> bool:
