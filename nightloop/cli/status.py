@@ -16,13 +16,12 @@ from nightloop.runs.views.format import (
     describe_constraints,
     describe_score,
     describe_verdict,
-    format_metrics,
     format_scores,
 )
 from nightloop.runs.views.leaderboard import Row
 from nightloop.runs.views.passes import describe_passes
 from nightloop.runs.views.read import SearchState, read_search
-from nightloop.runs.views.scores import at_rung, format_gap
+from nightloop.runs.views.scores import ScoreWriter, at_rung, format_gap
 from nightloop.runs.views.status import ROWS_NEEDED, Status, WalkStatus, is_the_loops_search, status_of
 from nightloop.runs.workspace import open_workspace
 from nightloop.search.verdicts.target import effective_target
@@ -104,7 +103,7 @@ def _loop_line(status: Status) -> str:
 def _candidate_line(history: History, row: Row) -> str:
     line = f"{row.name} ({row.candidate}), {describe_score(history, row)}"
     measures = {name: value for name, value in constrained_measures(history, row).items() if value is not None}
-    return f"{line}, with {format_metrics(measures)}" if measures else line
+    return f"{line}, with {ScoreWriter(history).of_metrics(measures)}" if measures else line
 
 
 def _running_trials(history: History) -> str | None:

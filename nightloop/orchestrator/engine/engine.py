@@ -107,10 +107,10 @@ class Engine:
         if crashed:
             self._recorder.reload()  # after a failed write, only the ledger knows whether it arrived
             self._attempts.charge_for_a_crash()
-        elif self.config.budget.is_ladder:  # a short night crowns its best finalist when the time is up
-            self._knows_its_workers = True
-            self._give_rulings()
         self._recorder.end_run(reason, self.elapsed)
+        if self.config.budget.is_ladder and not crashed:  # a short night crowns its best finalist when time is up
+            self._knows_its_workers = True
+            self._give_rulings(is_last_chance=self._pacing.is_too_late_for_the_final_budget())
         self.task.close()
 
     @property
@@ -197,13 +197,13 @@ class Engine:
         if self._plan.searches_parameters:
             self.doubt = self.task.doubt(self.history)
 
-    def _give_rulings(self) -> None:
-        """Give every ruling that is due."""
+    def _give_rulings(self, is_last_chance: bool = False) -> None:
+        """Give every ruling that is due. At the last chance, the first champion waits for no queued trial."""
         while True:
             # A waiting submission has the champion's parameters, and the last ruling may have changed the champion.
             for submission in list(amendments(self.history, self.config.space)):
                 self._recorder.amend_submission(submission)
-            verdict = next_ruling(self.history, self._may_crown())
+            verdict = next_ruling(self.history, is_last_chance or self._may_crown())
             if verdict is None:
                 return
             if verdict.ruling is Ruling.BETTER and self._inputs.check(fresh=True):

@@ -44,10 +44,11 @@ class Scheduler:
         """The trial to launch now, if there is one."""
         if self._must_run_alone() and self._recorder.history.counts[State.RUNNING]:
             return None
-        for trial in self._queued_that_fit():
-            self._queue.remove(trial.id)
-            return self._with_present_deadline(trial)
-        return self._propose()
+        queued = self._queued_that_fit()
+        if not queued:
+            return self._propose()
+        self._queue.remove(queued[0].id)
+        return self._with_present_deadline(queued[0])
 
     def propose_ahead(self) -> None:
         """Put a new trial in the queue, if the proposers have one."""
@@ -110,11 +111,10 @@ class Scheduler:
         return [trial for trial in queued if self._fits(trial.budget)]
 
     def _fits(self, budget: float | None) -> bool:
-        """The engine has seen to it that a short trial does."""
-        is_short = (
-            self._recorder.history.final_budget is None or budget == self._plan.workspace.config.budget.short_rung
-        )
-        return is_short or self._pacing.has_time_for(budget)
+        """Whether there is time for a trial of that budget. If there is none for a short one, the engine stops."""
+        has_rungs = self._recorder.history.final_budget is not None
+        is_long = has_rungs and budget != self._plan.workspace.config.budget.short_rung
+        return not is_long or self._pacing.has_time_for(budget)
 
     def _with_present_deadline(self, trial: Trial) -> Trial:
         """A command's deadline may have been raised since the trial was queued. A ladder's trial keeps its rung."""
@@ -126,10 +126,8 @@ class Scheduler:
         """Whether a crash suspect has yet to finish. If it kills the engine, it must take no other trial with it."""
         trials = self._recorder.history.trials
         self._crash_suspects = {number for number in self._crash_suspects if not trials[number].state.finished}
-        return any(
-            trials[number].state is State.RUNNING or self._fits(trials[number].budget)
-            for number in self._crash_suspects
-        )
+        suspects = (trials[number] for number in self._crash_suspects)
+        return any(trial.state is State.RUNNING or self._fits(trial.budget) for trial in suspects)
 
     def _propose(self) -> Trial | None:
         if self.exhausted:

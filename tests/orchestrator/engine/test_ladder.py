@@ -5,6 +5,7 @@ import math
 import random
 import time
 from dataclasses import replace
+from itertools import count
 
 import pytest
 import yaml
@@ -152,8 +153,8 @@ class Night:
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
         monkeypatch.setattr(time, "time", lambda: self.now)
 
-    def run(self, folder, seconds, until=lambda history: False):
-        workers = [BudgetedWorker(self) for _ in range(2)]
+    def run(self, folder, seconds, until=lambda history: False, formula=longer_is_better):
+        workers = [BudgetedWorker(self, formula) for _ in range(2)]
         with engine_of(folder, seconds=seconds) as engine:
             while (reason := engine.stop_reason()) is None and not until(engine.history):
                 engine.turn(workers)
@@ -163,8 +164,8 @@ class Night:
 
 
 class BudgetedWorker(FormulaWorker):
-    def __init__(self, night):
-        super().__init__(longer_is_better, "abacus")
+    def __init__(self, night, formula):
+        super().__init__(formula, "abacus")
         self.ends = 0.0
         self._night = night
 
@@ -206,6 +207,19 @@ def test_an_interrupted_final_trial_waits_for_a_run_that_has_time_for_it(tmp_pat
     assert brief.history.finished >= engine.history.finished + 4
     longer, _ = night.run(tmp_path, history_seconds(tmp_path) + 300)
     assert longer.history.trials[waiting].state is State.DONE
+
+
+def test_a_final_trial_that_is_lost_too_late_to_run_again_holds_up_no_crowning(tmp_path, monkeypatch):
+    finals = count()
+
+    def second_final_is_lost(job):
+        if job.budget.seconds == 240 and next(finals) >= 1:
+            return Outcome(State.FAILED, reason="starved of CPU", machine_fault=True)
+        return longer_is_better(job)
+
+    engine, _ = Night(monkeypatch).run(ladder(tmp_path, **TIMED), 600, formula=second_final_is_lost)
+    assert [trial for trial in engine.history.trials_in(State.QUEUED) if trial.budget == 240]
+    assert engine.history.champion_verdict
 
 
 def history_seconds(folder):
