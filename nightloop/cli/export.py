@@ -41,5 +41,7 @@ def export(
     say(f"Wrote {out}. Its README.md is the model card, and shows how to load it.")
     if not findings.scores:
         say("The training text is not here, so the card has no baselines. An export in the model's workspace has them.")
+    if findings.wiring and not (findings.wiring.credit or findings.wiring.synthetic):
+        say("The connectome's file names no source. Add its publisher's credit to the card before you share it.")
     if holds_text(trained.model):
         say("Its weights hold pieces of the training text, so share it only with those who may read that text.")

@@ -178,7 +178,7 @@ def _contents(trained: Trained, findings: Findings) -> str:
         )
     paragraphs.append("The terms of the training text may apply to the model. No licence has been chosen for it here.")
     if wiring := findings.wiring:
-        credit = _as_text(wiring.credit) or "The graph's file names no source."
+        credit = _as_text(wiring.credit) or "The graph's file names no source, so its credit has to be added here."
         paragraphs.append(
             f"`{GRAPH}` is the connectome {_as_text(wiring.label)}. The weights hold its edges too, shuffled if the "
             f"model is a control. Both remain under their publisher's terms. {credit}"

@@ -7,6 +7,7 @@ import codecs
 import copy
 import os
 import shutil
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 GRAPH = "model.graph"
 IGNORED_LABEL = -100
@@ -55,7 +56,7 @@ class NightloopForCausalLM(PreTrainedModel, GenerationMixin):
     def __init__(self, config: NightloopConfig, graph: str | None = None) -> None:
         super().__init__(config)
         if config.has_graph and not graph:
-            graph = cached_file(config.name_or_path, GRAPH)
+            graph = cached_file(str(config.name_or_path), GRAPH)
         self.graph = graph and str(Path(graph).absolute())
         self.network = self._build()
         self.post_init()
@@ -63,7 +64,7 @@ class NightloopForCausalLM(PreTrainedModel, GenerationMixin):
     def _build(self) -> nn.Module:
         # On a real device, as constructors compute with the graph and with their tables.
         with patch.dict(os.environ, NIGHTLOOP_WIRING=self.graph or ""), torch.device("cpu"):
-            from .model import build
+            from .model import build  # type: ignore[import-not-found]
 
             network = build(self.config.vocab_size)
         _list_shared_tensors_once(network)
@@ -73,14 +74,18 @@ class NightloopForCausalLM(PreTrainedModel, GenerationMixin):
         """Do nothing, as `build` has drawn the weights."""
 
     @classmethod
-    def from_pretrained(cls, path: Any, *arguments: Any, **options: Any) -> Any:
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *arguments: Any, **options: Any) -> Any:
+        path = pretrained_model_name_or_path
+        dtypes = {options.pop(name, None) for name in ("dtype", "torch_dtype")}
+        if dtypes - {None, "auto", "float32", torch.float32}:
+            warnings.warn("This model keeps its weights in fp32. For bf16, run it under torch.autocast.", stacklevel=2)
         hub_options = {name: options[name] for name in HUB_OPTIONS if name in options}
         graph = cached_file(path, GRAPH, _raise_exceptions_for_missing_entries=False, **hub_options)
         with torch.random.fork_rng(devices=[]):
-            result = super().from_pretrained(path, *arguments, graph=graph, **options)
+            result = super().from_pretrained(path, *arguments, graph=graph, dtype=torch.float32, **options)
             model = result[0] if isinstance(result, tuple) else result
             # transformers replaces every tensor, which undoes sharing and wipes the buffers that are not stored.
-            network = model._build().to(model.device, model.dtype)
+            network = model._build().to(model.device)
         network.load_state_dict(model.network.state_dict(), strict=False)
         model.network = network.eval()
         return result
@@ -101,6 +106,7 @@ class NightloopForCausalLM(PreTrainedModel, GenerationMixin):
         self,
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         return_dict: bool | None = None,
@@ -111,6 +117,8 @@ class NightloopForCausalLM(PreTrainedModel, GenerationMixin):
         Only `generate` keeps a cache. It passes a `reader`, and gets the logits of the next token alone.
         """
         present = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
+        if position_ids is not None and (position_ids != present.cumsum(1) - 1)[present].any():
+            raise ValueError("This model counts positions itself, from each row's first token. Leave out position_ids.")
         if reader:
             texts = [tuple(ids[mask].tolist()) for ids, mask in zip(input_ids, present, strict=True)]
             return CausalLMOutput(logits=reader.next_logits(texts)[:, None])

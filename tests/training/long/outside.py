@@ -34,7 +34,7 @@ def check_logits(model, ours):
     left = [F.pad(rows, (3, 0))[:, :-2] for rows in (ids, torch.ones_like(ids))]
     right = [F.pad(rows[:, :-2], (0, 3)) for rows in (ids, torch.ones_like(ids))]
     padded, mask = (torch.stack([one[0], other[1]]) for one, other in zip(left, right, strict=True))
-    output = model(padded, attention_mask=mask, labels=padded)
+    output = model(padded, attention_mask=mask, position_ids=mask.cumsum(1) - 1, labels=padded)
     same(output.logits[mask.bool()], ours["logits"][:, :-2].flatten(0, 1))
     same(output.loss, F.cross_entropy(ours["logits"][:, :-3].mT, ids[:, 1:-2]))
 
