@@ -90,15 +90,15 @@ def _csr(weights: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor, neuro
         return torch.sparse_csr_tensor(starts.int(), columns[order], weights[order], (neurons, neurons))
 
 
-def training_step(path: Path, hardware: Hardware, count: int = 1) -> Callable[[], object]:
-    """Of the pure model, spiking, at rank 64 and context 32."""
+def training_step(path: Path, hardware: Hardware, count: int = 1, context: int = 32) -> Callable[[], object]:
+    """Of the pure model, spiking, at rank 64."""
     operations = [{"connectome": {"rank": 64, "firing": 2}}, {"lm_head": {"tie_embedding": False, "norm": "none"}}]
     model = build(parse({"forward": operations}, wiring=read_about(path).sizes), path).to(hardware.device)
     learner = LocalLearner(model, make_optimizers(model, Recipe(), hardware.precision, 1024), hardware, 1024)
 
     def steps() -> float:
-        for windows in torch.randint(1024, (count, BATCH, 33)):
-            learner.step(windows, 32, 1.0)
+        for windows in torch.randint(1024, (count, BATCH, context + 1)):
+            learner.step(windows, context, 1.0)
         return learner.mean_loss()
 
     return steps

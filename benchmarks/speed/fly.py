@@ -1,4 +1,4 @@
-"""Whole training steps of the fly's models, on one thread and a clock of CPU time. The large graph needs 12 GB."""
+"""Whole training steps of the fly's models, on one thread and a clock of CPU time."""
 
 import argparse
 import os
@@ -21,7 +21,10 @@ from nightloop.training.device import Hardware
 
 MODELS = ("fly-pure", "fly-spiking", "fly-hybrid")
 ROUNDS = 21
-LARGE_ROUNDS = 2
+LARGE_ROUNDS = 1
+CONTEXT = 32
+LARGE_CONTEXT = 16
+"""At 32, the two sides would need over 12 GB."""
 
 
 def against_llama(hardware: Hardware, graph: Path) -> Iterator[list[str]]:
@@ -36,12 +39,13 @@ def against_llama(hardware: Hardware, graph: Path) -> Iterator[list[str]]:
         yield [f"`{name}`", f"{batch * READ / step:,.0f}", f"{work[name] / step / 1e9:.1f}", f"{share:.2f}"]
 
 
-def against_csr(name: str, hardware: Hardware, graph: Path, rounds: int) -> list[str]:
+def against_csr(name: str, hardware: Hardware, graph: Path, rounds: int, context: int) -> list[str]:
     """The other side is the same model in plain torch, with prebuilt CSR products, and the same optimiser."""
     with patch.dict(os.environ, NIGHTLOOP_KERNELS="off"):
-        plain = training_step(graph, hardware)
-    own, theirs = interleaved([training_step(graph, hardware), plain], rounds, clock=time.process_time)
-    return [name, f"{1000 * median(own):,.0f}", f"{1000 * median(theirs):,.0f}", f"{ratio(theirs, own):.2f}"]
+        plain = training_step(graph, hardware, context=context)
+    tuned = training_step(graph, hardware, context=context)
+    own, theirs = interleaved([tuned, plain], rounds, clock=time.process_time)
+    return [name, str(context), f"{1000 * median(own):,.0f}", f"{1000 * median(theirs):,.0f}", f"{ratio(theirs, own):.2f}"]
 
 
 def main(larva: Path | None = None, large: bool = True) -> None:
@@ -53,11 +57,13 @@ def main(larva: Path | None = None, large: bool = True) -> None:
         headers = ["Anchor", "Tokens/s", "Useful GFLOP/s", "Of `llama`'s"]
         print_table(f"Useful work, on {hardware.describe()}.", headers, against_llama(hardware, small))
 
-        rows = [against_csr("Larva" if larva else "Larva-sized", hardware, small, ROUNDS)]
+        rows = [against_csr("Larva" if larva else "Larva-sized", hardware, small, ROUNDS, CONTEXT)]
         if large:
-            write_graph(synthetic(NEURONS, EDGES), Path(folder, "large.graph"))
-            rows.append(against_csr("MaleCNS-sized", hardware, Path(folder, "large.graph"), LARGE_ROUNDS))
-        print_table("A step of the pure model.", ["Graph", "Ours, ms", "Torch CSR, ms", "Times faster"], rows)
+            graph = Path(folder, "large.graph")
+            write_graph(synthetic(NEURONS, EDGES), graph)
+            rows.append(against_csr("MaleCNS-sized", hardware, graph, LARGE_ROUNDS, LARGE_CONTEXT))
+        headers = ["Graph", "Context", "Ours, ms", "Torch CSR, ms", "Times faster"]
+        print_table("A step of the pure model.", headers, rows)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from nightloop.models.modules.synapses import Synapses
 
 RESTING_ACTIVITY = 0.05
 UNNORMALISED_GAIN = 0.5
-"""Where no norm sets the drive's scale, this does. An input of variance 1 then fires a quarter of the cells."""
+"""Where no norm sets the drive's scale, this does. An input of variance 1 then fires a third of the cells."""
 CELLS = {"spiking": Lif, "integrating": Integrator, "rate": Rate}
 
 
