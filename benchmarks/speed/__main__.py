@@ -1,6 +1,7 @@
 """Every speed target beside its peer, from interleaved repeats in one run. Some 25 minutes on two cores.
 
-python -m benchmarks.speed [training] [learning] [trial] [generation] [serving] [mirror] [engine] [workers] [commands]
+python -m benchmarks.speed [training] [fly] [learning] [trial] [generation] [serving] [mirror]
+    [engine] [workers] [commands]
 """
 
 import argparse
@@ -10,12 +11,13 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.speed import commands, engine, generation, learning, mirror, serving, training, trial, workers
+from benchmarks.speed import commands, engine, fly, generation, learning, mirror, serving, training, trial, workers
 from nightloop.orchestrator.workers.allocation import usable_cores
 from nightloop.training.device import Hardware
 
 ALONE = {
     "training": training.main,
+    "fly": fly.main,
     "learning": learning.main,
     "trial": trial.main,
     "generation": generation.main,
