@@ -5,6 +5,7 @@ In shapes, B is the batch and T the tokens. nightloop copies this file into ever
 
 import codecs
 import copy
+import math
 import os
 import shutil
 import warnings
@@ -22,6 +23,9 @@ from transformers.utils.hub import cached_file
 
 GRAPH = "model.graph"
 IGNORED_LABEL = -100
+COPY_WEIGHT = 3
+"""In a model with recall, each token of a copy counts as so many repetition penalties."""
+LONGEST_COPY = 255
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
 
@@ -170,6 +174,8 @@ class Place:
 
     state: Any
     tokens_in_state: int
+    written: int
+    """How many of its tokens came after the prompt."""
     pending: bytes
     """The first bytes of a character that is not yet whole."""
 
@@ -183,6 +189,7 @@ class Reader:
         self._context = model.config.max_position_embeddings
         self._partial = {int(token): bytes.fromhex(piece) for token, piece in model.config.partial_tokens.items()}
         self._penalty = repetition_penalty
+        self._recalls = any(type(part).__name__ == "Recall" for part in model.network.modules())
         self._places: dict[tuple[int, ...], Place] = {}
 
     def next_logits(self, texts: list[tuple[int, ...]]) -> Tensor:
@@ -207,8 +214,9 @@ class Reader:
         if earlier and text[-1] in self._partial:
             pending = _unfinished(earlier.pending + self._partial[text[-1]]) or b""
         logits = self._keeping_utf8(logits[0, -1].float(), pending)
-        place = Place(state=state, tokens_in_state=known + len(unread), pending=pending)
-        return self._penalised(logits, text[-self._context :]), place
+        written = earlier.written + 1 if earlier else 0
+        place = Place(state=state, tokens_in_state=known + len(unread), written=written, pending=pending)
+        return self._penalised(logits, text[-self._context :], written), place
 
     def _decode(self, ids: Tensor, state: Any) -> tuple[Tensor, Any]:
         """Use the network's own `decode`. Without one, the state is the ids so far, and they are all read again."""
@@ -227,12 +235,28 @@ class Reader:
             return self._keeping_utf8(logits, b"")
         return logits.masked_fill(~allowed, -torch.inf)
 
-    def _penalised(self, logits: Tensor, seen: tuple[int, ...]) -> Tensor:
+    def _penalised(self, logits: Tensor, seen: tuple[int, ...], written: int) -> Tensor:
         """Apply the repetition penalty to the tokens of the last window. transformers would count the whole text."""
         repeated = list(set(seen))
         plain = logits[repeated]
         logits[repeated] = torch.where(plain > 0, plain / self._penalty, plain * self._penalty)
+        if self._recalls and written:
+            # Recall gives a token that it copies a logit near 0, which scaling leaves as it is.
+            for token, length in _copy_lengths(seen[-written:]).items():
+                logits[token] -= COPY_WEIGHT * math.log(self._penalty) * length
         return logits
+
+
+def _copy_lengths(written: tuple[int, ...]) -> dict[int, int]:
+    """For each token that would carry on a copy, the length of the text's longest ending that it has followed."""
+    lengths: dict[int, int] = {}
+    for place, token in enumerate(written):
+        length = 0
+        while length < min(place, LONGEST_COPY) and written[place - 1 - length] == written[-1 - length]:
+            length += 1
+        if length > lengths.get(token, 0):
+            lengths[token] = length
+    return lengths
 
 
 def _unfinished(content: bytes) -> bytes | None:

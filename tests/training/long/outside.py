@@ -47,6 +47,21 @@ def check_generation(model, tokenizer, ours):
         assert row[len(mask) - mask.sum() :][: len(greedy)].tolist() == greedy
 
 
+def check_penalties(model, ours):
+    """It is made to write a loop, so that the cost of a copy counts too."""
+    forced = [*ours["loop"], ours["end"]]
+    output = model.generate(
+        torch.tensor([[ours["end"]]]),
+        prefix_allowed_tokens_fn=lambda row, ids: [forced[len(ids) - 1]],
+        max_new_tokens=len(forced),
+        return_dict_in_generate=True,
+        output_logits=True,
+    )
+    logits = output.logits[-1][0]
+    shares = ours["shares_after_loop"] * logits.isfinite()
+    same(logits.softmax(0), shares / shares.sum())
+
+
 def check_other_ways_to_generate(folder, model, tokenizer, ours):
     prompt = ours["prompts"][0]
     generator = pipeline("text-generation", model=str(folder), trust_remote_code=True)
@@ -83,6 +98,7 @@ def check(folder):
     model, tokenizer = load(folder)
     check_logits(model, ours)
     check_generation(model, tokenizer, ours)
+    check_penalties(model, ours)
     assert bool(tokenizer.chat_template) == ("reply" in ours)
     if tokenizer.chat_template:
         check_chat(model, tokenizer, ours)

@@ -18,6 +18,7 @@ from nightloop.tasks.lm.ready import prepare_task
 from nightloop.training.data.baselines import count_baselines
 from nightloop.training.data.chat import MARKS, plain
 from nightloop.training.data.tokenizer import existing_codec, train_codec
+from nightloop.training.decoding.sampling import ranked_shares
 from nightloop.training.export.model_card import Findings, model_card
 from nightloop.training.export.tokenizer import mark_spellings, standalone_tokenizer
 from tests.fake_search import search
@@ -50,6 +51,12 @@ def save_what_we_give(folder, path, new_tokens=20):
         "new_tokens": new_tokens,
         "greedy": [greedy(Generation.of_text, prompt) for prompt in PROMPTS],
     }
+    loop = trained.codec.encode("xyxyx")
+    text = [ours["end"], *loop]
+    logits = trained.model(torch.tensor([text]))[0, -1].detach()
+    written = loop if trained.card.setting and trained.card.setting.get("recall") else []
+    tokens, shares = ranked_shares(logits, text, Sampling(temperature=1, top_k=0, top_p=1), written)
+    ours |= {"loop": loop, "shares_after_loop": shares[tokens.argsort()].float()}
     if "user" in trained.codec.marks:
         ours["messages"] = [{"role": role, "content": text} for role, text in MESSAGES]
         ours["reply"] = greedy(Generation.of_reply, MESSAGES)
