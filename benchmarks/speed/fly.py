@@ -45,7 +45,13 @@ def against_csr(name: str, hardware: Hardware, graph: Path, rounds: int, context
         plain = training_step(graph, hardware, context=context)
     tuned = training_step(graph, hardware, context=context)
     own, theirs = interleaved([tuned, plain], rounds, clock=time.process_time)
-    return [name, str(context), f"{1000 * median(own):,.0f}", f"{1000 * median(theirs):,.0f}", f"{ratio(theirs, own):.2f}"]
+    return [
+        name,
+        str(context),
+        f"{1000 * median(own):,.0f}",
+        f"{1000 * median(theirs):,.0f}",
+        f"{ratio(theirs, own):.2f}",
+    ]
 
 
 def main(larva: Path | None = None, large: bool = True) -> None:
