@@ -138,17 +138,21 @@ def test_the_spec_of_attention_has_the_constants_of_its_module(name):
 
 
 def norms_that_run(setting):
-    """Counts torch's norms in one step of decoding, at a position where every block and chunk has just ended."""
+    """Counts torch's norms while decoding. Some run only as a block ends, and a brain's only as a chunk begins."""
     model = redrawn(setting)
-    ids = torch.zeros(1, 24, dtype=torch.long)
+    ids = torch.zeros(1, 94, dtype=torch.long)  # every block and chunk ends two tokens later
+    counts = []
     with torch.no_grad():
         _, state = model.decode(ids)
-        with (
-            patch.object(F, "layer_norm", wraps=F.layer_norm) as layer_norm,
-            patch.object(F, "rms_norm", wraps=F.rms_norm) as rms_norm,
-        ):
-            model.decode(ids[:, :1], state)
-    return layer_norm.call_count + rms_norm.call_count
+        for _ in range(3):
+            with (
+                patch.object(F, "layer_norm", wraps=F.layer_norm) as layer_norm,
+                patch.object(F, "rms_norm", wraps=F.rms_norm) as rms_norm,
+            ):
+                _, state = model.decode(ids[:, :1], state)
+            counts.append(layer_norm.call_count + rms_norm.call_count)
+    usual, at_an_end, at_a_beginning = counts
+    return at_an_end + at_a_beginning - usual
 
 
 @pytest.mark.parametrize("name", ANCHORS)
