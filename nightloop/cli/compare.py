@@ -119,7 +119,8 @@ def _conditions(comparison: "Comparison") -> list[str]:
     if comparison.objective.self_reported:
         lines.append("Scores are self-reported.")
     if comparison.wiring:
-        lines.append(f"Wiring: {comparison.wiring}.")
+        label = "Wiring of the task" if comparison.setup.graphs else "Wiring"
+        lines.append(f"{label}: {comparison.wiring}.")
     for entry in comparison.entries:
         if entry.graph:
             lines.append(f"Wiring of {entry.name}: {comparison.setup.graphs[entry.graph]}.")
