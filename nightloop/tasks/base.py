@@ -203,6 +203,10 @@ class Task(ABC, Generic[SectionT]):
         """Read a file that the user has named, with the starting parameters."""
         raise InputError(f"A search with `task.kind: {self.section.kind}` takes no file as a candidate.")
 
+    def on_graph(self, design: Design, graph: Path) -> Design:
+        """Return the design as an arm of a comparison that has that connectome in place of the task's."""
+        raise InputError(f"A search with `task.kind: {self.section.kind}` runs on no connectome.")
+
     # What makes scores comparable.
 
     @abstractmethod

@@ -10,8 +10,8 @@ from nightloop.runs.views.read import read_search
 from nightloop.runs.workspace import Workspace
 from nightloop.tasks.base import NamedDesign
 from nightloop.tasks.designs import find_designs
-from nightloop.tasks.lm.own_graph import on_graph
 from nightloop.tasks.names import path_or_name
+from nightloop.tasks.registry import task_of
 
 
 def find_arms(workspace: Workspace, names: Sequence[str], folder: Path) -> list[NamedDesign]:
@@ -37,7 +37,8 @@ def _arms_of(workspace: Workspace, written: str, folder: Path) -> list[NamedDesi
     for found in find_designs(workspace.changed(task=wired_task), path_or_name(name, folder)):
         if isinstance(found.design.setting, Setting) and not found.design.setting.wired:
             raise InputError(f"{found.name} runs on no connectome, so a graph changes nothing. Remove @{graph_name}.")
-        arms.append(NamedDesign(f"{found.name}@{graph.stem}", on_graph(workspace, found.design, graph)))
+        design = task_of(workspace).on_graph(found.design, graph)
+        arms.append(NamedDesign(f"{found.name}@{graph.stem}", design))
     return arms
 
 

@@ -22,6 +22,7 @@ from nightloop.search.walk.moves import Moves
 from nightloop.tasks.base import Fingerprint, NamedDesign, Opened, Opening, Report, Task, has_been_tried
 from nightloop.tasks.fingerprint import incomparable
 from nightloop.tasks.lm.designs import demands_of, read_design
+from nightloop.tasks.lm.own_graph import on_graph
 from nightloop.tasks.lm.ready import prepare_task
 from nightloop.tasks.lm.runner import LmRunner
 from nightloop.tasks.lm.sizes import breach_of, within_constraints
@@ -87,6 +88,9 @@ class LmTask(Task[LmSection]):
 
     def read_design(self, path: Path) -> Design:
         return read_design(self.workspace, self._demands, path)
+
+    def on_graph(self, design: Design, graph: Path) -> Design:
+        return on_graph(self.workspace, design, graph)
 
     def fingerprint(self) -> Fingerprint:
         return {
