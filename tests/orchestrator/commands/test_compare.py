@@ -61,7 +61,7 @@ class Machine:
 def machine(monkeypatch):
     machine = Machine()
     monkeypatch.setattr(session, "open_pool", machine.open_pool)
-    monkeypatch.setattr(Upkeep, "tend", lambda self: None)  # MLflow takes seconds to start
+    monkeypatch.setattr(Upkeep, "tend", lambda self, workers: None)  # MLflow takes seconds to start
     monkeypatch.setattr(Upkeep, "catch_mlflow_up", lambda self, patience: None)
     return machine
 
