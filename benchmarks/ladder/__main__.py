@@ -7,10 +7,13 @@ import argparse
 import csv
 import math
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean, median, stdev
 
+from scipy.stats import spearmanr
+
+from benchmarks.ladder.grid import SECONDS
 from benchmarks.ladder.methods import PEERS, ladder
-from benchmarks.ladder.problems import curves_for
+from benchmarks.ladder.problems import curves_for, noise_in, table_scores
 
 RESULTS = Path(__file__).with_name("peers.csv")
 """The other methods' regrets so far. They take most of the time, so they are kept."""
@@ -54,6 +57,17 @@ def compare(problem: str, data: Path, finals: int, seeds: int) -> None:
         print(f"| {method} | {compute} | {with_error(regrets)} | {with_error(differences, '+')} |", flush=True)
 
 
+def describe_table() -> None:
+    """Print each rung's noise, and how well it ranks the points."""
+    scores = table_scores()
+    points = list(scores[SECONDS[-1]])
+    means = {seconds: [fmean(scores[seconds][point]) for point in points] for seconds in SECONDS}
+    for seconds, losses in means.items():
+        agreement = spearmanr(losses, means[SECONDS[-1]]).statistic
+        best = f"best {min(losses):.3f} at {points[losses.index(min(losses))]}, median {median(losses):.3f}"
+        print(f"{seconds:g} s: {best}, noise {noise_in(scores[seconds]):.3f}, rank correlation {agreement:.2f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with lcbench.onnx")
@@ -62,6 +76,8 @@ def main() -> None:
     parser.add_argument("--finals", type=int, nargs="+", default=[10, 20], help="the compute, in final trials")
     arguments = parser.parse_args()
     for problem in arguments.problems:
+        if problem == "table":
+            describe_table()
         for finals in arguments.finals:
             compare(problem, arguments.data, finals, arguments.seeds)
 

@@ -52,7 +52,7 @@ def main() -> None:
     if not TABLE.exists():
         TABLE.write_text(",".join(COLUMNS) + "\n")
     with tempfile.TemporaryDirectory() as folder:
-        task = prepare_task(Workspace(write_template(Path(folder), "q").parent), report=print)
+        task = prepare_task(Workspace(write_template(Path(folder), "q").parent), report=lambda text: None)
         for trial in missing_trials():
             family, width, depth, rate, batch, seconds, seed = trial
             recipe = FOR_CPU.tuned.model_copy(update={"lr": rate, "batch": batch})

@@ -40,7 +40,7 @@ def misleading_search(seed: int, *, finals: int, workers: int, gain: float) -> H
     return clocked_search(config, [("start", start)], moves, score, seconds=finals * FINAL / workers, workers=workers)
 
 
-def main(searches: str = "200") -> None:
+def main(searches: str = "100") -> None:
     """Searches in which there is a gain are a fifth as many."""
     print("| Night | False promotion | 3 sd promoted | 8 sd promoted |\n|---|--:|--:|--:|")
     for name, (finals, workers) in NIGHTS.items():
