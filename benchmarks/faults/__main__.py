@@ -17,6 +17,7 @@ from pathlib import Path
 
 from benchmarks.faults.kinds import FAULTS
 from benchmarks.faults.namespaces import ISOLATED
+from benchmarks.faults.searches import SEARCHES
 from benchmarks.faults.victim import Victim
 from benchmarks.timing import print_table
 
@@ -55,7 +56,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--task", choices=("command", "lm"), default="command")
+    parser.add_argument("--task", choices=list(SEARCHES), default="command")
     options = parser.parse_args()
     if INSIDE not in os.environ:
         os.execvpe(ISOLATED[0], [*ISOLATED, sys.executable, *sys.orig_argv[1:]], os.environ | {INSIDE: "1"})
@@ -66,6 +67,9 @@ def main() -> None:
     )
     lost = sum(1 for trial in victim.finished.values() if trial.score is None)
     print(f"\nEvery promise held. {len(victim.finished)} trials finished; the machine lost {lost} of them three times.")
+    by_budget = Counter(trial.budget for trial in victim.finished.values())
+    print(*(f"{count} had {budget:g} s." for budget, count in sorted(by_budget.items())), end=" ")
+    print(f"The agent sent {len(victim.endpoint.seen)} requests.")
 
 
 if __name__ == "__main__":

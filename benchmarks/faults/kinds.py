@@ -1,7 +1,10 @@
 """The faults. Each takes the victim, and a `severity` from 0 to 1 that says how long it lasts or how hard it hits."""
 
+import os
 import shutil
 import sqlite3
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +14,7 @@ from functools import partial
 import psutil
 
 from benchmarks.faults.victim import Victim, until
+from nightloop.orchestrator.workers.deadlines import LONG_GAP_SECONDS
 
 LONGEST_SECONDS = 4
 
@@ -31,6 +35,35 @@ def cut_the_power(victim: Victim, severity: float) -> None:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
     victim.nightloop("resume")
+
+
+def pause_the_machine(victim: Victim, severity: float) -> None:
+    """Stop every process for a while, as when a laptop sleeps or a virtual machine is moved."""
+    stopped: set[psutil.Process] = set()
+    while running := set(victim.processes()) - stopped:  # any of them may be starting another
+        for process in running:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+        stopped |= running
+    time.sleep(LONG_GAP_SECONDS + severity * LONGEST_SECONDS)
+    for process in stopped:
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
+
+
+def keep_the_machine_busy(victim: Victim, severity: float) -> None:
+    """Run two other programs for each core."""
+    others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2 * os.cpu_count())]
+    time.sleep(1 + severity * LONGEST_SECONDS)
+    for other in others:
+        other.kill()
+        other.wait()
+
+
+def fail_the_endpoint(victim: Victim, severity: float) -> None:
+    """Have the agent's model give one of the usual bad answers to its next request."""
+    answers = [(500, {}, "overloaded"), (429, {"Retry-After": "1"}, "slow down"), "That is all."]
+    victim.endpoint.plan.append(answers[int(severity * len(answers))])
 
 
 def fill_the_disk(victim: Victim, severity: float) -> None:
@@ -115,7 +148,11 @@ FAULTS: dict[str, Callable[[Victim, float], None]] = {
     "kill -9 of a worker": partial(kill, "worker"),
     "kill -9 of the raylet": partial(kill, "raylet"),
     "kill -9 of the mirror": partial(kill, "mirror"),
+    "kill -9 of the agent": partial(kill, "agent"),
     "kill -9 of everything": cut_the_power,
+    "machine paused": pause_the_machine,
+    "machine busy": keep_the_machine_busy,
+    "the agent's endpoint fails": fail_the_endpoint,
     "full disk": fill_the_disk,
     "MLflow's store locked": lock_mlflow,
     "MLflow's store deleted": delete_mlflow,

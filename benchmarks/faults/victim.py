@@ -2,18 +2,18 @@
 
 import json
 import os
-import random
 import re
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
 import psutil
 
+from benchmarks.faults.searches import PROJECT_FILES, SEARCHES, random_idea
 from nightloop.runs import switch as switches
 from nightloop.runs.ledger.errors import backup_of
 from nightloop.runs.ledger.ledger import open_ledger
@@ -21,37 +21,18 @@ from nightloop.runs.ledger.records import Trial
 from nightloop.runs.mirror.client import connect
 from nightloop.runs.workspace import Workspace
 from nightloop.system.processes import is_alive
+from tests.chat_stand_in import chat_stand_in
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 120
 SCORE_KEY = re.compile(r"score|starved_score|score_at_.+")
-SCRIPT = "import random, sys, time\ntime.sleep(0.3)\nprint('loss:', float(sys.argv[1]) ** 2 + random.random() / 100)\n"
-TINY = {"d_model": 16, "forward": [{"layer_loop": {"iteration": 1, "body": [{"type": "mamba"}]}}, {"lm_head": {}}]}
-TASKS = {
-    "command": {
-        "task": {"kind": "command", "run": "python train.py {x}", "metric": "loss", "direction": "minimize"},
-        "space": {"x": {"low": -1.0, "high": 1.0}},
-    },
-    "lm": {
-        "task": {
-            "kind": "lm",
-            "defaults": "q",
-            "data": "text.txt",
-            "start": "tiny.json",
-            "prefix": 16,
-            "output": 16,
-            "score_tokens": 256,
-        },
-        "budget": {"trial": "1s"},
-        "search": {"strategy": "optuna"},
-    },
-}
 ROLES = {
     "engine": " engine",
     "service": " service",
     "mirror": "mirror.process_main",
     "raylet": "raylet/raylet ",
     "worker": "Actor",
+    "agent": "orchestrator.agent",
 }
 """How a process of each role is known: by these words near the start of its command line."""
 LOG_LINES_SHOWN = 60
@@ -83,6 +64,7 @@ class Victim:
         self.finished: dict[int, Trial] = {}
         """The finished trials at the last check."""
         self._task = task
+        self._stack = ExitStack()
         self._clock_offset = folder / "clock"
         self._environment = {
             "PATH": os.environ["PATH"],
@@ -97,9 +79,10 @@ class Victim:
         subprocess.check_call(["mount", "-t", "tmpfs", "-o", "size=256m", "tmpfs", self.root.parent])
         self.root.mkdir()
         self._clock_offset.write_text("0")
-        (self.root / "train.py").write_text(SCRIPT)
-        (self.root / "tiny.json").write_text(json.dumps(TINY))
-        (self.root / "text.txt").write_text(" ".join(random.Random(0).choices(dir(os), k=20_000)))
+        for name, text in PROJECT_FILES.items():
+            (self.root / name).write_text(text)
+        self.endpoint = self._stack.enter_context(chat_stand_in())
+        self.endpoint.otherwise = lambda request: random_idea(self._task)
         self.write_config("Survive.")
         self.workspace = Workspace(self.root)
         self.nightloop("enable", "--no-boot")
@@ -111,6 +94,7 @@ class Victim:
         for process in self.processes():
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+        self._stack.close()
         subprocess.check_call(["umount", "--lazy", self.root.parent])
 
     @property
@@ -118,8 +102,10 @@ class Victim:
         return switches.read(self.root)
 
     def write_config(self, goal: str) -> None:
-        rest = {"goal": goal, "workers": {"count": 2, "gpus": 0}, "loop": {"every": "3s"}}
-        (self.root / "loop.yaml").write_text(json.dumps(TASKS[self._task] | rest, indent=1))
+        agent = {"url": self.endpoint.url, "model": "stand-in"}
+        loop = {"every": "3s", "agent": agent, "max_rounds": 10**6, "max_tokens": 10**9}
+        rest = {"goal": goal, "workers": {"count": 2, "gpus": 0}, "loop": loop}
+        (self.root / "loop.yaml").write_text(json.dumps(SEARCHES[self._task] | rest, indent=1))
 
     def shift_clock(self, seconds: int) -> None:
         draft = self._clock_offset.with_suffix(".new")
@@ -154,7 +140,7 @@ class Victim:
         with open_ledger(self.workspace.ledger) as ledger:
             trials = ledger.history().trials
         require(self.finished.items() <= trials.items(), "a finished trial was lost or changed")
-        distinct = {(trial.candidate, trial.seed) for trial in trials.values()}
+        distinct = {(trial.candidate, trial.seed, trial.budget) for trial in trials.values()}
         require(len(distinct) == len(trials), "a trial was doubled")
         blamed = [trial.reason for trial in trials.values() if trial.at_fault]
         require(not blamed, f"a candidate was blamed: {blamed}")
@@ -172,6 +158,8 @@ class Victim:
         self.nightloop("disable")
         until(lambda: not self.processes(), "processes are left")
         self.require_nothing_lost()
+        for name, text in PROJECT_FILES.items():
+            require((self.root / name).read_text() == text, f"a trial changed the project's {name}")
         _, heading, traceback = self._read_log().partition("Traceback")
         require(not heading, f"the log has a traceback{traceback[:4000]}")
         until(lambda: "behind" not in self.nightloop("run", "--trials", str(len(self.finished))), "MLflow stays behind")
