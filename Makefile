@@ -1,17 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run check test lint install clients
+.PHONY: run check test suite lint install clients
 
 run: install
 	$(BIN)/nightloop run
 
 check: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow' -r fE
+	$(PYTEST) -m 'not slow' -r fE
 
-test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+test: lint suite
+
+suite: install
+	$(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .

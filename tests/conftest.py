@@ -14,6 +14,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Run the files with slow tests first, so that no process is left waiting for another's long file at the end."""
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_files)
+
+
 @pytest.fixture(autouse=True)
 def subnormals():
     """`Hardware.take` turns them off for the whole process, and Hypothesis then refuses to draw floats."""
