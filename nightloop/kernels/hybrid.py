@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from nightloop.kernels.circuit import CircuitPass, Inputs, inputs_for
 from nightloop.kernels.hybrid_sublayers import Arrays, Weights, arrays_for, fits, is_ours, summed_products, weights_of
-from nightloop.kernels.native import WIDEST_VECTOR, dense, run
+from nightloop.kernels.native import WIDEST_VECTOR, dense, has_hooks, run
 
 LONGEST_CHUNK = 64
 """With longer chunks, torch is called seldom enough."""
@@ -168,8 +168,8 @@ def _fits(hybrid: Any, x: Tensor) -> bool:
     _, length, width = x.shape
     if x.dtype != torch.float32 or width % WIDEST_VECTOR or hybrid.chunk > min(length - 1, LONGEST_CHUNK):
         return False
-    if any(module._forward_hooks or module._forward_pre_hooks for module in hybrid.loop.modules()):
-        return False  # they would not be called
+    if has_hooks(hybrid.loop):
+        return False
     return is_ours(hybrid.loop, "Chain") and hybrid.brain.normalise and all(map(fits, hybrid.loop.sublayers))
 
 

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from nightloop.errors import InputError, suggest
+from nightloop.errors import InputError, NightloopError, suggest
 from nightloop.kernels import gpu
 
 BUILDS = ("avx512", "avx2", "portable")
@@ -82,7 +82,9 @@ def c_function(name: str, result: Any, *arguments: Any, quick: bool = False) -> 
 
 def run(name: str, *arguments: Tensor | float | None, build: str | None = None) -> None:
     """Call a C function, with the number of threads as its last argument."""
-    function = getattr(_library(build or build_in_use()), name)
+    function = getattr(_library(build or build_in_use()), name, None)
+    if function is None:  # as in an editable install that has been updated since
+        raise NightloopError(f"The C kernels were built from older code, and lack `{name}`. Install nightloop again.")
     function(*map(_for_c, (*arguments, torch.get_num_threads())))
 
 
@@ -126,6 +128,11 @@ def activation_kind(act: nn.Module) -> int | None:
     if type(act).__name__ == "SquaredRelu":  # by name, as an export has its own class
         return _RELU2
     return {nn.SiLU: _SILU, nn.Tanh: _TANH}.get(type(act))
+
+
+def has_hooks(model: nn.Module) -> bool:
+    """Tell whether any of its modules has a forward hook, which C would not call in that module's place."""
+    return any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
 
 
 def tuned(file: str) -> Callable[[Callable[P, R]], Callable[P, R]]:

@@ -17,7 +17,7 @@ ROUND_SECONDS = 0.01
 MOST_BATCHERS = 4
 """About a quarter of a step holds Python's lock, so more would only wait for each other."""
 Pieces = asyncio.Queue[str | Exception | None]
-"""None ends a text."""
+"""None ends a whole text, and an exception one that failed."""
 
 
 class Batcher:
@@ -51,7 +51,7 @@ class Batcher:
             for (generation, queue), piece in zip(listeners.items(), pieces, strict=True):
                 queue.put_nowait(piece)
                 if generation.is_finished or isinstance(piece, Exception):
-                    queue.put_nowait(None)
+                    queue.put_nowait(generation.fault)
                     self._listeners.pop(generation, None)
 
 
@@ -71,7 +71,7 @@ class Batchers:
 
 
 def _round(generations: list[Generation]) -> Sequence[str | Exception]:
-    """Advance until the time is up or one has finished. A fault is the model's, and ends them all."""
+    """Advance until the time is up or one has finished. Only a fault in the step that they share ends them all."""
     deadline = time.monotonic() + ROUND_SECONDS
     steps = []
     try:

@@ -56,4 +56,7 @@ def _read_cores() -> _Reading:
         if max(allowed) < len(cores):
             cores = [cores[number] for number in allowed]
     idle = sum(core.idle + getattr(core, "iowait", 0.0) for core in cores)
-    return _Reading(time=time.monotonic(), free_seconds=idle + time.process_time())
+    now = time.monotonic()
+    if not idle:  # a sandbox such as gVisor reports only zeros, which would pass for busy cores
+        idle = now * len(cores)
+    return _Reading(time=now, free_seconds=idle + time.process_time())

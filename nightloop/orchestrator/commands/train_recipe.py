@@ -70,7 +70,7 @@ def _found_in(trials: Sequence[Trial], params: Params, context: int) -> Found:
 def cycles_for(params: Params, found: Found | None, stated: Params, scale: Scale) -> list[Cycle]:
     """Plan a training's cycles. A recipe that no trial has `found` is taken to suit the first.
 
-    The values that the user has `stated` hold in all of them.
+    The values that the user has `stated` hold in all of them, except that windows grow only in the first.
     """
     own = Recipe.from_params(params).model_copy(update={"positions": "all"})
     if found:  # a step keeps its tokens

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from nightloop.kernels.native import build_in_use
+from nightloop.kernels.native import build_in_use, has_hooks
 from nightloop.kernels.replay import replay_function
 from nightloop.models.modules.model import LanguageModel
 from nightloop.models.modules.parts import State
@@ -19,26 +19,32 @@ from nightloop.training.decoding.recorder import record
 PREFILL_CHUNK = 256
 MOST_REPLAYED_AT_START = 40
 """Up to this many tokens, replaying a prompt token by token is quicker than one call of `decode`."""
+PLAIN_TYPES = frozenset({bool, int, float, str})
 _recordings: WeakKeyDictionary[nn.Module, tuple[Any, Program | None]] = WeakKeyDictionary()
 """Each model's latest program, after all that it depended on."""
 _openings: WeakKeyDictionary[Program, tuple[int, State]] = WeakKeyDictionary()
 
 
 def program_for(model: nn.Module, context: int) -> Program | None:
-    """Give a model's recorded step, if it is one of ours, in fp32 on the CPU, and the C kernels are there."""
-    if not isinstance(model, LanguageModel) or model.training or not replay_function():
+    """Give a model's recorded step, if it is one of ours, in fp32 on the CPU, with no hooks, and C is there."""
+    if not isinstance(model, LanguageModel) or model.training or has_hooks(model) or not replay_function():
         return None
     weights = [tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point()]
     if not all(weight.is_cpu and weight.dtype == torch.float32 for weight in weights):
         return None
     # A program has copies of the weights, so one of a model that has trained on is out of date.
     sums = [weight.detach().numpy().view("int32").sum(dtype="int32") for weight in weights]
-    basis = (sums, context, build_in_use())
+    basis = (sums, _plain_attributes(model), context, build_in_use())
     known_basis, program = _recordings.get(model, (None, None))
     if known_basis != basis:
         program = record(model, context)
         _recordings[model] = (basis, program)
     return program
+
+
+def _plain_attributes(model: nn.Module) -> list[Any]:
+    """List the modules' numbers and names, such as a level of anesthesia. A program holds them as constants."""
+    return [value for module in model.modules() for value in vars(module).values() if type(value) in PLAIN_TYPES]
 
 
 class Reader:
@@ -75,8 +81,12 @@ class Reader:
             self._state = None
 
     def append(self, token: int) -> None:
+        """Add a token. If there is a lane, it is left to `read_together`."""
         self._grow(1)
-        self.unread.append(token)
+        if self.lane:
+            self.unread.append(token)
+        else:
+            self.decode([token])
 
     @torch.no_grad()
     def decode(self, ids: Sequence[int]) -> None:
@@ -106,12 +116,7 @@ def read_together(readers: Sequence[Reader]) -> None:
     """Read the next unread token of each sequence that has one. The lanes of one program run at once."""
     batches: dict[Program, dict[Lane, int]] = defaultdict(dict)
     for reader in readers:
-        if not reader.unread:
-            continue
-        token = reader.unread.popleft()
-        if reader.lane:
-            batches[reader.lane.program][reader.lane] = token
-        else:
-            reader.decode([token])
+        if reader.lane and reader.unread:
+            batches[reader.lane.program][reader.lane] = reader.unread.popleft()
     for program, tokens in batches.items():
         program.step(tokens)

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -44,6 +44,8 @@ class Generation:
         self.prompt_tokens = len(prompt)
         self.finish_reason = "length"
         self.is_finished = False
+        self.fault: Exception | None = None
+        """What ended it, if it failed. Iterating raises that."""
         self._speller = Speller(trained.codec)
         self._ends = set(trained.codec.marks.values())
         self._held = ""  # text that may turn out to be the beginning of a stop
@@ -69,6 +71,8 @@ class Generation:
     def __iter__(self) -> Iterator[str]:
         while not self.is_finished:
             [piece] = advance([self])
+            if self.fault:
+                raise self.fault
             if not self._reader.unread:
                 yield piece
 
@@ -96,7 +100,9 @@ class Generation:
             reader.append(self.ids[-1])
 
     def _write(self) -> str:
-        """Draws a token, and returns the text that is now sure to stay."""
+        """Draws a token once all before it are read, and returns the text that is now sure to stay."""
+        if self._reader.unread:
+            return ""
         token = self._sampler.draw(self._speller.allowed())
         self.ids.append(token)
         text = self._held + self._speller.spell(token)
@@ -113,16 +119,28 @@ class Generation:
         self._held = text[safe:]
         return text[:safe]
 
+    def _attempt(self, work: Callable[[], str | None]) -> str:
+        """Does part of a step, and returns its text. A fault ends this generation alone."""
+        if self.fault:
+            return ""
+        try:
+            return work() or ""
+        except Exception as error:
+            self.fault = error
+            self.is_finished = True
+            return ""
+
 
 def advance(generations: Sequence[Generation]) -> list[str]:
     """Takes a step in each of some unfinished generations, and returns their pieces of text.
 
     That costs less than doing so one by one, and gives the same texts. One that is still reading writes none.
+    One that fails is finished, with its `fault`, and the others go on.
     """
     for generation in generations:
-        generation._give_reader_the_text()
-    read_together([generation._reader for generation in generations])
-    return ["" if generation._reader.unread else generation._write() for generation in generations]
+        generation._attempt(generation._give_reader_the_text)
+    read_together([generation._reader for generation in generations if not generation.fault])
+    return [generation._attempt(generation._write) for generation in generations]
 
 
 class Speller:

@@ -15,6 +15,7 @@ from nightloop.models.parse import parse
 from nightloop.training.decoding.reader import Reader, read_together
 from nightloop.training.decoding.recorder import InPython
 from nightloop.training.decoding.tape import Callback
+from nightloop.training.diagnostics.anesthesia import anesthetize
 from tests.models.drawn import documents, redrawn
 from tests.support import ATTENTION, MOE, SMALL_BRAIN, stack
 
@@ -144,6 +145,21 @@ def test_a_recording_is_kept_until_the_weights_change():
     assert require_the_plain_logits(model.double().float(), length=16) is first  # the same weights, elsewhere
     model.loops[0].sublayers[0].branch.out.weight.data[0, 0] += 1
     assert require_the_plain_logits(model, length=16) is not first
+
+
+def test_a_recording_follows_the_anesthesia():
+    model = model_of(stack(ATTENTION, {"type": "mt_lnn", "protofilaments": 3, "map_hidden_dim": 8}, depth=1))
+    clean = require_the_plain_logits(model, length=13)
+    with anesthetize(model, 1):
+        assert require_the_plain_logits(model, length=13) is not clean
+    assert require_the_plain_logits(model, length=13)
+
+
+def test_a_hook_is_called_for_every_token():
+    model = model_of(stack())
+    assert require_the_plain_logits(model, length=13)
+    with model.head.logits.register_forward_hook(lambda module, inputs, logits: -logits):
+        assert require_the_plain_logits(model, length=13) is None
 
 
 def test_nothing_is_read_or_written_out_of_range():

@@ -87,6 +87,25 @@ def test_generations_that_advance_together_give_the_texts_that_they_give_alone(l
     assert list(texts.values()) == ["".join(start(seed)) for seed in range(1, 5)]
 
 
+def test_a_generation_that_fails_leaves_the_others_whole(liquid):
+    trained = load_model(liquid)
+    model = redrawn(parse(stack(vocab_size=trained.card.vocab_size))).float()
+    table = model.embedding.tokens
+    table.weight = torch.nn.Parameter(table.weight.detach().clone())  # apart from the head's
+    table.weight.data[1] = float("nan")
+    trained = replace(trained, model=model)
+    sampling = Sampling(seed=0, max_tokens=5)
+    generations = [Generation(trained, [0, token], sampling) for token in (1, 70)]
+    while unfinished := [generation for generation in generations if not generation.is_finished]:
+        advance(unfinished)
+
+    broken, whole = generations
+    alone = Generation(trained, [0, 70], sampling)
+    "".join(alone)
+    assert "not finite" in str(broken.fault)
+    assert (whole.fault, whole.ids) == (None, alone.ids)
+
+
 def test_a_model_that_trusts_its_recall_leaves_a_loop_at_the_default_sampling(liquid, monkeypatch):
     def repeated(seed):
         generation = Generation.of_text(trained, "a cat and a dog and a cat", Sampling(seed=seed))
