@@ -49,7 +49,8 @@ def test_a_cell_is_interrupted_and_run_again(tmp_path, monkeypatch):
         return client.execute_interactive(code, output_hook=hear, timeout=240)["content"]
 
     def interrupt_after_the_first_trial():
-        if "start" in shown[-1].split():
+        *earlier, latest = ("start" in text.split() for text in shown)  # later trials name it as their parent
+        if latest and not any(earlier):
             time.sleep(1)
             manager.interrupt_kernel()
 
@@ -71,7 +72,7 @@ def test_a_cell_is_interrupted_and_run_again(tmp_path, monkeypatch):
     assert search.trials()[: len(before)] == before
     assert {trial.params["x"]: trial.score for trial in search.trials()} == {1: 3, 2: 2, 3: 1, 4: 0}
     assert (search.champion().params, search.champion().metrics) == ({"x": 3}, {"cost": 3})
-    assert 'with 1 at {"x": 3}' in "".join(shown)
+    assert 'with 1.0000 at {"x": 3}' in "".join(shown)
     mlflow = load_mlflow()(tracking_uri(Workspace(project / "search")))
     runs = mlflow.search_runs([mlflow.get_experiment_by_name("search").experiment_id], "tags.kind = 'trial'")
     assert sorted(run.data.metrics["cost"] for run in runs) == [1, 2, 3, 4]

@@ -4,7 +4,7 @@ import base64
 import hashlib
 import re
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
@@ -30,7 +30,7 @@ from nightloop.runs.ledger.ledger import open_ledger
 from nightloop.runs.ledger.records import Candidate
 from nightloop.runs.views import format as wording
 from nightloop.runs.views.candidate import LineageStep, describe_scaling, lineage_of
-from nightloop.runs.views.causes import Failure, failures
+from nightloop.runs.views.causes import Failure, failures, has_a_cause
 from nightloop.runs.views.comparisons import read_comparisons
 from nightloop.runs.views.diff import diff_from_parent, mask_of
 from nightloop.runs.views.leaderboard import Row, leaderboard
@@ -242,11 +242,10 @@ def _ladder_section(search: SearchState, rows: list[Row]) -> _LadderSection | No
 
 def _masked_failures(workspace: Workspace, history: History) -> list[Failure]:
     """Group the failures. A log may have been written before a secret was known, and a report is passed on."""
-    found = failures(history.trials.values(), workspace.log_of)
-    if not found:
+    failed = list(filter(has_a_cause, history.trials.values()))
+    if not failed:
         return []
-    mask = mask_of(workspace)
-    return [replace(failure, cause=mask(failure.cause), detail=mask(failure.detail)) for failure in found]
+    return failures(failed, workspace.log_of, mask_of(workspace))
 
 
 def _short_diff(workspace: Workspace, history: History, candidate: Candidate) -> list[str]:

@@ -7,6 +7,7 @@ import pytest
 
 from nightloop.runs.capped_log import CappedLog
 from nightloop.runs.ledger.records import State, Trial
+from nightloop.runs.secrets import Mask
 from nightloop.runs.views.causes import KILLED, OUT_OF_MEMORY, cause_of, failures
 
 CUDA = (
@@ -89,3 +90,12 @@ def test_numbers_and_paths_split_no_group_but_messages_do(tmp_path):
         shapes, types = failures(trials, log_of)
         assert (shapes.trials, types.trials) == (trials[:2], trials[2:])
         assert shapes.detail == f"exit status 1: {messages[1]}"
+
+
+def test_a_secret_is_masked_before_its_digits_are_replaced(tmp_path):
+    secret = "hunter2-and-7-more"
+    trial, log = stored(tmp_path, f"{TRACEBACK}ValueError: {secret} was refused")
+    for log_of in (lambda number: log, None):
+        [failure] = failures([trial], log_of, Mask([secret]))
+        assert failure.cause == "ValueError: [masked] was refused"
+        assert failure.detail == f"exit status 1: {failure.cause}"

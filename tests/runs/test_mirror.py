@@ -313,6 +313,16 @@ def test_a_copied_workspace_keeps_to_its_own_folder(original, folder):
     assert all(run.info.artifact_uri.startswith(folder.as_uri()) for run in mlflow_runs(folder)[1])
 
 
+def test_what_the_user_adds_to_a_run_stays(either):
+    client = client_of(either)
+    candidate, trial = (runs_of(either, kind)[0].info.run_id for kind in ("candidate", "trial"))
+    client.log_metric(candidate, "my_accuracy", 0.5)
+    client.update_run(trial, name="my favourite")
+    mirror(either)
+    assert figures(client.get_run(candidate))["my_accuracy"] == 0.5
+    assert client.get_run(trial).info.run_name == "my favourite"
+
+
 def test_deletions_in_the_ui(folder):
     client, runs = mlflow_runs(folder)
     client.delete_run(runs[0].info.run_id)

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -18,12 +18,14 @@ from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.ledger import Ledger
 from nightloop.runs.ledger.metadata import Metadata
 from nightloop.runs.ledger.records import Candidate, Point, State, Trial
+from nightloop.runs.mirror.artifacts import read_artifacts
 from nightloop.runs.mirror.client import milliseconds
 from nightloop.runs.mirror.names import (
     FIRST_POINT_TAG,
     KIND_TAG,
     LONGEST_KEY,
     MEAN,
+    MISSING_TAG,
     ORDER_TAG,
     SCORE,
     SCRIPT_RUN_TAG,
@@ -41,11 +43,11 @@ from nightloop.runs.mirror.runs import Contents, WantedRun
 from nightloop.runs.mirror.script_runs import ScriptRun
 from nightloop.runs.mirror.standings import Summary
 from nightloop.runs.mirror.store import FAILED, FINISHED, KILLED, NAME_TAG, PARENT_TAG, RUNNING, Metric
-from nightloop.runs.secrets import mask_for
+from nightloop.runs.secrets import Mask, mask_for
+from nightloop.runs.views.diff import mask_of
+from nightloop.runs.views.read import context_of
 from nightloop.runs.workspace import Workspace
 
-LARGEST_SCRIPT_FILE = 2**24
-"""A larger artifact of a program's own run stays among the trial's outputs, and is not copied."""
 _STATUS = {State.DONE: FINISHED, State.PRUNED: KILLED, State.RUNNING: RUNNING}
 _SCRIPT_TAGS_KEPT = (NAME_TAG, "mlflow.note.content", "mlflow.source.name", "mlflow.source.type", "mlflow.user")
 """MLflow's other tags point to things in the program's own store."""
@@ -81,7 +83,7 @@ class RunContents:
         candidate = summary.candidate
         parent_name = self._history.candidates[candidate.parent].name if candidate.parent else None
         own = {KIND_TAG: Kind.CANDIDATE, ORDER_TAG: order, "proposer": candidate.proposer, "parent_name": parent_name}
-        figures = dict.fromkeys(had_figures) | self._sizes(candidate) | summary.figures
+        figures = dict.fromkeys(summary.ours_among(had_figures)) | self._sizes(candidate) | summary.figures
         ends = [milliseconds(trial.ended) for trial in summary.trials if trial.ended]
         return WantedRun(
             started=min(map(start_of, summary.trials)),
@@ -98,7 +100,7 @@ class RunContents:
         """`curve_so_far` is empty for a finished trial, whose curve is in the ledger."""
         candidate = summary.candidate
         tags = self._tags_of(candidate) | self._tags_of_trial(trial)
-        tags |= {NAME_TAG: candidate.name, PARENT_TAG: parent_run, STANDING_TAG: summary.standing}
+        tags |= {PARENT_TAG: parent_run, STANDING_TAG: summary.standing}
         tags[FIRST_POINT_TAG] = first_point(curve_so_far)
         scores: dict[str, float | None] = dict.fromkeys(self._score_keys(trial))
         scores[self._score_key(trial)] = trial.score
@@ -107,6 +109,7 @@ class RunContents:
             ended=milliseconds(trial.ended) if trial.ended else None,
             status=_STATUS.get(trial.state, FAILED),
             tags=as_tags(tags),
+            first_tags={NAME_TAG: as_text(candidate.name)},
             figures=scores,
             contents=partial(self._contents_of_trial, candidate, trial),
         )
@@ -191,14 +194,17 @@ class RunContents:
             SCRIPT_RUN_TAG: run.id,
             PARENT_TAG: parent_run,
         }
-        keys = free_keys([key for key in run.tags if not key.startswith("mlflow.")], taken={*ours, "trial"})
+        taken = {*ours, "trial", MISSING_TAG}
+        keys = free_keys([key for key in run.tags if not key.startswith("mlflow.")], taken=taken)
         keys |= {key: key for key in _SCRIPT_TAGS_KEPT if key in run.tags}
-        theirs = {key: run.tags[name] for name, key in keys.items()}
+        theirs = {key: as_text(run.tags[name]) for name, key in keys.items()}
+        theirs[NAME_TAG] = theirs.get(NAME_TAG, "")[:LONGEST_KEY] or run.id
         return WantedRun(
             started=run.started,
             ended=run.ended or milliseconds(trial.ended),
             status=run.status if run.status in (FINISHED, FAILED) else KILLED,
-            tags=as_tags(theirs | ours | {NAME_TAG: theirs.get(NAME_TAG, "")[:LONGEST_KEY] or run.id}),
+            tags=as_tags(ours),
+            first_tags=theirs,
             contents=partial(self._contents_of_script, trial, run),
         )
 
@@ -214,13 +220,12 @@ class RunContents:
     def _files_of_script(self, trial: Trial, run: ScriptRun) -> dict[str, bytes]:
         if run.artifacts is None:
             return {}
-        folder = self._workspace.trials / str(trial.id) / run.artifacts
-        files = {}
-        for path in sorted(folder.rglob("*")):
-            with suppress(OSError):  # the engine is cutting the trial's outputs down
-                if path.is_file() and not path.is_symlink() and path.stat().st_size <= LARGEST_SCRIPT_FILE:
-                    files[as_text(path.relative_to(folder).as_posix())] = path.read_bytes()
-        return files
+        return read_artifacts(self._workspace.trials / str(trial.id) / run.artifacts, self._projects_mask)
+
+    @cached_property
+    def _projects_mask(self) -> Mask:
+        """This also knows what the project's secret files hold, which takes a look at the whole project."""
+        return mask_of(self._workspace)
 
     # What a candidate's run and its trials' runs share
 
@@ -249,8 +254,7 @@ class RunContents:
     def _design(self, candidate: Candidate) -> _Design:
         if candidate.code:
             return _Design(architecture={}, flops=None, wiring=self._metadata.wiring)
-        context = self._fixed["task.prefix"] + self._fixed["task.output"] - 1
-        return _design_of(json.dumps(candidate.setting), context, self._metadata.wiring)
+        return _design_of(json.dumps(candidate.setting), context_of(self._metadata), self._metadata.wiring)
 
     def _masked_command(self, words: list[str]) -> list[str]:
         """The command without the key in `--api-key=KEY` or `--api-key KEY`."""

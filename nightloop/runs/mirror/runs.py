@@ -30,6 +30,8 @@ class WantedRun:
     ended: int | None
     status: str
     tags: Mapping[str, str | None]
+    first_tags: Mapping[str, str] = field(default_factory=dict)
+    """Those that it begins with, and that are then the user's to change."""
     figures: Mapping[str, float | None] = field(default_factory=dict)
     """The metrics that have one value each, which may change."""
     contents: Callable[[], Contents]
@@ -66,7 +68,8 @@ class RunWriter:
     def open(self, run: StoredRun | None, wanted: WantedRun) -> StoredRun:
         """Create the run if there is none, and give it its contents and its figures."""
         if run is None:
-            tags = {key: value for key, value in wanted.tags.items() if value is not None} | {FORMAT_TAG: FORMAT}
+            ours = {key: value for key, value in wanted.tags.items() if value is not None}
+            tags = {**wanted.first_tags, **ours, FORMAT_TAG: FORMAT}
             run = StoredRun(id=self._store.create(wanted.started, tags), started=wanted.started, tags=tags)
         if run.deleted:  # the user has deleted it, and so it stays
             return run

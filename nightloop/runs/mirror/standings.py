@@ -1,18 +1,19 @@
 """What the leaderboard says of each candidate, in the tags and the metrics of its MLflow run."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from nightloop.rounding import format_estimate
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate, Role, Trial
-from nightloop.runs.mirror.names import MEAN, STANDING_TAG, UNRANKED_MEAN, as_tags, free_keys, key_at_rung
+from nightloop.runs.mirror.names import MEAN, STANDING_TAG, UNRANKED_MEAN, as_tags, free_keys, key_at_rung, legal_key
 from nightloop.runs.mirror.store import FAILED, FINISHED, KILLED, NAME_TAG, RUNNING
 from nightloop.runs.views.leaderboard import Row, Standing, leaderboard
 
 CHAMPION_MARK = "★ "
 UNTESTED = "untested"
 COMPARED = "compared"
+_FIGURES = (MEAN, UNRANKED_MEAN, "low", "high", "seeds", "failed_seeds", "tokens_per_second")
 _NOT_COMPARABLE = (Standing.OTHER_HARDWARE, Standing.OUTDATED, Standing.STARVED)
 
 
@@ -31,6 +32,15 @@ class Summary:
     @property
     def standing(self) -> str | None:
         return self.tags[STANDING_TAG]
+
+    def ours_among(self, metrics: Iterable[str]) -> list[str]:
+        """Those of its run's metrics that may have been its figures once. The user has logged any other."""
+        reported = {legal_key(name).rstrip("_") for trial in self.trials for name in trial.metrics}
+        return [
+            key
+            for key in metrics
+            if key in _FIGURES or key.startswith(f"{MEAN}_at_") or key.rstrip("_") in reported  # see `free_keys`
+        ]
 
 
 def summaries(history: History, shown_running: Collection[int]) -> list[Summary]:

@@ -173,6 +173,8 @@ class Mirror:
         for trial in summary.trials:
             curve_so_far = () if trial.state.finished else running[trial.id]
             self._write_trial(summary, trial, run, curve_so_far)
+        for script_run in self._script_runs[key].values():  # some may be of a trial that a restore has lost
+            self._writer.retag(script_run, {STANDING_TAG: summary.standing})
         self._writer.close(run, wanted)
         self._mirrored[key] = change
 

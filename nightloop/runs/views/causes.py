@@ -8,6 +8,7 @@ from pathlib import Path
 
 from nightloop.runs.capped_log import as_shown
 from nightloop.runs.ledger.records import Trial
+from nightloop.runs.secrets import Mask
 from nightloop.text import one_line
 
 OUT_OF_MEMORY = "out of memory"
@@ -72,12 +73,14 @@ class Failure:
     """Of the latest."""
 
 
-def failures(trials: Iterable[Trial], log_of: Callable[[int], Path] | None = None) -> list[Failure]:
+def failures(
+    trials: Iterable[Trial], log_of: Callable[[int], Path] | None = None, mask: Mask | None = None
+) -> list[Failure]:
     """Group the failed and the starved trials by their cause. The commonest comes first."""
     groups: dict[tuple[str, bool], list[Trial]] = defaultdict(list)
     details: dict[int, str] = {}
     for trial in filter(has_a_cause, trials):
-        cause = cause_of(trial, log_of(trial.id) if log_of else None)
+        cause = cause_of(trial, log_of(trial.id) if log_of else None, mask)
         groups[cause.kind, trial.at_fault].append(trial)
         details[trial.id] = cause.detail
     found = [
@@ -92,16 +95,20 @@ def has_a_cause(trial: Trial) -> bool:
     return trial.state.finished and not (trial.sound or trial.pruned)
 
 
-def cause_of(trial: Trial, log: Path | None = None) -> Cause:
-    """Read the cause from a trial's reason and its log. The reason has only the log's last lines, and those cut."""
-    first_line, _, last_lines = (trial.reason or "unknown").partition("\n")
+def cause_of(trial: Trial, log: Path | None = None, mask: Mask | None = None) -> Cause:
+    """Read the cause from a trial's reason and its log. The reason has only the log's last lines, and those cut.
+
+    They are masked first, since the mask would not know a secret that has been cut or has had its digits replaced.
+    """
+    mask = mask or Mask()
+    first_line, _, last_lines = mask(trial.reason or "unknown").partition("\n")
     exited = _EXIT.match(first_line)
     if not (exited or first_line.startswith(_NO_SCORE)):
         return Cause(kind=_kind_of(_ATTEMPTS.sub("", first_line)), detail=first_line)
 
     signal = exited["signal"] if exited else None
     if log and log.is_file():
-        complaint = complaint_in(log.read_bytes().decode("utf-8", "replace"), was_killed=bool(signal))
+        complaint = complaint_in(mask(log.read_bytes().decode("utf-8", "replace")), was_killed=bool(signal))
     else:
         quoted = first_line.partition(": ")[2] if exited else ""
         complaint = complaint_in(quoted, was_killed=bool(signal)) or complaint_in(last_lines, was_killed=bool(signal))

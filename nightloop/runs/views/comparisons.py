@@ -18,7 +18,7 @@ from nightloop.rounding import format_with_error
 from nightloop.runs.ledger.comparison import FIRST_SEED, NO_DIFFERENCE, Entry, entries_of
 from nightloop.runs.ledger.history import History
 from nightloop.runs.views.format import seed_warning
-from nightloop.runs.views.read import SearchState, read_search
+from nightloop.runs.views.read import SearchState, context_of, read_search
 from nightloop.runs.workspace import Workspace
 from nightloop.system.files import replacing
 
@@ -205,9 +205,7 @@ def _with_counted_flops(entry: Entry, state: SearchState) -> Entry:
     candidate = state.history.candidates.get(entry.candidate)
     if entry.flops or candidate is None or candidate.code:
         return entry
-    fingerprint = state.metadata.fingerprint
-    context = fingerprint["task.prefix"] + fingerprint["task.output"] - 1
-    return replace(entry, flops=size(parse(candidate.setting), context).flops)
+    return replace(entry, flops=size(parse(candidate.setting), context_of(state.metadata)).flops)
 
 
 def _seed_warnings(history: History, entries: list[Entry]) -> list[str]:

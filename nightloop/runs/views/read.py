@@ -53,3 +53,8 @@ def read_search(workspace: Workspace, top: int | None = None) -> SearchState:
     return SearchState(
         history=history, metadata=metadata, running=running, leaderboard_length=leaderboard_length, imported=imported
     )
+
+
+def context_of(metadata: Metadata) -> int:
+    """How many tokens a window of a language model's search had as its inputs."""
+    return metadata.fingerprint["task.prefix"] + metadata.fingerprint["task.output"] - 1
