@@ -14,7 +14,7 @@ from nightloop.models.files import read_document
 from nightloop.models.parse import parse
 from nightloop.models.size import size
 from nightloop.search.design import Design
-from nightloop.search.ladder.plan import plan_night
+from nightloop.search.ladder.plan import Plan
 from nightloop.search.walk.moves import Moves
 
 STARTS = ("recall", "recall-small", "nanochat")
@@ -49,7 +49,13 @@ def main(trial: str, final: str, total: str, workers: str = "2", seed: str = "0"
         return true_loss(moves.design(candidate), trial.budget, context) + luck
 
     seconds = config.budget.total
-    plan = plan_night(config.budget, seconds * int(workers), math.inf, lambda rung: rung + OVERHEAD, int(workers))
+    plan = Plan(
+        budget=config.budget,
+        seconds=seconds * int(workers),
+        trials=math.inf,
+        workers=int(workers),
+        cost=lambda rung: rung + OVERHEAD,
+    )
     print(plan.describe())
     history = clocked_search(config, starts, moves, score, seconds=seconds, workers=int(workers), overhead=OVERHEAD)
     for done in history.trials.values():

@@ -13,6 +13,7 @@ from nightloop.cli.rounds import agent_facts
 from nightloop.cli.tables import print_leaderboard
 from nightloop.config.loop_yaml import Config
 from nightloop.runs import switch as switches
+from nightloop.runs.ledger.history import History
 from nightloop.runs.views.agent import agent_status
 from nightloop.runs.workspace import open_workspace, require_root
 from nightloop.units import format_duration
@@ -71,7 +72,7 @@ def run(context: typer.Context, trials: Trials = None, duration: Duration = None
         say(f"\nWarning: {result.ending.doubt.text}.", style="yellow")
     _complain_if_mlflow_is_behind(result.ending.mlflow_fault)
     result.raise_if_failed()
-    _suggest_next_steps(workspace.config, result.search.history.finished)
+    _suggest_next_steps(workspace.config, result.search.history)
 
 
 @commands.command(hidden=True)
@@ -128,11 +129,11 @@ def _complain_if_mlflow_is_behind(fault: str | None) -> None:
         complain(f"MLflow is behind ({fault}). Nothing is lost: the next `run` or `ui` catches it up.")
 
 
-def _suggest_next_steps(config: Config, finished_trials: int) -> None:
+def _suggest_next_steps(config: Config, history: History) -> None:
     program = _how_to_start_us()
     overnight = "run --for 8h"
     if config.budget.trials:
-        overnight += f" --trials {finished_trials + TRIALS_FOR_A_NIGHT}"
+        overnight += f" --trials {history.finished + TRIALS_FOR_A_NIGHT}"
     if config.task.traits.snapshots_project:
         champions_design = "parameters"
         last_step = {f"{program} submit --wait": "after an edit to your code, whether it helps"}
@@ -147,6 +148,8 @@ def _suggest_next_steps(config: Config, finished_trials: int) -> None:
         f"{program} enable": "or in the background, through reboots, to the limits in loop.yaml",
         **last_step,
     }
+    if history.why_no_final_score():
+        del steps[f"{program} show champion"]
     print_heading("What to try next:")
     print_facts({f"  {step}": purpose for step, purpose in steps.items()})
 

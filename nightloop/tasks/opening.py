@@ -36,8 +36,11 @@ def open_task(workspace: Workspace, ledger: Ledger, report: Report, split: str =
         report=report,
     )
     opened = task.open(opening)
-    if has_another_final_budget(workspace.config.budget, metadata):
-        _record_final_budget(workspace.config.budget, ledger, history)
+    budget = workspace.config.budget
+    if budget.is_ladder and budget.trial and not recorded:  # until a command has scored, that may be edited
+        ledger.change_short_budget(before=metadata.fingerprint.get("budget.trial"), short=budget.trial)
+    if has_another_final_budget(budget, metadata):
+        _record_final_budget(budget, ledger, history)
     ledger.update_metadata(
         search_id=metadata.search_id or uuid.uuid4().hex,
         kind=workspace.config.task.kind,

@@ -108,9 +108,10 @@ class Engine:
             self._recorder.reload()  # after a failed write, only the ledger knows whether it arrived
             self._attempts.charge_for_a_crash()
         self._recorder.end_run(reason, self.elapsed)
-        if self.config.budget.is_ladder and not crashed:  # a short night crowns its best finalist when time is up
+        if self.config.budget.is_ladder and not crashed:  # a short night crowns its best finalist only at its end
             self._knows_its_workers = True
-            self._give_rulings(is_last_chance=self._pacing.is_too_late_for_the_final_budget())
+            has_tried_everything = reason.startswith(self._plan.exhausted_reason)
+            self._give_rulings(is_last_chance=has_tried_everything or self._pacing.is_too_late_for_the_final_budget())
         self.task.close()
 
     @property

@@ -84,4 +84,5 @@ class StopRules:
         history = self._recorder.history
         if not self._scheduler.exhausted or history.finished < len(history.trials):
             return False
-        return bool(history.spoiled) and is_too_busy(self._scheduler.situation())
+        has_spoiled = any(history.at(rung).spoiled for rung in history.rungs_in_order)
+        return has_spoiled and is_too_busy(self._scheduler.situation())

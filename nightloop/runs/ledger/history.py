@@ -26,6 +26,7 @@ from nightloop.runs.ledger.records import (
     Trial,
     Verdict,
 )
+from nightloop.runs.ledger.repeats import Repeats
 
 SCORES_TO_REPEAT = {True: 3, False: 2}
 """How many equal scores show that no seed matters, by whether the code seems to read it. A coarse metric may tie."""
@@ -109,12 +110,7 @@ class History:
         self._starved_ranking = Ranking()
         self._rungs: dict[float | None, _Rung] = defaultdict(_Rung)
         self._rung = self._rungs[final_budget]
-        self._repeated_scores: dict[str, set[float]] = defaultdict(set)
-        """By the id of a command's code: each score that one of its candidates got again and again, on any rung."""
-        self._repeated_branches: set[tuple[str, ...]] = set()
-        """The branches of the space in which those candidates lie."""
-        self._noisy_code: set[str] = set()
-        """The ids of the code of which some candidate got two different scores on one rung."""
+        self._repeats = Repeats()
 
         for trial in trials:
             self.put_trial(trial)
@@ -216,7 +212,8 @@ class History:
         if trial.spoiled:
             self._update_spoiled(trial.candidate)
         elif trial.sound and self.traits.may_ignore_seed:
-            self._update_noise(trial.candidate)
+            candidate = self.candidates[trial.candidate]
+            self._repeats.take_in(candidate, self.scores(candidate.id), self.has_failed(candidate.id))
 
     def _update_rankings(self, trial: Trial) -> None:
         if self.is_comparable(trial):
@@ -243,15 +240,6 @@ class History:
         trials = self.comparable_trials(candidate)
         if trials and all(trial.spoiled for trial in trials):
             self.spoiled[candidate] = trials[-1]
-
-    def _update_noise(self, candidate: str) -> None:
-        code = self.candidates[candidate].setting_id
-        scores = set(self.scores(candidate))
-        if len(scores) > 1:
-            self._noisy_code.add(code)
-        elif len(self.scores(candidate)) > 1 and not self.has_failed(candidate):
-            self._repeated_scores[code] |= scores
-            self._repeated_branches.add(self._branch(candidate))
 
     # Counts
 
@@ -472,26 +460,14 @@ class History:
         return self.seed_uses.get(self.candidates[candidate].setting_id, SeedUse())
 
     def repeats(self, candidate: str) -> bool:
-        """Whether a rerun would only give its score again: that is declared, or has been seen of it or of its code.
-
-        One candidate does not speak for its code, as it may be at chance on every seed. Two that differ do, and
-        two equal scores of each are then enough. They do not speak for another branch, such as another kind of model.
-        """
+        """Whether a rerun would only give its score again: that is declared, or has been seen of it or of its code."""
         if self.objective.exact or self._has_repeated(candidate):
             return True
-        if self._branch(candidate) not in self._repeated_branches:
-            return False
-        code = self.candidates[candidate].setting_id
-        return len(self._repeated_scores.get(code, ())) > 1 and code not in self._noisy_code
+        return self._repeats.speak_for(self.candidates[candidate])
 
     def takes_seed(self, candidate: str) -> bool:
         """Whether a candidate's trials differ by their seeds, for all that we know."""
         return self.seed_use(candidate).reaches and not self.repeats(candidate)
-
-    def _branch(self, candidate: str) -> tuple[str, ...]:
-        """A candidate's code and the names of its parameters, which differ where the space has conditions."""
-        record = self.candidates[candidate]
-        return (record.setting_id, *sorted(record.params))
 
     def _has_repeated(self, candidate: str) -> bool:
         if not self.traits.may_ignore_seed:

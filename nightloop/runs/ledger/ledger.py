@@ -237,6 +237,14 @@ class Ledger:
             self._db.execute("UPDATE verdicts SET budget = ? WHERE budget IS NULL", (before,))
             self._write_metadata(final_budget=final)
 
+    def change_short_budget(self, before: float | None, short: float) -> None:
+        """Move the trials that have yet to finish at the old short budget to the new one."""
+        with self._transaction():
+            self._db.execute(
+                "UPDATE OR IGNORE trials SET budget = ? WHERE budget IS ? AND state IN ('queued', 'running')",
+                (short, before),
+            )
+
     def amend_submission(self, submission: Submission) -> None:
         with self._transaction():
             self._insert("submissions", rows.submission_to_row(submission), on_conflict="REPLACE")

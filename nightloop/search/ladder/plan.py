@@ -128,10 +128,3 @@ class Plan:
 
     def _trials_at_the_highest(self, middle: list[float]) -> float:
         return self.length * self._final_cost * MIDDLE_SHARE / len(middle) / self.cost(middle[-1])
-
-
-def plan_night(
-    budget: Budget, seconds: float, trials: float, seconds_for: Callable[[float], float], workers: int = 1
-) -> Plan:
-    """The plan of a new search. `seconds` is its time limit times its workers."""
-    return Plan(budget=budget, seconds=seconds, trials=trials, workers=workers, cost=seconds_for)

@@ -6,13 +6,15 @@
 2. whatever a waiting submission needs, unless it is the turn of a tuner that pays;
 3. a rerun at the final budget (`reruns`);
 4. a climb or a grown child, at a rung that is behind its share of the time (`turns`, `climbs`, `growth`);
-5. a short trial of a new candidate, from a proposer that sees the forecasts in the place of scores (`outlook`);
-6. with nothing new left to try, the climbs and the reruns that were not worth a turn before.
+5. another try for a candidate whose short trials the machine spoiled (`retries`);
+6. a short trial of a new candidate, from a proposer that sees the forecasts in the place of scores (`outlook`);
+7. with nothing new left to try, the climbs, reruns and retries that were not worth a turn before.
 """
 
 from dataclasses import replace
 
 from nightloop.runs.ledger.records import Role
+from nightloop.search import retries
 from nightloop.search.ladder import opening
 from nightloop.search.ladder.climbs import CLIMB, best_climber
 from nightloop.search.ladder.forecast import forecasts_of
@@ -81,19 +83,20 @@ def _explore(situation: Situation, night: Night) -> Proposal | None:
         proposal = proposal or _at_a_higher_rung(situation, night, rung)
     if proposal or not _may_spare(night, night.short):
         return proposal
-    return _retuning_trial(situation, night) or _new_candidate(situation, night)
+    return _retry(situation, night) or _retuning_trial(situation, night) or _new_candidate(situation, night)
 
 
 def _when_idle(situation: Situation, night: Night) -> Proposal | None:
-    """A climb or a rerun that takes nothing from the search, as the proposer has nothing to try."""
+    """A climb, a rerun or a retry that takes nothing from the search, as the proposer has nothing to try."""
     if tuner_rests(situation) or night.is_closing:
         return None
     for rung in night.rungs[1:]:
         if proposal := _at_a_higher_rung(situation, night, rung):
             return proposal
     history = situation.history
-    is_quiet = history.finished == len(history.trials)
-    return rerun(situation, night, idle=True) if is_quiet else None
+    if history.finished < len(history.trials):
+        return None
+    return rerun(situation, night, idle=True) or _retry(situation, night, idle=True)
 
 
 def _may_spare(night: Night, rung: float) -> bool:
@@ -133,19 +136,27 @@ def _at_a_higher_rung(situation: Situation, night: Night, rung: float) -> Propos
 
 def _new_candidate(situation: Situation, night: Night) -> Proposal | None:
     strategy = situation.config.search.strategy
-    if strategy == "mcmc":  # the walk is exact only if a state's energy never changes, as a forecast does
-        seen = replace(situation, history=situation.history.at(night.short))
-    else:
-        seen = _with_outlook(situation, night)
-    proposal = PROPOSERS[strategy](seen)
-    return replace(proposal, budget=night.short) if proposal else None
+    # The walk is exact only if a state's energy never changes, as a forecast does.
+    seen = _with_short_scores(situation, night) if strategy == "mcmc" else _with_outlook(situation, night)
+    return _as_short(PROPOSERS[strategy](seen), night)
+
+
+def _retry(situation: Situation, night: Night, idle: bool = False) -> Proposal | None:
+    return _as_short(retries.next_trial(_with_short_scores(situation, night), idle), night)
 
 
 def _retuning_trial(situation: Situation, night: Night) -> Proposal | None:
     if not situation.history.submissions:
         return None
-    proposal = retuning_trial(_with_outlook(situation, night))
+    return _as_short(retuning_trial(_with_outlook(situation, night)), night)
+
+
+def _as_short(proposal: Proposal | None, night: Night) -> Proposal | None:
     return replace(proposal, budget=night.short) if proposal else None
+
+
+def _with_short_scores(situation: Situation, night: Night) -> Situation:
+    return replace(situation, history=situation.history.at(night.short))
 
 
 def _with_outlook(situation: Situation, night: Night) -> Situation:

@@ -43,9 +43,9 @@ def next_trial(situation: Situation, screening_rung: float | None = None) -> Pro
         if trials_for(history, submission):
             continue
         first = _first_trial(history, submission.candidate, champion)
-        if not (screening_rung and champion) or short_screen.is_over(
-            history, first.candidate, champion, screening_rung
-        ):
+        if screening_rung is None or champion is None:
+            return first
+        if short_screen.is_over(history, first.candidate, champion, screening_rung):
             return first
         if proposal := short_screen.next_trial(history, first.candidate, champion, screening_rung):
             return proposal

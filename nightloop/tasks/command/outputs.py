@@ -82,7 +82,7 @@ class Outputs:
         def rank(trial: Trial) -> tuple[bool, bool, float, float]:
             assert trial.score is not None
             has_lost_files = self._removal_record(trial.id).exists()
-            rung = 0 if history.is_final(trial.budget) else trial.budget or 0
+            rung = trial.budget if history.final_budget and trial.budget else 0
             return has_lost_files, not history.is_comparable(trial), -rung, history.objective.loss(trial.score)
 
         scored = [trial for trial in history.trials_of(candidate) if trial.score is not None]

@@ -13,7 +13,7 @@ import yaml
 from nightloop.errors import InputError
 from nightloop.hooks.rounds import has_champion
 from nightloop.orchestrator.commands.importing.other_search import read_ledger
-from nightloop.orchestrator.engine.plan import comparison_plan
+from nightloop.orchestrator.engine.plan import comparison_plan, search_plan
 from nightloop.runs.ledger.records import Point, Role, Ruling, State
 from nightloop.runs.views.leaderboard import Standing, leaderboard
 from nightloop.runs.workspace import Workspace
@@ -90,6 +90,14 @@ def test_a_comparison_at_another_final_budget_is_another_comparison(tmp_path, un
         plan = comparison_plan(Workspace(ladder(tmp_path, final_tokens=final)), entries, 2, "test", print)
         names.add(plan.workspace.config.name)
     assert len(names) == 3
+
+
+def test_the_test_score_of_a_ladder_is_measured_at_its_final_budget(tmp_path, monkeypatch):
+    workspace = Workspace(ladder(tmp_path, final_tokens=FINAL))
+    plan = comparison_plan(workspace, search_plan(workspace).starts, 2, "test", print)
+    monkeypatch.setattr("tests.fake_search.Workspace", lambda folder: plan.workspace)
+    monkeypatch.setattr("tests.fake_search.search_plan", lambda workspace: plan)
+    assert rungs_of(search(tmp_path, formula=longer_is_better).history) == [FINAL, FINAL]
 
 
 def test_a_search_keeps_its_history_when_a_final_budget_is_added_raised_and_removed(tmp_path):
@@ -220,6 +228,38 @@ def test_a_final_trial_that_is_lost_too_late_to_run_again_holds_up_no_crowning(t
     engine, _ = Night(monkeypatch).run(ladder(tmp_path, **TIMED), 600, formula=second_final_is_lost)
     assert [trial for trial in engine.history.trials_in(State.QUEUED) if trial.budget == 240]
     assert engine.history.champion_verdict
+
+
+def grid(folder):
+    space = {"train.lr": [0.002, 0.004, 0.01]}
+    return make_workspace(folder, budget={"final_tokens": 4 * SHORT}, space=space, search={"strategy": "grid"})
+
+
+def test_a_night_too_short_for_a_test_names_a_champion_when_nothing_is_left_to_try(tmp_path):
+    engine = search(grid(tmp_path), 30, longer_is_better)
+    assert engine.metadata.stopped == "the proposers have nothing new to try"
+    assert engine.history.candidates[engine.history.champion_verdict.challenger].params["train.lr"] == 0.002
+
+
+def test_a_point_whose_short_trial_was_lost_runs_again(tmp_path):
+    def loses_the_best_point_once(job):
+        if (job.params["train.lr"], job.seed, job.budget.tokens) == (0.002, 0, SHORT):
+            return Outcome(State.FAILED, reason="the worker died", machine_fault=True)
+        return longer_is_better(job)
+
+    history = search(grid(tmp_path), 30, loses_the_best_point_once).history
+    assert [trial.budget for trial in history.trials.values() if trial.proposer == Role.RETRY] == [SHORT]
+    assert history.champion().params["train.lr"] == 0.002
+
+
+def test_a_trial_that_was_queued_before_there_was_any_budget_is_a_short_one(tmp_path):
+    task = {"run": ["python", "train.py"], "deterministic": True}
+    script = "import os; os.getenv('NIGHTLOOP_BUDGET_S')"
+    search(make_project(tmp_path, script, task=task, budget={"trial": None}), turns=1)
+    assert rungs_of(history_of(tmp_path)) == [None]
+    make_project(tmp_path, script, task=task, budget={"trial": 100, "final": 400})
+    history = search(tmp_path, 2, lambda job: Outcome(State.DONE, job.budget.seconds)).history
+    assert [(trial.budget, trial.score) for trial in history.trials.values()] == [(100, 100), (400, 400)]
 
 
 def history_seconds(folder):

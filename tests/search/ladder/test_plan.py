@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nightloop.config.budget import Budget
-from nightloop.search.ladder.plan import full_ladder, plan_night
+from nightloop.search.ladder.plan import Plan, full_ladder
 
 FOUR_MINUTES = Budget(trial=15, final=240)
 
 
 def plan(finals, budget=FOUR_MINUTES, workers=1):
-    return plan_night(budget, finals * budget.final, math.inf, seconds_for=float, workers=workers)
+    return Plan(budget=budget, seconds=finals * budget.final, trials=math.inf, workers=workers, cost=float)
 
 
 @given(short=st.integers(1, 10**6), ratio=st.floats(1.01, 5000))
