@@ -16,8 +16,8 @@ from nightloop.training.long.checkpoint import Trained, holds_text
 from nightloop.units import compact
 
 LONGEST_TEXT = 600
-_FOLDERS = re.compile(r"(?<![\w/:.])(?:~|[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+")
-"""The part of an absolute path before its last name."""
+_FOLDERS = re.compile(r"(?<![\w/:.])(?:~|[A-Za-z]:)?[/\\](?:[^\s/\\]+(?: [^\s/\\:]+)*[/\\])+")
+"""The part of an absolute path before its last name. A folder's name may have spaces."""
 _MARKDOWN_SIGN = re.compile(r"[\\`*_\[\]<>|~&#!$]")
 _FRONT_MATTER = """\
 ---

@@ -105,7 +105,7 @@ def test_the_card_has_the_scores_the_baselines_and_the_lineage(tmp_path, cli, no
 
 def test_a_users_words_stay_text_and_give_nothing_away(liquid, monkeypatch):
     monkeypatch.setenv("MY_API_KEY", "hunter2hunter2")
-    edit = "from /home/ann/work/net.py and C:\\Users\\ann\\x.py | <img src=x>\n# hunter2hunter2 at 1/2"
+    edit = "from /home/ann/my work/net.py and C:\\Users\\ann lee\\x.py | <img src=x>\n# hunter2hunter2 at 1/2"
     trained = load_model(liquid)
     trained = replace(trained, card=replace(trained.card, lineage=[{"name": "a", "edit": edit}]))
     card = model_card(
