@@ -28,7 +28,8 @@ NEAR_TIES = 8
 _CANDIDATES_OF_AN_EXCERPT = """
     WITH best AS (SELECT value FROM json_each(?))
     SELECT value FROM best
-    UNION SELECT parent FROM candidates WHERE id IN best
+    UNION SELECT parent FROM candidates
+        WHERE id IN best OR id IN (SELECT challenger FROM verdicts WHERE ruling IN ('first', 'better'))
     UNION SELECT candidate FROM trials WHERE state = 'running'
     UNION SELECT candidate FROM (SELECT candidate FROM trials WHERE proposer = 'screen' ORDER BY id LIMIT 4)
     UNION SELECT challenger FROM verdicts WHERE ruling IN ('first', 'better') OR id = (SELECT max(id) FROM verdicts)
