@@ -11,7 +11,9 @@ from nightloop.tasks.file_chunks import FileChunk
 
 
 def places_in(top):
-    return SimpleNamespace(folder=top / "7", log=top / "7.log", params_file=top / "7.json")
+    folder = top / "7"
+    log = top / "7.log"
+    return SimpleNamespace(folder=folder, log=log, output_paths=[folder, log, top / "7.json"])
 
 
 def files_in(top):
@@ -29,7 +31,7 @@ def test_the_smallest_files_come_back_and_the_rest_stay(tmp_path, monkeypatch, m
         (node / name).write_bytes(content)
 
     for chunk in runner.send_back(places_in(node)):
-        chunk.write_to(list(vars(places_in(tmp_path / "here")).values()))
+        chunk.write_to(places_in(tmp_path / "here").output_paths)
 
     arrived = files_in(tmp_path / "here")
     log = arrived.pop("7.log")

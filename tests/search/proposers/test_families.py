@@ -100,7 +100,7 @@ def test_the_report_collapses_edits_that_undo_each_other(tmp_path):
     history = search(make_workspace(tmp_path, search=keys), trials=8).history
     lineage = max(map(history.lineage, history.candidates.values()), key=len)
     assert len(lineage) >= 3
-    assert _new_edits(lineage, set(), lineage[0]) == f"d_model 32 -> {lineage[-1].setting['d_model']}"
+    assert _new_edits(history, lineage, set(), lineage[0]) == f"d_model 32 -> {lineage[-1].setting['d_model']}"
 
 
 def test_no_trial_goes_to_a_leader_that_a_new_constraint_makes_too_large(tmp_path):
