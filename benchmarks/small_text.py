@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.bare_model import with_card
 from nightloop.config.budget import Budget
 from nightloop.config.defaults import FOR_CPU
 from nightloop.config.recipe import Recipe
@@ -24,7 +25,6 @@ from nightloop.models.files import load
 from nightloop.orchestrator.commands.train_recipe import Found, Scale, cycles_for
 from nightloop.training.data.corpus import Corpus
 from nightloop.training.device import Hardware
-from nightloop.training.long.checkpoint import Card, Trained
 from nightloop.training.long.cycles import Cycle
 from nightloop.training.long.run import TrainingRun, TrainOptions
 
@@ -35,20 +35,8 @@ def best_score(anchor: str, corpus: Corpus, options: TrainOptions, cycles: list[
     """The validation bits per byte of the model that a training keeps."""
     torch.manual_seed(options.seed)
     codec = corpus.codec
-    card = Card(
-        id="",
-        name=anchor,
-        setting=None,
-        context=CONTEXT,
-        vocab_size=codec.vocab_size,
-        marks=codec.marks,
-        tokenizer=codec.id,
-        graph=None,
-        corpus="",
-        plan={},
-    )
     model = build(load(ANCHORS[anchor].path, vocab_size=codec.vocab_size, context=CONTEXT))
-    trained = Trained(model=model, codec=codec, card=card)
+    trained = with_card(anchor, model, codec, CONTEXT)
     with tempfile.TemporaryDirectory() as folder:
         training = TrainingRun(Path(folder), trained, corpus, cycles, options, Hardware.take(threads=1), room=2**16)
         validations = [step.validation for step in training.run(stopping=lambda: False) if step.validation]

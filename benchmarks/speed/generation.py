@@ -14,6 +14,7 @@ from statistics import median
 import torch
 import transformers as hf
 
+from benchmarks.bare_model import with_card
 from benchmarks.timing import interleaved, print_table, ratio
 from benchmarks.twins import TWINS, twin
 from nightloop.api import Generation, Sampling
@@ -23,7 +24,7 @@ from nightloop.models.files import read_document
 from nightloop.models.parse import parse
 from nightloop.training.data.tokenizer import Codec, train_codec
 from nightloop.training.decoding.reader import program_for
-from nightloop.training.long.checkpoint import Card, Trained
+from nightloop.training.long.checkpoint import Trained
 
 CONTEXT = 512
 LENGTHS = {"Short": (16, 32), "Long": (256, 256)}
@@ -48,19 +49,7 @@ def untrained(name: str) -> Trained:
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.1)
     codec, _ = manual()
-    card = Card(
-        id=name,
-        name=name,
-        setting=setting,
-        context=CONTEXT,
-        vocab_size=codec.vocab_size,
-        marks=codec.marks,
-        tokenizer=codec.id,
-        graph=None,
-        corpus="",
-        plan={},
-    )
-    return Trained(model=model, codec=codec, card=card)
+    return with_card(name, model, codec, CONTEXT, setting)
 
 
 def prompt_of(tokens: int) -> str:

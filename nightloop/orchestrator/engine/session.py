@@ -1,6 +1,5 @@
 """One `nightloop run`: bring everything up around the engine, turn it until it stops, and take it all down."""
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -153,10 +152,9 @@ def _run_on_workers(
 
 
 def _limits(config: Config, elapsed: float, trials: int | None, more_seconds: float | None) -> Limits:
-    seconds = elapsed + more_seconds if more_seconds else config.budget.total
-    return Limits(
-        trials=trials or config.budget.trials or math.inf, seconds=seconds or math.inf, by_the_wall=bool(more_seconds)
-    )
+    stated = Limits.of(config.budget)
+    seconds = elapsed + more_seconds if more_seconds else stated.seconds
+    return Limits(trials=trials or stated.trials, seconds=seconds, by_the_wall=bool(more_seconds))
 
 
 def _patience_for_mlflow(reason: str, finished_before: int, finished: int) -> float:

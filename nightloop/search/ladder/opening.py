@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 
 from nightloop.runs.ledger.history import History
@@ -62,7 +63,7 @@ def _start(situation: Situation, night: Night) -> Proposal | None:
     history = situation.history
     for name, design in situation.starts:
         if design.id not in history.candidates:
-            return Proposal(proposal_of(situation, design, Role.START, name).candidate, Role.START, budget=night.short)
+            return replace(proposal_of(situation, design, Role.START, name), budget=night.short)
         if history.champion_verdict:
             continue
         tries = history.at(night.short).comparable_trials(design.id)
