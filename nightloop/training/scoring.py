@@ -26,7 +26,7 @@ class Scored(NamedTuple):
     """The bits per byte of the batches so far. After the last it is the score."""
 
 
-@tuned("pointwise")
+@tuned("loss")
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits, targets, reduction="none")
 
