@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from nightloop.kernels.native import dense, run
+from nightloop.kernels.native import dense, is_bf16, product_precision, run
 
 FEWEST_QUERIES = 8
 """A block has room for 32 queries, so for a decoded token or two torch is quicker."""
@@ -24,9 +24,9 @@ class Attend(torch.autograd.Function):
         if chosen is not None:
             _, choosing_heads, _, choosable_keys = chosen.shape
         sizes = [batch, heads, groups, queries, keys, width, value_width, window, choosable_keys, choosing_heads]
-        ctx.sizes = torch.tensor(sizes, device="cpu")  # the struct `shape` of attention.c
+        ctx.sizes = torch.tensor([*sizes, is_bf16(q)], device="cpu")  # the struct `shape` of attention.c
         out = q.new_empty(batch, queries, heads, value_width)
-        log_sums = q.new_empty(batch, queries, heads)
+        log_sums = q.new_empty(batch, queries, heads, dtype=torch.float32)
         run("attention_forward", out, log_sums, q, k, v, chosen, slopes, sinks, ctx.sizes)
         ctx.save_for_backward(out, log_sums, q, k, v, chosen, slopes, sinks)
         return out
@@ -42,8 +42,9 @@ class Attend(torch.autograd.Function):
         d_k = k.new_empty(batch, keys, groups, heads // groups, k.shape[3])
         d_v = v.new_empty(batch, keys, groups, heads // groups, v.shape[3])
         d_q = torch.empty_like(q)
-        d_slopes, d_sinks = q.new_empty(2, batch, heads)
-        run("attention_backward", d_q, d_k, d_v, d_slopes, d_sinks, dense(d_out), *saved, ctx.sizes)
+        d_slopes, d_sinks = q.new_empty(2, batch, heads, dtype=torch.float32)
+        d_out = dense(d_out, dtype=q.dtype)
+        run("attention_backward", d_q, d_k, d_v, d_slopes, d_sinks, d_out, *saved, ctx.sizes)
         d_slopes = None if slopes is None else d_slopes.sum(0)
         d_sinks = None if sinks is None else d_sinks.sum(0)
         return d_q, _sum_over_group(d_k), _sum_over_group(d_v), None, d_slopes, d_sinks, None
@@ -74,15 +75,17 @@ def attend(
     if chosen is not None and chosen.shape[3] > keys:
         return NotImplemented
 
-    k = dense(k.transpose(1, 2), batch, keys, groups, width)
-    v = dense(v.transpose(1, 2), batch, keys, groups, v.shape[3])
+    precision = product_precision()
+    q = dense(q.transpose(1, 2), dtype=precision)
+    k = dense(k.transpose(1, 2), batch, keys, groups, width, dtype=precision)
+    v = dense(v.transpose(1, 2), batch, keys, groups, v.shape[3], dtype=precision)
     if chosen is not None:
         chosen = chosen.expand(batch, -1, queries, -1).contiguous()
     if slopes is not None:
         slopes = dense(slopes, heads)
     if sinks is not None:
         sinks = dense(sinks, heads)
-    return Attend.apply(dense(q.transpose(1, 2)), k, v, chosen, slopes, sinks, window).transpose(1, 2)
+    return Attend.apply(q, k, v, chosen, slopes, sinks, window).transpose(1, 2)
 
 
 attend_with = attend

@@ -101,14 +101,23 @@ def _for_c(value: Tensor | float | None) -> Any:
     return ctypes.c_int64(value)
 
 
-def dense(x: Tensor, *shape: int) -> Tensor:
-    """Make a tensor contiguous and fp32, as C wants it.
+def dense(x: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Make a tensor contiguous and fp32, as C wants it. Some kernels take bf16 too.
 
     Given a shape, the tensor is broadcast to it or refused, because C would read past one that is too small.
     """
     if shape and x.shape != shape:
         x = x.expand(shape)
-    return x.float().contiguous()
+    return x.to(dtype).contiguous()
+
+
+def is_bf16(x: Tensor) -> bool:
+    return x.dtype == torch.bfloat16
+
+
+def product_precision() -> torch.dtype:
+    """Return the type that autocast gives the operands of a product on the CPU."""
+    return torch.bfloat16 if torch.is_autocast_enabled("cpu") else torch.float32
 
 
 def in_whole_vectors(x: Tensor, axes: int = 1) -> Tensor:
@@ -139,7 +148,7 @@ def tuned(file: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Decorate a plain operator, so that a kernel of the same name runs instead where it can.
 
     The kernel in kernels/FILE.py runs if the first argument is fp32 or int64 on the CPU. It also runs for bf16 under
-    autocast, and then gives fp32. On a GPU the one in kernels/gpu/FILE.py runs. Either may be missing, or return
+    autocast, and may then give fp32. On a GPU the one in kernels/gpu/FILE.py runs. Either may be missing, or return
     NotImplemented. An export leaves this decorator out.
     """
 

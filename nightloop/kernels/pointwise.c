@@ -1,5 +1,5 @@
 /* What is done to each token alone. Torch takes several passes over memory for each, and these take one. */
-#include "scalar.h"
+#include "bf16.h"
 
 void rms_forward(float *y, float *inverses, const float *x, const float *weight, int64_t rows, int64_t width, float eps,
                  int64_t threads) {
@@ -28,24 +28,28 @@ void rms_backward(float *d_x, float *d_weights, const float *d_y, const float *x
         }
 }
 
+/* Turns the pairs of one head, which are entries `one + j step` and `other + j step`. */
+INLINE void turn(int is_bf16, void *y, const void *x, const float *cos, const float *sin, int64_t pairs, float sense,
+                 int64_t one, int64_t other, int step) {
+    /* A head often has 16 pairs. Left to itself, the compiler would want twice as many of bf16 for a vector. */
+    PRAGMA(omp simd simdlen(LANES)) for (int64_t j = 0; j < pairs; j++) {
+        float a = load(is_bf16, x, one + j * step), b = load(is_bf16, x, other + j * step), sine = sense * sin[j];
+        store(is_bf16, y, one + j * step, a * cos[j] - b * sine);
+        store(is_bf16, y, other + j * step, a * sine + b * cos[j]);
+    }
+}
+
 /* x is [rows, heads, width], and row r is at time r % length. cos and sin are [length, pairs]. */
-void rotate(float *y, const float *x, const float *cos, const float *sin, int64_t rows, int64_t length, int64_t heads,
-            int64_t width, int64_t pairs, int64_t neighbours, float sense, int64_t threads) {
+void rotate(void *y, const void *x, const float *cos, const float *sin, int64_t rows, int64_t length, int64_t heads,
+            int64_t width, int64_t pairs, int64_t neighbours, float sense, int64_t is_bf16, int64_t threads) {
+    int64_t row_bytes = heads * width * (is_bf16 ? 2 : 4);
     PARALLEL_ROWS for (int64_t row = 0; row < rows; row++) {
         const float *c = cos + row % length * pairs, *s = sin + row % length * pairs;
-        if (2 * pairs < width) memcpy(y + row * heads * width, x + row * heads * width, sizeof(float) * heads * width);
-        for (int64_t head = 0; head < heads; head++) {
-            int64_t first = (row * heads + head) * width + (neighbours ? width - 2 * pairs : 0);
-#define TURN(one, other)                                                           \
-    SIMD for (int64_t j = 0; j < pairs; j++) {                                     \
-        float a = x[first + one], b = x[first + other], sine = sense * s[j];       \
-        y[first + one] = a * c[j] - b * sine, y[first + other] = a * sine + b * c[j]; \
-    }
-            if (neighbours) {
-                TURN(2 * j, 2 * j + 1)
-            } else {
-                TURN(j, j + pairs)
-            }
+        if (2 * pairs < width) memcpy((char *)y + row * row_bytes, (const char *)x + row * row_bytes, row_bytes);
+        for (int64_t first = row * heads * width; first < (row + 1) * heads * width; first += width) {
+            int64_t tail = first + width - 2 * pairs;
+            if (neighbours) WITH_PRECISION(is_bf16, turn, y, x, c, s, pairs, sense, tail, tail + 1, 2);
+            else WITH_PRECISION(is_bf16, turn, y, x, c, s, pairs, sense, first, first + pairs, 1);
         }
     }
 }
@@ -55,37 +59,47 @@ enum { SPAN = 4096 };
 INLINE float at_most(float x, float limit) { return x > limit ? limit : x; }
 INLINE float within(float x, float limit) { return x < -limit ? -limit : at_most(x, limit); }
 
-INLINE void hidden_span(int kind, float *y, const float *up, const float *gate, float limit, int64_t from, int64_t to) {
-    if (gate) {
-        SIMD for (int64_t i = from; i < to; i++)
-            y[i] = activate(kind, at_most(gate[i], limit)).value * within(up[i], limit);
-    } else {
-        SIMD for (int64_t i = from; i < to; i++) y[i] = activate(kind, up[i]).value;
-    }
-}
-
-INLINE void hidden_span_backward(int kind, float *d_up, float *d_gate, const float *d_y, const float *up,
-                                 const float *gate, float limit, int64_t from, int64_t to) {
-    if (gate) {
+INLINE void hidden_span(int is_bf16, int kind, void *y, const void *ups, const void *gates, float limit, int64_t from,
+                        int64_t to) {
+    if (gates) {
         SIMD for (int64_t i = from; i < to; i++) {
-            activated open = activate(kind, at_most(gate[i], limit));
-            float by_up = d_y[i] * open.value, by_gate = d_y[i] * open.slope * within(up[i], limit);
-            d_up[i] = fabsf(up[i]) > limit ? 0 : by_up;
-            d_gate[i] = gate[i] > limit ? 0 : by_gate;
+            float up = load(is_bf16, ups, i), gate = load(is_bf16, gates, i);
+            store(is_bf16, y, i, activate(kind, at_most(gate, limit)).value * within(up, limit));
         }
     } else {
-        SIMD for (int64_t i = from; i < to; i++) d_up[i] = d_y[i] * activate(kind, up[i]).slope;
+        SIMD for (int64_t i = from; i < to; i++) store(is_bf16, y, i, activate(kind, load(is_bf16, ups, i)).value);
     }
 }
 
-void hidden_forward(float *y, const float *up, const float *gate, int64_t count, int64_t kind, float limit,
-                    int64_t threads) {
-    PARALLEL_ROWS for (int64_t from = 0; from < count; from += SPAN)
-        WITH_KIND(kind, hidden_span, y, up, gate, limit, from, least(from + SPAN, count));
+INLINE void hidden_span_backward(int is_bf16, int kind, void *d_up, void *d_gate, const void *d_y, const void *ups,
+                                 const void *gates, float limit, int64_t from, int64_t to) {
+    if (gates) {
+        SIMD for (int64_t i = from; i < to; i++) {
+            float up = load(is_bf16, ups, i), gate = load(is_bf16, gates, i), d = load(is_bf16, d_y, i);
+            activated open = activate(kind, at_most(gate, limit));
+            float by_up = d * open.value, by_gate = d * open.slope * within(up, limit);
+            store(is_bf16, d_up, i, fabsf(up) > limit ? 0 : by_up);
+            store(is_bf16, d_gate, i, gate > limit ? 0 : by_gate);
+        }
+    } else {
+        SIMD for (int64_t i = from; i < to; i++)
+            store(is_bf16, d_up, i, load(is_bf16, d_y, i) * activate(kind, load(is_bf16, ups, i)).slope);
+    }
 }
 
-void hidden_backward(float *d_up, float *d_gate, const float *d_y, const float *up, const float *gate, int64_t count,
-                     int64_t kind, float limit, int64_t threads) {
+/* For WITH_KIND, so that a loop has one copy for each kind in each precision. */
+#define IN_ITS_PRECISION(kind, loop, ...) WITH_PRECISION(is_bf16, loop, kind, __VA_ARGS__)
+
+void hidden_forward(void *y, const void *up, const void *gate, int64_t count, int64_t kind, float limit,
+                    int64_t is_bf16, int64_t threads) {
     PARALLEL_ROWS for (int64_t from = 0; from < count; from += SPAN)
-        WITH_KIND(kind, hidden_span_backward, d_up, d_gate, d_y, up, gate, limit, from, least(from + SPAN, count));
+        WITH_KIND(kind, IN_ITS_PRECISION, hidden_span, y, up, gate, limit, from, least(from + SPAN, count));
+}
+
+void hidden_backward(void *d_up, void *d_gate, const void *d_y, const void *up, const void *gate, int64_t count,
+                     int64_t kind, float limit, int64_t is_bf16, int64_t threads) {
+    PARALLEL_ROWS for (int64_t from = 0; from < count; from += SPAN) {
+        int64_t to = least(from + SPAN, count);
+        WITH_KIND(kind, IN_ITS_PRECISION, hidden_span_backward, d_up, d_gate, d_y, up, gate, limit, from, to);
+    }
 }

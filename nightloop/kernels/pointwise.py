@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from nightloop.kernels.native import BAND, activation_kind, dense, run
+from nightloop.kernels.native import BAND, activation_kind, dense, is_bf16, run
 
 
 class Normalise(torch.autograd.Function):
@@ -52,13 +52,13 @@ class Rotate(torch.autograd.Function):
         cos, sin = table
         pairs = cos.shape[1]
         y = torch.empty_like(x)
-        run("rotate", y, x, cos, sin, batch * length, length, heads, width, pairs, neighbours, direction)
+        run("rotate", y, x, cos, sin, batch * length, length, heads, width, pairs, neighbours, direction, is_bf16(x))
         ctx.reverse = (table, neighbours, -direction)
         return y
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> Any:
-        return Rotate.apply(dense(d_y), *ctx.reverse), None, None, None
+        return Rotate.apply(d_y.contiguous(), *ctx.reverse), None, None, None
 
 
 @lru_cache(maxsize=16)
@@ -73,12 +73,12 @@ def _rotation_table(start: int, stride: int, length: int, pairs: int, theta: flo
 
 def _rotate(x: Tensor, start: int, channels: int, theta: float, stride: int, neighbours: bool) -> Tensor:
     """Rotate x [batch, heads, length, width], or x [batch, length, width] as if it had one head."""
-    if x.ndim not in (3, 4) or not 0 < channels <= x.shape[-1]:
+    if x.ndim not in (3, 4) or not 0 < channels <= x.shape[-1] or not x.is_floating_point():
         return NotImplemented
     table = _rotation_table(start, stride, x.shape[-2], channels // 2, theta)
     if x.ndim == 3:
-        return Rotate.apply(dense(x[:, :, None]), table, neighbours, 1.0).squeeze(2)
-    return Rotate.apply(dense(x.transpose(1, 2)), table, neighbours, 1.0).transpose(1, 2)
+        return Rotate.apply(x[:, :, None].contiguous(), table, neighbours, 1.0).squeeze(2)
+    return Rotate.apply(x.transpose(1, 2).contiguous(), table, neighbours, 1.0).transpose(1, 2)
 
 
 def rotate_halves(x: Tensor, start: int, channels: int, theta: float) -> Tensor:
@@ -95,7 +95,7 @@ class Activate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, up: Tensor, gate: Tensor | None, kind: int, limit: float) -> Tensor:
         y = torch.empty_like(up)
-        ctx.scalars = (up.numel(), kind, limit)
+        ctx.scalars = (up.numel(), kind, limit, is_bf16(up))
         run("hidden_forward", y, up, gate, *ctx.scalars)
         ctx.save_for_backward(up, gate)
         return y
@@ -106,15 +106,15 @@ class Activate(torch.autograd.Function):
         up, gate = ctx.saved_tensors
         d_up = torch.empty_like(up)
         d_gate = None if gate is None else torch.empty_like(gate)
-        run("hidden_backward", d_up, d_gate, dense(d_y), up, gate, *ctx.scalars)
+        run("hidden_backward", d_up, d_gate, d_y.contiguous(), up, gate, *ctx.scalars)
         return d_up, d_gate, None, None
 
 
 def mlp_hidden(up: Tensor, gate: Tensor | None, act: nn.Module, clamp: float = 0) -> Tensor:
     kind = activation_kind(act)
-    if kind is None or up.dtype != torch.float32:  # widening bf16 would take as many passes as the kernel saves
+    if kind is None:
         return NotImplemented
-    up = dense(up)
+    dtype = torch.bfloat16 if is_bf16(up) and (gate is None or is_bf16(gate)) else torch.float32
     if gate is not None:
-        gate = dense(gate, *up.shape)
-    return Activate.apply(up, gate, kind, float(clamp or math.inf))
+        gate = dense(gate, *up.shape, dtype=dtype)
+    return Activate.apply(dense(up, dtype=dtype), gate, kind, float(clamp or math.inf))
