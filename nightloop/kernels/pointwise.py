@@ -73,7 +73,7 @@ def _rotation_table(start: int, stride: int, length: int, pairs: int, theta: flo
 
 def _rotate(x: Tensor, start: int, channels: int, theta: float, stride: int, neighbours: bool) -> Tensor:
     """Rotate x [batch, heads, length, width], or x [batch, length, width] as if it had one head."""
-    if x.ndim not in (3, 4) or not 0 < channels <= x.shape[-1] or not x.is_floating_point():
+    if x.ndim not in (3, 4) or not 0 < channels <= x.shape[-1]:
         return NotImplemented
     table = _rotation_table(start, stride, x.shape[-2], channels // 2, theta)
     if x.ndim == 3:
