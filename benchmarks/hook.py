@@ -18,17 +18,21 @@ from nightloop.runs import switch as switches
 from nightloop.runs.ledger.ledger import open_ledger
 
 TRIALS, SUBMISSIONS, REPEATS = 100_000, 1000, 100
+ADD_TRIAL = """INSERT INTO trials
+    (candidate, seed, proposer, state, score, tokens, seconds, machine_faults, at_fault, hardware)
+    VALUES (?, 0, 'mcmc', 'done', 2.0, 1, 30.0, 0, 0, '{}')"""
+ADD_SUBMISSION = "INSERT INTO submissions (candidate) VALUES (?)"
+ADD_VERDICT = """INSERT INTO verdicts (challenger, champion, test, seeds, ruling, reason, trials)
+    VALUES (?, '0', 0, '[]', ?, '', 0)"""
 
 
 def fill(ledger: Path) -> None:
     with open_ledger(ledger, create=True), closing(sqlite3.connect(ledger)) as db, db:
-        trial = "INSERT INTO trials VALUES (?, ?, 0, 'mcmc', 'done', 2.0, NULL, 1, 30.0, 0, 0, '{}', 0, 30, 0, 0)"
-        db.executemany(trial, ((number, str(number)) for number in range(TRIALS)))
+        db.executemany(ADD_TRIAL, ([str(number)] for number in range(TRIALS)))
+        db.execute(ADD_VERDICT, ["0", "first"])  # no round begins without a champion
         for number in range(SUBMISSIONS):
-            db.execute(
-                "INSERT INTO submissions (candidate) VALUES (?)", [json.dumps({"id": str(number), "edit": "x" * 800})]
-            )
-            db.execute("INSERT INTO verdicts VALUES (NULL, ?, '0', 0, '[]', 'worse', 'behind', 0, 0)", [str(number)])
+            db.execute(ADD_SUBMISSION, [json.dumps({"id": str(number), "edit": "x" * 800})])
+            db.execute(ADD_VERDICT, [str(number), "worse"])
 
 
 def timed(*arguments: str) -> tuple[float, bytes]:
