@@ -10,6 +10,7 @@ from functools import cache, partial
 from itertools import count
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 import transformers as hf
@@ -41,10 +42,10 @@ def manual() -> tuple[Codec, list[int]]:
     return codec, codec.encode(text[:10_000])
 
 
-def untrained(name: str) -> Trained:
-    """An anchor with random weights, which are as fast as any."""
+def untrained(name: str, setting: dict[str, Any] | None = None) -> Trained:
+    """An anchor or another setting, with random weights, which are as fast as any."""
     torch.manual_seed(0)
-    setting = read_document(ANCHORS[name].path)
+    setting = setting or read_document(ANCHORS[name].path)
     model = build(parse(setting)).eval()
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.1)
