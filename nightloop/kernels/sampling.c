@@ -7,10 +7,14 @@ typedef struct {
 } candidate;
 
 /* As in sampling.py. `scores`, `copied` and `heap` are room for one entry for each token. */
+enum { FORBIDDEN, END, NOT_FINITE = -1 };
 typedef struct {
     double temperature, top_p, repetition_penalty, copy_cost;
-    int64_t top_k, vocab_size, context, prompt_tokens, longest_copy;
-    const int64_t *ids;
+    int64_t top_k, vocab_size, context, prompt_tokens, longest_copy, max_tokens, count, state;
+    const float *logits;
+    const double *uniforms;
+    const uint8_t *transitions;
+    int64_t *ids;
     float *scores;
     uint8_t *copied;
     candidate *heap;
@@ -70,8 +74,8 @@ static void pop(candidate *heap, int64_t size) {
     heap[size - 1] = best;
 }
 
-/* The token that follows ids[:count], for a uniform number in [0, 1). It is -1 if the logits are not finite. */
-int64_t draw_token(const sampler *s, const float *logits, const uint8_t *allowed, int64_t count, double uniform) {
+/* The token that follows ids[:count], for a uniform number in [0, 1). */
+static int64_t choose(const sampler *s, const float *logits, const uint8_t *allowed, int64_t count, double uniform) {
     float *scores = s->scores;
     int64_t vocab_size = s->vocab_size, size = 0;
     int32_t broken = 0;
@@ -83,7 +87,7 @@ int64_t draw_token(const sampler *s, const float *logits, const uint8_t *allowed
         scores[v] = allowed[v] ? score : -INFINITY;
     }
     float top = largest(scores, vocab_size), bound = lowest_contender(s);
-    if (broken || top == -INFINITY) return -1;
+    if (broken || top == -INFINITY) return NOT_FINITE;
     for (int64_t v = 0; v < vocab_size; v++) {
         s->heap[size] = (candidate){scores[v], v};
         size += scores[v] >= bound;
@@ -110,4 +114,15 @@ int64_t draw_token(const sampler *s, const float *logits, const uint8_t *allowed
         if (passed > uniform * reached) return first[-rank].token;
     }
     return first->token;
+}
+
+/* Appends a token to the ids, unless they have ended, and returns whether another may follow. */
+int append_token(sampler *s) {
+    if (s->state == END) return 0;
+    int64_t drawn = s->count - s->prompt_tokens;
+    const uint8_t *next_states = s->transitions + s->state * s->vocab_size;
+    int64_t token = choose(s, s->logits, next_states, s->count, s->uniforms[drawn]);
+    s->ids[s->count++] = token;
+    s->state = token == NOT_FINITE || drawn + 1 == s->max_tokens ? END : next_states[token];
+    return s->state != END;
 }

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from ctypes import c_double, c_int64, c_void_p
+from ctypes import c_double, c_int, c_int64, c_void_p
 
 from nightloop.kernels.native import c_function
 
@@ -11,10 +11,11 @@ class Rules(ctypes.Structure):
     _fields_ = (
         *((name, c_double) for name in ("temperature", "top_p", "repetition_penalty", "copy_cost")),
         *((name, c_int64) for name in ("top_k", "vocab_size", "context", "prompt_tokens", "longest_copy")),
-        *((name, c_void_p) for name in ("ids", "scores", "copied", "heap")),
+        *((name, c_int64) for name in ("max_tokens", "count", "state")),
+        *((name, c_void_p) for name in ("logits", "uniforms", "transitions", "ids", "scores", "copied", "heap")),
     )
 
 
 def draw_function() -> Callable[..., int] | None:
-    """Give `draw_token(rules, logits, allowed, count, uniform)`, or None without the kernels."""
-    return c_function("draw_token", c_int64, c_void_p, c_void_p, c_void_p, c_int64, c_double, quick=True)
+    """Give `append_token(rules)`, or None without the kernels."""
+    return c_function("append_token", c_int, c_void_p, quick=True)

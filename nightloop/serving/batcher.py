@@ -1,83 +1,130 @@
 """Advances all clients' generations together, since a step for several costs little more than a step for one."""
 
 import asyncio
+import threading
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
-from nightloop.training.decoding.reader import program_for
+from nightloop.training.decoding.reader import freeze
+from nightloop.training.decoding.writing import Interrupt
 from nightloop.training.long.checkpoint import Trained
 from nightloop.training.long.generation import Generation, advance
 
 ROUND_SECONDS = 0.01
-"""Text is handed over this often, and new clients join then. An event for each token would cost more than the token."""
+"""Text is handed over this often. An event for each token would cost more than the token."""
 MOST_BATCHERS = 4
-"""About a quarter of a step holds Python's lock, so more would only wait for each other."""
-Pieces = asyncio.Queue[str | Exception | None]
-"""None ends a whole text, and an exception one that failed."""
+"""More would split the clients into batches too small to gain from."""
+
+
+class Piece(NamedTuple):
+    """Some more of a generation's text."""
+
+    text: str
+    is_last: bool
+    fault: Exception | None
+
+
+@dataclass
+class Listener:
+    """A client's queue, and the text that waits for the round's end."""
+
+    queue: asyncio.Queue[Piece] = field(default_factory=asyncio.Queue)
+    text: str = ""
 
 
 class Batcher:
-    """Works in rounds, on one thread of its own, for as long as any client is listening."""
+    """Works on one thread of its own, for as long as any client is listening. A new one joins at the next step."""
 
     def __init__(self) -> None:
-        self._listeners: dict[Generation, Pieces] = {}
+        self._listeners: dict[Generation, Listener] = {}
+        self._is_working = False
+        self._lock = threading.Lock()  # of those two
+        self._newcomer = Interrupt()
         self._thread = ThreadPoolExecutor(1)
-        self._rounds: asyncio.Task[None] | None = None
 
     def load(self) -> int:
         """How many generations it is working on."""
         return len(self._listeners)
 
-    async def pieces(self, generation: Generation) -> AsyncGenerator[str]:
+    async def pieces(self, generation: Generation) -> AsyncGenerator[Piece]:
         """The generation's text, a piece for each round. Closing this ends the work on it."""
-        queue = self._listeners[generation] = Pieces()
-        if self._rounds is None or self._rounds.done():
-            self._rounds = asyncio.create_task(self._run_rounds())
+        listener = Listener()
+        with self._lock:
+            self._listeners[generation] = listener
+            self._newcomer.value = True
+            if not self._is_working:
+                self._is_working = True
+                self._thread.submit(self._work, asyncio.get_running_loop())
         try:
-            while (piece := await queue.get()) is not None:
-                if isinstance(piece, Exception):
-                    raise piece
+            while True:
+                piece = await listener.queue.get()
                 yield piece
+                if piece.is_last:
+                    return
         finally:
-            self._listeners.pop(generation, None)
+            self._drop(generation)
 
-    async def _run_rounds(self) -> None:
-        while listeners := dict(self._listeners):
-            pieces = await asyncio.wrap_future(self._thread.submit(_round, list(listeners)))
-            for (generation, queue), piece in zip(listeners.items(), pieces, strict=True):
-                queue.put_nowait(piece)
-                if generation.is_finished or isinstance(piece, Exception):
-                    queue.put_nowait(generation.fault)
-                    self._listeners.pop(generation, None)
+    def _work(self, loop: asyncio.AbstractEventLoop) -> None:
+        round_end = time.monotonic() + ROUND_SECONDS
+        while listeners := self._next_batch():
+            fault = _advance(listeners, round_end - time.monotonic(), self._newcomer)
+            is_round_over = time.monotonic() >= round_end
+            if is_round_over:
+                round_end = time.monotonic() + ROUND_SECONDS
+            due = {}
+            for generation, listener in listeners.items():
+                is_last = generation.is_finished or fault is not None
+                if is_last:
+                    self._drop(generation)
+                if is_last or is_round_over:
+                    due[listener.queue] = Piece(text=listener.text, is_last=is_last, fault=fault or generation.fault)
+                    listener.text = ""
+            if due:
+                loop.call_soon_threadsafe(_hand_over, due)
+
+    def _next_batch(self) -> dict[Generation, Listener]:
+        with self._lock:
+            self._newcomer.value = False
+            self._is_working = bool(self._listeners)
+            return dict(self._listeners)
+
+    def _drop(self, generation: Generation) -> None:
+        with self._lock:
+            self._listeners.pop(generation, None)
 
 
 class Batchers:
     """A batcher for each core that the model leaves idle. A generation goes to the one that has least to do."""
 
     def __init__(self, trained: Trained, cores: int) -> None:
-        program = program_for(trained.model, trained.card.context)  # now, so that no client waits for the recording
+        program = freeze(trained.model, trained.card.context)  # now, so that no client waits for the recording
         runs_outside_python = program is not None and program.is_all_native
         count = min(cores // torch.get_num_threads(), MOST_BATCHERS) if runs_outside_python else 1
         self._batchers = [Batcher() for _ in range(max(1, count))]
 
-    async def pieces(self, generation: Generation) -> AsyncGenerator[str]:
+    async def pieces(self, generation: Generation) -> AsyncGenerator[Piece]:
         async with aclosing(min(self._batchers, key=Batcher.load).pieces(generation)) as pieces:
             async for piece in pieces:
                 yield piece
 
 
-def _round(generations: list[Generation]) -> Sequence[str | Exception]:
-    """Advance until the time is up or one has finished. Only a fault in the step that they share ends them all."""
-    deadline = time.monotonic() + ROUND_SECONDS
-    steps = []
+def _advance(listeners: dict[Generation, Listener], seconds: float, interrupt: Interrupt) -> Exception | None:
+    """Adds to each listener's text. Returns a fault in the step that they share, which alone ends them all."""
     try:
-        while True:
-            steps.append(advance(generations))
-            if time.monotonic() > deadline or any(generation.is_finished for generation in generations):
-                return ["".join(pieces) for pieces in zip(*steps, strict=True)]
+        texts = advance(list(listeners), seconds, interrupt)
     except Exception as error:
-        return [error] * len(generations)
+        return error
+    for listener, text in zip(listeners.values(), texts, strict=True):
+        listener.text += text
+    return None
+
+
+def _hand_over(pieces: dict[asyncio.Queue[Piece], Piece]) -> None:
+    for queue, piece in pieces.items():
+        queue.put_nowait(piece)

@@ -4,7 +4,7 @@ import asyncio
 import json
 import socket
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, suppress
 from functools import partial
 from importlib.resources import files
@@ -20,11 +20,13 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from nightloop.errors import InputError
-from nightloop.serving.batcher import Batchers
+from nightloop.serving.batcher import Batchers, Piece
 from nightloop.serving.protocol import Answer, read_request
 from nightloop.training.long.checkpoint import Trained
 
 MOST_BYTES = 2**20
+MOST_BYTES_READ_IN_PLACE = 2**12
+"""A longer request is tokenised on another thread, so that the streams do not wait for it."""
 MOST_AT_ONCE = 16
 PAGES = {"/": ("chat.html", "text/html"), "/chat.js": ("chat.js", "text/javascript")}
 POLICY = "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'unsafe-inline'; frame-ancestors 'none'"
@@ -94,29 +96,35 @@ class Server:
             if content is None:
                 return refusal(413, f"A request may have {MOST_BYTES:,} bytes.")
             body = json.loads(content)
-            generation = await run_in_threadpool(read_request, self._trained, body, chat)
+            read = partial(read_request, self._trained, body, chat)
+            generation = read() if len(content) <= MOST_BYTES_READ_IN_PLACE else await run_in_threadpool(read)
         except (ValueError, RecursionError, ClientDisconnect):
             return refusal(400, "The body is not whole JSON.")
         except InputError as error:
             return refusal(400, str(error))
-        pieces = self._batchers.pieces(generation)
+        pieces = _while_connected(request, self._batchers.pieces(generation))
         answer = Answer(model=self._name, generation=generation, chat=chat)
         if body.get("stream"):
             options = body.get("stream_options")
             with_usage = isinstance(options, dict) and bool(options.get("include_usage"))
-            events = _events(answer, pieces, with_usage, request.is_disconnected)
-            return StreamingResponse(events, media_type="text/event-stream")
+            return EventStream(_events(answer, pieces, with_usage))
 
         text = ""
-        try:
-            async with aclosing(pieces):
-                async for piece in pieces:
-                    text += piece
-                    if await request.is_disconnected():
-                        break
-        except InputError as error:  # the model is broken
-            return refusal(500, str(error))
+        async with aclosing(pieces):
+            async for piece in pieces:
+                text += piece.text
+                if piece.fault:
+                    return refusal(500, _explained(piece.fault))
         return JSONResponse(answer.whole(text))
+
+
+class EventStream(StreamingResponse):
+    """A stream whose source ends when the client leaves. Starlette's watch for that costs as much as ten tokens."""
+
+    media_type = "text/event-stream"
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.stream_response(send)
 
 
 async def _page(name: str, kind: str, request: Request) -> Response:
@@ -135,29 +143,47 @@ async def _body(request: Request) -> bytearray | None:
     return content
 
 
-async def _events(
-    answer: Answer, pieces: AsyncGenerator[str], with_usage: bool, gone: Callable[[], Awaitable[bool]]
-) -> AsyncIterator[str]:
-    """The answer as server-sent events."""
-
-    def event(content: dict[str, Any]) -> str:
-        return f"data: {json.dumps(content)}\n\n"
-
-    yield event(answer.piece("", first=True))
+async def _while_connected(request: Request, pieces: AsyncGenerator[Piece]) -> AsyncGenerator[Piece]:
+    """The pieces, until the client leaves."""
+    departure = asyncio.ensure_future(request.receive())  # after the body, there is no other message
     try:
         async with aclosing(pieces):
             async for piece in pieces:
-                if await gone():
+                if departure.done():
                     return
-                if piece:
-                    yield event(answer.piece(piece))
-    except InputError as error:
-        yield event(_error(500, str(error)))
-        return
-    yield event(answer.piece("", last=True))
-    if with_usage:
-        yield event(answer.usage())
-    yield "data: [DONE]\n\n"
+                yield piece
+    finally:
+        departure.cancel()
+
+
+def _explained(fault: Exception) -> str:
+    """What is wrong with the model. Any other fault is raised."""
+    if not isinstance(fault, InputError):
+        raise fault
+    return str(fault)
+
+
+async def _events(answer: Answer, pieces: AsyncGenerator[Piece], with_usage: bool) -> AsyncIterator[str]:
+    """The answer as server-sent events. Those that are ready together are sent together."""
+    ready = [_event(answer.piece("", first=True))]
+    async with aclosing(pieces):
+        async for piece in pieces:
+            if piece.text:
+                ready.append(_event(answer.piece(piece.text)))
+            if piece.fault:
+                ready.append(_event(_error(500, _explained(piece.fault))))
+            elif piece.is_last:
+                ready.append(_event(answer.piece("", last=True)))
+                if with_usage:
+                    ready.append(_event(answer.usage()))
+                ready.append("data: [DONE]\n\n")
+            if ready:
+                yield "".join(ready)
+                ready.clear()
+
+
+def _event(content: dict[str, Any]) -> str:
+    return f"data: {json.dumps(content)}\n\n"
 
 
 class HangingUpServer(uvicorn.Server):
@@ -176,8 +202,12 @@ def serve(trained: Trained, port: int, cores: int, announce: Callable[[str], Non
     except OSError as error:
         raise InputError(f"Port {port} cannot be used: {error.strerror}. Choose another with --port.") from None
     with listener:
+        # Connections inherit this. Without it, each reply on one that is kept alive waits 40 ms for an acknowledgement.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         _, port = listener.getsockname()
         app = Server(trained, port, cores)
-        config = uvicorn.Config(app, log_level="error", lifespan="off", ws="none")
+        config = uvicorn.Config(
+            app, log_level="error", lifespan="off", ws="none", access_log=False, proxy_headers=False
+        )
         announce(f"http://127.0.0.1:{port}")
         HangingUpServer(config).run([listener])

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from nightloop.api import load_model
+from nightloop.api import Generation, Sampling, load_model
 from nightloop.serving.server import Server
 from tests.support import background, program, until
 from tests.training.long.conftest import ANSWERS
@@ -76,6 +76,18 @@ def test_conversations_at_once_are_independent(client):
         assert list(pool.map(answer, [*ANSWERS] * 3)) == [*ANSWERS.values()] * 3
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_a_seed_gives_the_same_reply_among_others_as_alone(client, talker):
+    def reply(seed):
+        return client.completions.create(model="tiny", prompt="你好" * seed, temperature=4, seed=seed).choices[0].text
+
+    seeds = range(1, 25)
+    trained = load_model(talker)
+    alone = ["".join(Generation.of_text(trained, "你好" * seed, Sampling(temperature=4, seed=seed))) for seed in seeds]
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(reply, seeds)) == alone
+
+
 def test_what_is_refused(url):
     def status(**request):
         return httpx.post(f"{url}/v1/chat/completions", trust_env=False, **request).status_code
@@ -84,6 +96,7 @@ def test_what_is_refused(url):
     assert [status(json=asking("你好"), headers=own) for own in headers] == [200, 403, 403, 403]
     assert [status(content=body) for body in (b"{", b"[]", b"[" * 99999, json.dumps(asking("\ud800")))] == [400] * 4
     assert status(json=asking("你好") | {"max_tokens": 10**9}) == 400
+    assert status(json=asking("你好" * 999)) == 200
     for framing in (
         b"Content-Length: 999999999\r\n\r\n",
         b"Transfer-Encoding: chunked\r\n\r\n100001\r\n" + b" " * 0x100001,

@@ -6,4 +6,5 @@ for each token. A *lane* is one sequence's memory. A tape runs on several lanes 
 
 `recorder.py` runs the step, `aten.py` and `operators.py` translate what it calls, `tape.py` collects the result, and
 `program.py` lays it out and runs it. `reader.py` chooses between that and the plain `decode`.
+`sampling.py` draws a token, `spelling.py` keeps the characters whole, and `writing.py` reads and draws in turn.
 """

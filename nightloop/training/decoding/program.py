@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 
 from nightloop.kernels.replay import TYPES, Instruction, Operand, instruction_codes, replay_function
+from nightloop.kernels.writing import Text, write_function
 from nightloop.models.modules.parts import State
 from nightloop.training.decoding.tape import Callback, Native, Place, Slot
 
 CACHE_LINE = 64
+OUT_OF_RANGE = "A token or a position is out of the model's range."
 Step = Native | Callback
 
 
@@ -35,7 +37,6 @@ class Program:
     """One token's step of a model, ready to be replayed. It is never changed, so any thread may run it."""
 
     def __init__(self, steps: list[Step], position: Place, ids: Place, logits: Place, state: list[StateEntry]) -> None:
-        self.ids = ids
         self.logits = logits
         self.state = state
         self.steps = _without_dead_steps(steps)  # these also keep alive the constants that C points to
@@ -43,6 +44,8 @@ class Program:
         self._offsets, self.size = _lay_out(self.steps, lasting)
         self.is_all_native = all(isinstance(step, Native) for step in self.steps)
         self._replay: Any = replay_function()
+        self._write: Any = write_function()
+        self._token_index = self.offset(ids) // ids.dtype.itemsize
         codes = instruction_codes()
         self._stretches: list[Any] = []
         for kind, group in groupby(self.steps, type):
@@ -56,17 +59,25 @@ class Program:
         """Read one more token into each of some lanes."""
         lanes = tokens.keys()
         for lane, token in tokens.items():
-            lane.integers[0] = lane.position
-            lane.integers[lane.token_index] = token
+            lane.integers[self._token_index] = token
         addresses = (ctypes.c_void_p * len(lanes))(*[lane.address for lane in lanes])
         threads = torch.get_num_threads()
         for stretch in self._stretches:
             if isinstance(stretch, Callback):
                 _call_back(stretch, lanes)
             elif self._replay(stretch, len(stretch), addresses, len(lanes), threads):
-                raise IndexError("A token or a position is out of the model's range.")
+                raise IndexError(OUT_OF_RANGE)
         for lane in lanes:
             lane.position += 1
+
+    def write(self, texts: "ctypes.Array[Text]", most_steps: int, seconds: float, interrupt: ctypes.c_int) -> int:
+        """Have writing.c take some steps of a program that `is_all_native`, and say how many it took."""
+        [tape] = self._stretches
+        limits = (most_steps, seconds, ctypes.byref(interrupt))
+        steps = self._write(tape, len(tape), self._token_index, texts, len(texts), *limits, torch.get_num_threads())
+        if steps < 0:
+            raise IndexError(OUT_OF_RANGE)
+        return steps
 
     def offset(self, place: Place) -> int:
         """Say how many bytes into a lane a variable begins."""
@@ -111,13 +122,20 @@ class Lane:
         self._views: dict[int, Tensor] = {}
         self.address = self._memory.data_ptr()
         self.integers = self._memory.numpy().data.cast("q")
-        self.token_index = program.offset(program.ids) // self.integers.itemsize
         self.logits = self.view(program.logits)
-        self.position = 0
         self.states: dict[Any, State] = {}
         """Those of the modules that run in Python."""
         self.lent: dict[Any, Any] = {}
         """The caches that those modules lend to each other."""
+
+    @property
+    def position(self) -> int:
+        """How many tokens it has read."""
+        return self.integers[0]
+
+    @position.setter
+    def position(self, position: int) -> None:
+        self.integers[0] = position
 
     def view(self, place: Place) -> Tensor:
         if id(place) not in self._views:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from nightloop.kernels.native import build_in_use, has_hooks
-from nightloop.kernels.replay import replay_function
+from nightloop.kernels.writing import write_function
 from nightloop.models.modules.model import LanguageModel
 from nightloop.models.modules.parts import State
 from nightloop.training.decoding.program import Lane, Program
@@ -22,12 +22,16 @@ MOST_REPLAYED_AT_START = 40
 PLAIN_TYPES = frozenset({bool, int, float, str})
 _recordings: WeakKeyDictionary[nn.Module, tuple[Any, Program | None]] = WeakKeyDictionary()
 """Each model's latest program, after all that it depended on."""
+_frozen: WeakKeyDictionary[nn.Module, dict[int, Program | None]] = WeakKeyDictionary()
+"""The programs of the models that will not change, by their contexts."""
 _openings: WeakKeyDictionary[Program, tuple[int, State]] = WeakKeyDictionary()
 
 
 def program_for(model: nn.Module, context: int) -> Program | None:
     """Give a model's recorded step, if it is one of ours, in fp32 on the CPU, with no hooks, and C is there."""
-    if not isinstance(model, LanguageModel) or model.training or has_hooks(model) or not replay_function():
+    if context in _frozen.get(model, ()):
+        return _frozen[model][context]
+    if not isinstance(model, LanguageModel) or model.training or has_hooks(model) or not write_function():
         return None
     weights = [tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point()]
     if not all(weight.is_cpu and weight.dtype == torch.float32 for weight in weights):
@@ -39,6 +43,12 @@ def program_for(model: nn.Module, context: int) -> Program | None:
     if known_basis != basis:
         program = record(model, context)
         _recordings[model] = (basis, program)
+    return program
+
+
+def freeze(model: nn.Module, context: int) -> Program | None:
+    """Give the program of a model that will never change again, so that no later text has to check every weight."""
+    program = _frozen.setdefault(model, {})[context] = program_for(model, context)
     return program
 
 
@@ -87,6 +97,17 @@ class Reader:
             self.unread.append(token)
         else:
             self.decode([token])
+
+    def room(self) -> int:
+        """Say how many more tokens it can read, counting the unread ones."""
+        return self._context - self.length + len(self.unread)
+
+    def count_as_read(self, tokens: int) -> None:
+        """Catch up with C, which has read so many tokens into the lane: the unread ones, and then those it drew."""
+        waiting = min(tokens, len(self.unread))
+        for _ in range(waiting):
+            self.unread.popleft()
+        self._grow(tokens - waiting)
 
     @torch.no_grad()
     def decode(self, ids: Sequence[int]) -> None:

@@ -20,6 +20,10 @@ MOST_TOKENS = 16384
 COPY_WEIGHT = 3
 """Each token of a copy counts as so many repetition penalties. With 3, texts repeat about as much as real ones do."""
 LONGEST_COPY = 255
+FORBIDDEN, END, START = range(3)
+"""The first states of a sampler's transitions, as in sampling.c."""
+NOT_FINITE = -1
+"""What is drawn in place of a token, if the logits are not finite."""
 
 
 class Sampling(Section):
@@ -80,61 +84,91 @@ def _top_k(sampling: Sampling, vocab_size: int) -> int:
 
 
 class Sampler:
-    """Draws one text's tokens, each from what `logits` holds at the time. It does so in C, where the kernels are."""
+    """Draws one text's tokens, each from what `logits` holds at the time. It does so in C, where the kernels are.
 
-    def __init__(self, sampling: Sampling, logits: Tensor, prompt: Sequence[int], context: int, recalls: bool) -> None:
+    `transitions` [states, vocab_size] gives the state that each token leads to, or FORBIDDEN if it may not follow.
+    """
+
+    def __init__(
+        self,
+        sampling: Sampling,
+        logits: Tensor,
+        prompt: Sequence[int],
+        context: int,
+        recalls: bool,
+        transitions: NDArray[np.uint8],
+    ) -> None:
         self._sampling = sampling
         self._logits = logits
-        self._context = context
         self._recalls = recalls
-        self._random = random.Random(None if sampling.seed is None else sampling.seed % 2**64)
+        self._transitions = transitions
         seen = prompt[-context:]
-        if not all(0 <= token < len(logits) for token in seen):  # C would write outside its scores
-            raise InputError(f"The prompt has an id that is not among the model's {len(logits)}.")
-        self._prompt_tokens = self._count = len(seen)
-        self._ids = np.array([*seen, *[0] * sampling.max_tokens], np.int64)
+        vocab_size = len(logits)
+        if not 0 <= min(seen) <= max(seen) < vocab_size:  # C would write outside its scores
+            raise InputError(f"The prompt has an id that is not among the model's {vocab_size}.")
+        if transitions.shape[1] != vocab_size:
+            raise InputError(f"The tokenizer has {transitions.shape[1]} ids, and the model has {vocab_size}.")
+        self._taken = len(seen)
+        self._ids = np.zeros(len(seen) + sampling.max_tokens, np.int64)
+        self._ids[: len(seen)] = seen
+        generator = random.Random(None if sampling.seed is None else sampling.seed % 2**64)
+        self._uniforms = np.fromiter(iter(generator.random, None), np.float64, sampling.max_tokens)
 
         self._draw_in_c = draw_function()
         self._scratch: dict[str, NDArray[np.generic]] = {
-            "scores": np.empty(len(logits), np.float32),
-            "copied": np.empty(len(logits), np.uint8),
-            "heap": np.empty(len(logits) + 1, np.int64),
+            "scores": np.empty(vocab_size, np.float32),
+            "copied": np.empty(vocab_size, np.uint8),
+            "heap": np.empty(vocab_size + 1, np.int64),
         }
         self._rules = Rules(
             temperature=sampling.temperature or 1,
             top_p=sampling.top_p,
             repetition_penalty=sampling.repetition_penalty,
             copy_cost=copy_cost(sampling) if recalls else 0,
-            top_k=_top_k(sampling, len(logits)),
-            vocab_size=len(logits),
+            top_k=_top_k(sampling, vocab_size),
+            vocab_size=vocab_size,
             context=context,
-            prompt_tokens=self._prompt_tokens,
+            prompt_tokens=len(seen),
             longest_copy=LONGEST_COPY,
+            max_tokens=sampling.max_tokens,
+            count=len(seen),
+            state=START,
+            logits=logits.data_ptr(),
+            uniforms=self._uniforms.ctypes.data,
+            transitions=transitions.ctypes.data,
             ids=self._ids.ctypes.data,
             **{name: room.ctypes.data for name, room in self._scratch.items()},
         )
-        self._addresses = (ctypes.addressof(self._rules), logits.data_ptr())
+        self.address = ctypes.addressof(self._rules)
 
-    def draw(self, allowed: bytes) -> int:
-        """Draw the next token. `allowed` has a byte for each, which is 0 if it may not follow."""
-        uniform = self._random.random()
+    def draw(self) -> None:
+        """Draw the next token, for `take` to give, unless the text has ended."""
         if self._draw_in_c:
-            token = self._draw_in_c(*self._addresses, allowed, self._count, uniform)
-        else:
-            token = self._draw_plainly(np.frombuffer(allowed, np.bool_), uniform)
-        if token < 0:
-            raise InputError("The model's logits are not finite, so its training diverged. Train it again.")
-        self._ids[self._count] = token
-        self._count += 1
-        return token
+            self._draw_in_c(self.address)
+        elif self._rules.state != END:
+            self._draw_plainly()
 
-    def _draw_plainly(self, allowed: NDArray[np.bool_], uniform: float) -> int:
-        oldest = max(0, self._count - self._context)
-        seen = self._ids[oldest : self._count].tolist()
-        written = self._ids[max(oldest, self._prompt_tokens) : self._count].tolist() if self._recalls else []
-        logits = self._logits.masked_fill(torch.from_numpy(~allowed), -torch.inf)
+    def take(self) -> list[int]:
+        """Give the tokens that have been drawn since the last call."""
+        tokens = self._ids[self._taken : self._rules.count].tolist()
+        self._taken += len(tokens)
+        return tokens
+
+    def address_of_last(self, count: int) -> int:
+        """Say where C finds the last so many ids, of the prompt and of what has been drawn."""
+        return self._rules.ids + (self._rules.count - count) * self._ids.itemsize
+
+    def _draw_plainly(self) -> None:
+        rules = self._rules
+        oldest = max(0, rules.count - rules.context)
+        seen = self._ids[oldest : rules.count].tolist()
+        written = self._ids[max(oldest, rules.prompt_tokens) : rules.count].tolist() if self._recalls else []
+        next_states = self._transitions[rules.state]
+        logits = self._logits.masked_fill(torch.from_numpy(next_states == FORBIDDEN), -torch.inf)
         tokens, shares = ranked_shares(logits, seen, self._sampling, written)
-        if shares.isnan().any():
-            return -1
-        is_passed = shares.cumsum(0) > uniform
-        return int(tokens[is_passed.int().argmax()])
+        is_passed = shares.cumsum(0) > self._uniforms[rules.count - rules.prompt_tokens]
+        token = NOT_FINITE if shares.isnan().any() else int(tokens[is_passed.int().argmax()])
+        self._ids[rules.count] = token
+        rules.count += 1
+        is_last = token == NOT_FINITE or rules.count == len(self._ids)
+        rules.state = END if is_last else next_states[token]

@@ -1,23 +1,24 @@
 """Text from a trained model: cached, streamed, and always in whole characters."""
 
-import codecs
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-
-import numpy as np
 
 from nightloop.errors import InputError
 from nightloop.training.data.chat import MARKS, Turn, as_document, plain
-from nightloop.training.data.tokenizer import Codec
-from nightloop.training.decoding.reader import Reader, read_together
-from nightloop.training.decoding.sampling import Sampler, Sampling
+from nightloop.training.decoding.reader import Reader
+from nightloop.training.decoding.sampling import NOT_FINITE, Sampler, Sampling
+from nightloop.training.decoding.spelling import Speller, utf8_transitions
+from nightloop.training.decoding.writing import Interrupt, write_together
 from nightloop.training.long.checkpoint import Trained
 
 __all__ = ["Generation", "Sampling", "advance", "prompt_ids"]
 SPEAKERS = {"user": "User:", "assistant": "Assistant:"}
 """For a model that was trained on no chat records."""
 SURROGATE = re.compile("[\ud800-\udfff]")
+AHEAD_SECONDS = 0.0005
+"""Tokens are drawn ahead for this long, where a stop or a caller that has had enough may leave them unused."""
 
 
 def prompt_ids(trained: Trained, text: str) -> list[int]:
@@ -48,6 +49,7 @@ class Generation:
         """What ended it, if it failed. Iterating raises that."""
         self._speller = Speller(trained.codec)
         self._ends = set(trained.codec.marks.values())
+        self._drawn: deque[int] = deque()  # and not yet written
         self._held = ""  # text that may turn out to be the beginning of a stop
 
     @classmethod
@@ -70,11 +72,10 @@ class Generation:
 
     def __iter__(self) -> Iterator[str]:
         while not self.is_finished:
-            [piece] = advance([self])
-            if self.fault:
-                raise self.fault
-            if not self._reader.unread:
-                yield piece
+            _draw([self], AHEAD_SECONDS)
+            yield from self._pieces()
+        if self.fault:
+            raise self.fault
 
     @cached_property
     def _reader(self) -> Reader:
@@ -84,7 +85,8 @@ class Generation:
     def _sampler(self) -> Sampler:
         model = self._trained.model
         recalls = any(type(part).__name__ == "Recall" for part in model.modules())  # an export has its own class
-        return Sampler(self._sampling, self._reader.logits, self.ids, self._trained.card.context, recalls)
+        transitions = utf8_transitions(self._trained.codec)
+        return Sampler(self._sampling, self._reader.logits, self.ids, self._trained.card.context, recalls, transitions)
 
     def _give_reader_the_text(self) -> None:
         reader = self._reader
@@ -99,15 +101,21 @@ class Generation:
         else:
             reader.append(self.ids[-1])
 
-    def _write(self) -> str:
-        """Draws a token once all before it are read, and returns the text that is now sure to stay."""
-        if self._reader.unread:
-            return ""
-        token = self._sampler.draw(self._speller.allowed())
+    def _pieces(self) -> Iterator[str]:
+        """Writes the tokens that have been drawn, and yields a piece for each."""
+        while self._drawn and not self.is_finished:
+            token = self._drawn.popleft()
+            if token == NOT_FINITE:
+                self._fail(InputError("The model's logits are not finite, so its training diverged. Train it again."))
+            else:
+                yield self._write(token)
+
+    def _write(self, token: int) -> str:
+        """Adds a token, and returns the text that is now sure to stay."""
         self.ids.append(token)
         text = self._held + self._speller.spell(token)
         stops = self._sampling.stop
-        found = [text.index(stop) for stop in stops if stop in text]
+        found = stops and [text.index(stop) for stop in stops if stop in text]
         if found or token in self._ends:
             self.finish_reason = "stop"
             self.is_finished = True
@@ -115,60 +123,44 @@ class Generation:
         if len(self.ids) - self.prompt_tokens == self._sampling.max_tokens:
             self.is_finished = True
             return text
+        if not stops:
+            return text
         safe = _length_before_partial_stop(text, stops)
         self._held = text[safe:]
         return text[:safe]
 
-    def _attempt(self, work: Callable[[], str | None]) -> str:
-        """Does part of a step, and returns its text. A fault ends this generation alone."""
-        if self.fault:
-            return ""
-        try:
-            return work() or ""
-        except Exception as error:
-            self.fault = error
-            self.is_finished = True
-            return ""
+    def _fail(self, fault: Exception) -> None:
+        self.fault = fault
+        self.is_finished = True
 
 
-def advance(generations: Sequence[Generation]) -> list[str]:
-    """Takes a step in each of some unfinished generations, and returns their pieces of text.
+def advance(generations: Sequence[Generation], seconds: float = 0, interrupt: Interrupt | None = None) -> list[str]:
+    """Takes a step in each of some unfinished generations, or steps for up to `seconds`, and returns their new text.
 
     That costs less than doing so one by one, and gives the same texts. One that is still reading writes none.
-    One that fails is finished, with its `fault`, and the others go on.
+    One that fails is finished, with its `fault`, and the others go on. The steps end early if one finishes.
     """
+    if any(generation._sampling.stop for generation in generations):
+        seconds = min(seconds, AHEAD_SECONDS)
+    _draw(generations, seconds, interrupt)
+    return ["".join(generation._pieces()) for generation in generations]
+
+
+def _draw(generations: Sequence[Generation], seconds: float, interrupt: Interrupt | None = None) -> None:
+    """Draws further tokens for those generations that have written all of theirs."""
+    texts = {}
     for generation in generations:
-        generation._attempt(generation._give_reader_the_text)
-    read_together([generation._reader for generation in generations if not generation.fault])
-    return [generation._attempt(generation._write) for generation in generations]
-
-
-class Speller:
-    """Turns one text's tokens into whole characters."""
-
-    def __init__(self, codec: Codec) -> None:
-        self._codec = codec
-        self._pending = b""  # the first bytes of a character
-        self._allowed_after: dict[bytes, bytes] = {}
-
-    def allowed(self) -> bytes:
-        """A mask of the tokens that keep the text valid UTF-8. A small model would often choose another."""
-        if self._pending not in self._allowed_after:
-            self._allowed_after[self._pending] = self._mask_after(self._pending)
-        return self._allowed_after[self._pending]
-
-    def spell(self, token: int) -> str:
-        """The characters that a token completes."""
-        text, self._pending = _split(self._pending + self._codec.pieces[token]) or ("", b"")
-        return text
-
-    def _mask_after(self, pending: bytes) -> bytes:
-        whole, fragments = self._codec.by_wholeness
-        allowed = np.zeros_like(whole) if pending else whole.copy()
-        allowed[[index for index, piece in fragments.items() if _split(pending + piece)]] = True
-        if not allowed.any():  # no token completes the character, so it is dropped
-            return self._mask_after(b"")
-        return allowed.tobytes()
+        if generation._drawn or generation.is_finished:
+            continue
+        try:
+            generation._give_reader_the_text()
+            texts[generation._reader] = generation._sampler
+        except Exception as error:
+            generation._fail(error)
+    write_together(texts, seconds, interrupt)
+    for generation in generations:
+        if not generation.fault:
+            generation._drawn.extend(generation._sampler.take())
 
 
 def _length_before_partial_stop(text: str, stops: Sequence[str]) -> int:
@@ -181,16 +173,3 @@ def _length_before_partial_stop(text: str, stops: Sequence[str]) -> int:
         if start >= 0:
             safe = min(safe, start)
     return safe
-
-
-def _split(content: bytes) -> tuple[str, bytes] | None:
-    """The whole characters and the start of the next, or None if no text begins so."""
-    try:
-        text, used = codecs.utf_8_decode(content)
-    except UnicodeDecodeError:
-        return None
-    rest = content[used:]
-    begins_surrogate = rest[:1] == b"\xed" and rest[1:] >= b"\xa0"
-    if begins_surrogate:  # the decoder lets this pass, though nothing could complete it
-        return None
-    return text, rest

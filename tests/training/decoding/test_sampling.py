@@ -1,13 +1,22 @@
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nightloop.errors import InputError
-from nightloop.training.decoding.sampling import Sampler, Sampling, copy_lengths, ranked_shares
+from nightloop.training.decoding.sampling import (
+    END,
+    FORBIDDEN,
+    NOT_FINITE,
+    START,
+    Sampler,
+    Sampling,
+    copy_lengths,
+    ranked_shares,
+)
 
 SAMPLINGS = st.builds(
     Sampling,
@@ -20,6 +29,15 @@ SAMPLINGS = st.builds(
 )
 
 
+def any_of(vocab_size):
+    return np.full((START + 1, vocab_size), START, np.uint8)
+
+
+def drawn(sampler):
+    sampler.draw()
+    return sampler.take()
+
+
 def sampler_in(build, *arguments):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NIGHTLOOP_KERNELS", build)
@@ -30,29 +48,37 @@ def sampler_in(build, *arguments):
 def test_the_kernel_draws_what_torch_does(sampling, vocab_size, context, recalls):
     torch.manual_seed(sampling.seed)
     logits = torch.empty(vocab_size)
-    samplers = [sampler_in(build, sampling, logits, [1, 2, 1] * 4, context, recalls) for build in ("", "off")]
+    transitions = np.random.default_rng(vocab_size).choice(np.uint8([FORBIDDEN, 2, 3, 4]), (5, vocab_size))
+    transitions[:, 0] = START
+    transitions[4, -1] = END
+    arguments = (sampling, logits, [1, 2, 1] * 4, context, recalls, transitions)
+    samplers = [sampler_in(build, *arguments) for build in ("", "off")]
+    state = START
     for _ in range(sampling.max_tokens):
         logits.normal_()
         logits[:2] += 3  # so that the text repeats itself
-        allowed = bytes([1, *torch.rand(vocab_size - 1).lt(0.8).tolist()])
-        fast, plain = (sampler.draw(allowed) for sampler in samplers)
+        [fast], [plain] = map(drawn, samplers)
         assert fast == plain
-        assert allowed[fast]
+        state = transitions[state, fast]
+        assert state != FORBIDDEN
+        if state == END:
+            break
+    assert list(map(drawn, samplers)) == [[], []]
 
 
 def test_tokens_are_drawn_as_often_as_their_shares_say():
     logits = torch.tensor([0.1, 0.5, 0.15, 0.25]).log()
     sampling = Sampling(temperature=1, top_p=0.8, repetition_penalty=1, seed=0, max_tokens=9000)
-    sampler = Sampler(sampling, logits, [0], 8, recalls=True)
-    counts = Counter(sampler.draw(b"\1" * 4) for _ in range(9000))
+    sampler = Sampler(sampling, logits, [0], 8, recalls=True, transitions=any_of(4))
+    counts = Counter(token for _ in range(9000) for token in drawn(sampler))
     assert counts == pytest.approx({1: 5000, 3: 2500, 2: 1500}, abs=150)
 
 
 @pytest.mark.parametrize("build", ["", "off"])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_logits_that_are_not_finite_are_refused(build, value):
-    with pytest.raises(InputError, match="not finite"):
-        sampler_in(build, Sampling(), torch.tensor([0, value, 1]), [0], 8, False).draw(b"\1" * 3)
+def test_logits_that_are_not_finite_end_the_text(build, value):
+    sampler = sampler_in(build, Sampling(), torch.tensor([0, value, 1]), [0], 8, False, any_of(3))
+    assert [drawn(sampler), drawn(sampler)] == [[NOT_FINITE], []]
 
 
 @given(st.text("abc", max_size=20))

@@ -13,8 +13,10 @@ from benchmarks.repetition import repeated_share
 from nightloop.api import Generation, Sampling, load_model
 from nightloop.cli.main import app
 from nightloop.errors import InputError
+from nightloop.kernels.native import usable_builds
 from nightloop.models.parse import parse
 from nightloop.training.decoding.sampling import ranked_shares
+from nightloop.training.decoding.writing import Interrupt
 from nightloop.training.long.generation import advance
 from tests.models.drawn import redrawn
 from tests.support import stack
@@ -85,6 +87,38 @@ def test_generations_that_advance_together_give_the_texts_that_they_give_alone(l
         for generation, piece in zip(unfinished, advance(unfinished), strict=True):
             texts[generation] += piece
     assert list(texts.values()) == ["".join(start(seed)) for seed in range(1, 5)]
+
+
+@pytest.mark.parametrize("recall", [0, 3])
+def test_steps_in_c_give_the_texts_of_plain_steps_whoever_joins(talker, monkeypatch, recall):
+    def start(seed):
+        sampling = Sampling(seed=seed, max_tokens=150 - 11 * seed, temperature=3, stop=["e"] if seed == 9 else [])
+        return Generation.of_text(trained, "A sailor " * seed, sampling)
+
+    trained = load_model(talker)
+    trained = replace(trained, model=redrawn(parse(stack(vocab_size=270, recall=recall))).float())
+    waiting = [start(seed) for seed in range(1, 12)]
+    texts = {}
+    while waiting or not all(generation.is_finished for generation in texts):
+        if waiting:
+            texts[waiting.pop(0)] = ""
+        unfinished = [generation for generation in texts if not generation.is_finished]
+        pieces = advance(unfinished, seconds=60, interrupt=Interrupt(bool(waiting)))
+        for generation, piece in zip(unfinished, pieces, strict=True):
+            texts[generation] += piece
+    assert max(len(generation.ids) for generation in texts) > 2 * trained.card.context
+
+    monkeypatch.setenv("NIGHTLOOP_KERNELS", "off")
+    for seed, (generation, text) in enumerate(texts.items(), 1):
+        alone = start(seed)
+        assert ("".join(alone), alone.ids, alone.finish_reason) == (text, generation.ids, generation.finish_reason)
+
+
+@pytest.mark.skipif(not usable_builds(), reason="the C kernels are not built")
+def test_steps_in_c_go_on_unless_they_are_interrupted(talker):
+    generation = Generation.of_reply(load_model(talker), [("user", "colour?")], GREEDY)
+    assert advance([generation], seconds=60, interrupt=Interrupt(True)) == [""]  # it is still reading
+    assert advance([generation], seconds=60) == [ANSWERS["colour?"]]
 
 
 def test_a_generation_that_fails_leaves_the_others_whole(liquid):
