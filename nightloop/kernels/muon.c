@@ -1,25 +1,109 @@
 /* Muon's step for one matrix after another, each while it is in the cache.
  *
- * A round of Newton-Schulz is X = p(G) X with G = X X', which makes the next G equal to p(G) G p(G). So the rounds can
- * run on G alone, and X is touched only at the two ends. All those matrices are symmetric, so half of each is computed.
+ * Here X is the tall form of the matrix. A round of Newton-Schulz is X = X p(G), with G = X' X. All the square matrices
+ * are symmetric, so half of each is computed.
  */
 #include "product.h"
 
 enum { STRIP = 2 * LANES };
 
+/* The rows of scratch are one vector longer than they need be, or rows a power of two apart would evict each other. */
+INLINE int64_t spaced(int64_t columns) { return columns + LANES; }
+
+/* One thread's room. `x` and `next` are [length, n], and the others [n, n]. Their rows are `down` apart. */
+typedef struct {
+    float *x, *next, *gram, *factor, *total, *spare;
+    int64_t length, n, down;
+    int is_bf16;
+} room;
+
 /* c [n, n] = a [n, depth] b [depth, n], where that is known to be symmetric. */
-static void symmetric_product(float *c, strided a, const float *b, int64_t n, int64_t down, int64_t depth) {
-    for (int64_t j = 0; j < n; j += STRIP) {
-        int64_t columns = least(STRIP, n - j);
-        product(c + j, down, a, b + j, down, j + columns, columns, depth, 0);
-        copy_turned(c + j * down, down, c + j, down, j, columns);
+static void symmetric_product(room r, float *c, strided a, const float *b, int64_t depth) {
+    for (int64_t j = 0; j < r.n; j += STRIP) {
+        int64_t columns = least(STRIP, r.n - j);
+        product_in(r.is_bf16, c + j, r.down, a, b + j, r.down, j + columns, columns, depth, 0);
+        copy_turned(c + j * r.down, r.down, c + j, r.down, j, columns);
     }
 }
 
+static void make_gram(room r) { symmetric_product(r, r.gram, (strided){r.x, 1, r.down}, r.x, r.length); }
+
+/* c = a b, for two polynomials in G. */
+static void multiply(room r, float *c, const float *a, const float *b) {
+    symmetric_product(r, c, (strided){a, r.down, 1}, b, r.n);
+}
+
 static float norm(const float *x, int64_t count) {
+    vector sums[4] = {0}; /* several, so that no addition waits for the last */
+    int64_t i = 0;
+    for (; i + 4 * LANES <= count; i += 4 * LANES)
+        for (int k = 0; k < 4; k++) sums[k] += ((const vector *)(x + i))[k] * ((const vector *)(x + i))[k];
+    vector sum = sums[0] + sums[1] + sums[2] + sums[3];
     float squares = 0;
-    SIMD_SUM(squares) for (int64_t i = 0; i < count; i++) squares += x[i] * x[i];
+    for (; i < count; i++) squares += x[i] * x[i];
+    for (int lane = 0; lane < LANES; lane++) squares += sum[lane];
     return sqrtf(squares);
+}
+
+INLINE void scale(float *to, const float *from, float by, int64_t count) {
+    SIMD for (int64_t i = 0; i < count; i++) to[i] = by * from[i];
+}
+
+/* Takes `factor` from G G to b G + c G G. */
+static void weigh_powers(room r, float b, float c) {
+    SIMD for (int64_t i = 0; i < r.n * r.down; i++) r.factor[i] = b * r.gram[i] + c * r.factor[i];
+}
+
+/* Both ways to run the rounds start from X, G in `gram` and G G in `factor`, and return the last X. Round k has its
+ * polynomial's terms at terms[3 k].
+ *
+ * The next G equals p(G) G p(G), so the rounds can run on G alone, and touch X only at the end. */
+static float *rounds_on_gram(room r, const float *terms, int64_t rounds) {
+    for (int64_t round = 0; round < rounds; round++, terms += 3) {
+        if (round) multiply(r, r.factor, r.gram, r.gram);
+        weigh_powers(r, terms[1], terms[2]);
+        for (int64_t i = 0; i < r.n; i++) r.factor[i * r.down + i] += terms[0];
+        if (round + 1 < rounds) {
+            multiply(r, r.spare, r.factor, r.gram);
+            multiply(r, r.gram, r.spare, r.factor);
+        }
+        if (round) multiply(r, r.spare, r.factor, r.total);
+        memcpy(r.total, round ? r.spare : r.factor, sizeof(float) * r.n * r.down);
+    }
+    product(r.next, r.down, (strided){r.x, r.down, 1}, r.total, r.down, r.length, r.n, r.n, 0);
+    return r.next;
+}
+
+/* Rounding G to bf16 can make its small eigenvalues negative, and those would grow without bound from round to round.
+ * So here each round makes its G anew from X. */
+static float *rounds_on_matrix(room r, const float *terms, int64_t rounds) {
+    for (int64_t round = 0; round < rounds; round++, terms += 3) {
+        if (round) {
+            make_gram(r);
+            multiply(r, r.factor, r.gram, r.gram);
+        }
+        weigh_powers(r, terms[1], terms[2]);
+        scale(r.next, r.x, terms[0], r.length * r.down);
+        product_in(r.is_bf16, r.next, r.down, (strided){r.x, r.down, 1}, r.factor, r.down, r.length, r.n, r.n, 1);
+        float *former = r.x;
+        r.x = r.next, r.next = former;
+    }
+    return r.x;
+}
+
+/* Pushes the singular values of X, which has `rank` of them, towards 1. The result is in `x` or in `next`. */
+static float *orthogonalise(room r, const float *terms, int64_t rounds, int64_t rank) {
+    int64_t oblong = r.length * r.down, square = r.n * r.down;
+    scale(r.x, r.x, 1 / (norm(r.x, oblong) + 1e-7f), oblong);
+    make_gram(r);
+    multiply(r, r.factor, r.gram, r.gram);
+
+    /* This bounds the largest singular value more tightly than the norm of X did. */
+    float stretch = fminf(1 / sqrtf(sqrtf(norm(r.factor, square))), sqrtf(rank));
+    scale(r.x, r.x, stretch, oblong);
+    scale(r.gram, r.gram, stretch * stretch, square);
+    scale(r.factor, r.factor, stretch * stretch * stretch * stretch, square);
+    return r.is_bf16 ? rounds_on_matrix(r, terms, rounds) : rounds_on_gram(r, terms, rounds);
 }
 
 typedef struct {
@@ -28,59 +112,54 @@ typedef struct {
     int64_t tall;          /* both are [columns, rows] */
 } matrix;
 
-/* momentum is [count, rows, columns], with rows <= columns. Round r has the polynomial's terms at terms[3 r].
- * The share `kept` of an entry survives the decay, or `kept_growing` if the step takes it away from 0. */
+/* Moves `momentum` towards the gradient, and leaves Nesterov's mix of the two in `wide`. Both are [rows, columns]. */
+static void look_ahead(float *wide, int64_t wide_down, float *momentum, matrix own, int64_t rows, int64_t columns,
+                       float beta) {
+    if (!own.gradient) memset(wide, 0, sizeof(float) * rows * wide_down);
+    else if (own.tall) copy_turned(wide, wide_down, own.gradient, rows, columns, rows);
+    for (int64_t i = 0; i < rows; i++) {
+        float *mean = momentum + i * columns, *ahead = wide + i * wide_down;
+        const float *gradient = own.gradient && !own.tall ? own.gradient + i * columns : ahead;
+        SIMD for (int64_t j = 0; j < columns; j++) {
+            mean[j] += (1 - beta) * (gradient[j] - mean[j]);
+            ahead[j] = gradient[j] + beta * (mean[j] - gradient[j]);
+        }
+    }
+}
+
+/* The share `kept` of an entry survives the decay, or `kept_growing` if the step takes it away from 0. */
+static void descend(float *weight, const float *direction, int64_t down, int64_t rows, int64_t columns, float step,
+                    float kept, float kept_growing) {
+    for (int64_t i = 0; i < rows; i++, weight += columns, direction += down) {
+        SIMD for (int64_t j = 0; j < columns; j++) {
+            float share = weight[j] * direction[j] < 0 ? kept_growing : kept;
+            weight[j] = share * weight[j] - step * direction[j];
+        }
+    }
+}
+
+/* momentum is [count, rows, columns], with rows <= columns. */
 void muon_step(float *momentum, const matrix *matrices, const float *terms, int64_t rounds, int64_t count, int64_t rows,
-               int64_t columns, float beta, float kept, float step, float kept_growing, int64_t threads) {
-    /* One vector more, or rows a power of two apart would evict each other. */
-    int64_t n = in_whole_vectors(rows), down = n + LANES, wide = in_whole_vectors(columns), x_down = wide + LANES;
-    int64_t square = n * down, oblong = greatest(n * x_down, columns * down);
+               int64_t columns, int64_t is_bf16, float beta, float kept, float step, float kept_growing,
+               int64_t threads) {
+    int64_t n = in_whole_vectors(rows), down = spaced(n), wide_down = spaced(in_whole_vectors(columns));
+    int64_t square = n * down, oblong = columns * down;
     PARALLEL for (int64_t task = 0; task < least(threads, count); task++) {
-        float *x = scratch(3 * oblong + 4 * square), *turned = x + oblong, *direction = turned + oblong;
-        float *gram = direction + oblong, *factor = gram + square, *total = factor + square, *spare = total + square;
+        room r = {.length = columns, .n = n, .down = down, .is_bf16 = is_bf16};
+        r.x = scratch(2 * oblong + 4 * square + rows * wide_down), r.next = r.x + oblong;
+        r.gram = r.next + oblong, r.factor = r.gram + square, r.total = r.factor + square, r.spare = r.total + square;
+        float *wide = r.spare + square;
         for (int64_t index = task; index < count; index += threads) {
             matrix own = matrices[index];
-            if (!own.gradient) memset(x, 0, sizeof(float) * oblong);
-            else if (own.tall) copy_turned(x, x_down, own.gradient, rows, columns, rows);
-            else copy_rows(x, x_down, own.gradient, columns, rows, columns);
-            for (int64_t i = 0; i < rows; i++) {
-                float *mean = momentum + (index * rows + i) * columns, *row = x + i * x_down;
-                SIMD for (int64_t j = 0; j < columns; j++) {
-                    mean[j] += (1 - beta) * (row[j] - mean[j]);
-                    row[j] += beta * (mean[j] - row[j]);
-                }
-            }
-            float shrink = 1 / (norm(x, n * x_down) + 1e-7f), stretch = 1;
-            SIMD for (int64_t i = 0; i < n * x_down; i++) x[i] *= shrink;
-            copy_turned(turned, down, x, x_down, n, columns);
-            symmetric_product(gram, (strided){x, x_down, 1}, turned, n, down, columns);
-#define TIMES(c, a, b) symmetric_product(c, (strided){a, down, 1}, b, n, down, n)
-            for (int64_t round = 0; round < rounds; round++) {
-                TIMES(factor, gram, gram);
-                float a = terms[3 * round], b = terms[3 * round + 1], c = terms[3 * round + 2];
-                if (round == 0) {
-                    stretch = fminf(1 / sqrtf(sqrtf(norm(factor, square))), sqrtf(rows));
-                    float twice = stretch * stretch;
-                    SIMD for (int64_t i = 0; i < square; i++) gram[i] *= twice, factor[i] *= twice * twice;
-                }
-                SIMD for (int64_t i = 0; i < square; i++) factor[i] = b * gram[i] + c * factor[i];
-                for (int64_t i = 0; i < n; i++) factor[i * down + i] += a;
-                if (round + 1 < rounds) TIMES(spare, factor, gram), TIMES(gram, spare, factor);
-                if (round) TIMES(spare, factor, total);
-                memcpy(total, round ? spare : factor, sizeof(float) * square);
-            }
-            int64_t lines = own.tall ? columns : rows, length = own.tall ? rows : columns;
-            int64_t line = own.tall ? down : x_down;
-            if (own.tall) product(direction, down, (strided){turned, down, 1}, total, down, columns, n, rows, 0);
-            else product(direction, x_down, (strided){total, down, 1}, x, x_down, rows, wide, rows, 0);
-            for (int64_t i = 0; i < lines; i++) {
-                float *weights = own.weight + i * length, size = step * stretch, *along = direction + i * line;
-                SIMD for (int64_t j = 0; j < length; j++) {
-                    float share = weights[j] * along[j] < 0 ? kept_growing : kept;
-                    weights[j] = share * weights[j] - size * along[j];
-                }
+            look_ahead(wide, wide_down, momentum + index * rows * columns, own, rows, columns, beta);
+            copy_turned(r.x, down, wide, wide_down, rows, columns);
+            const float *direction = orthogonalise(r, terms, rounds, rows);
+            if (own.tall) descend(own.weight, direction, down, columns, rows, step, kept, kept_growing);
+            else {
+                copy_turned(wide, wide_down, direction, down, columns, rows);
+                descend(own.weight, wide, wide_down, rows, columns, step, kept, kept_growing);
             }
         }
-        free(x);
+        free(r.x);
     }
 }

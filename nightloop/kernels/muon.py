@@ -6,10 +6,7 @@ import torch
 from torch import Tensor
 
 from nightloop.kernels.native import run
-
-# Larger matrices leave a core's cache, and BLAS does better.
-MOST_ROWS = 256
-MOST_COLUMNS = 1024
+from nightloop.kernels.product import suits_product
 
 
 def muon_step(
@@ -23,7 +20,8 @@ def muon_step(
     cautious: bool = False,
 ) -> object:
     count, rows, columns = momentum.shape
-    if precision != torch.float32 or rows > MOST_ROWS or columns > MOST_COLUMNS:
+    is_bf16 = precision == torch.bfloat16
+    if not suits_product(rows, columns, is_bf16):
         return NotImplemented
     if not all(_is_dense(weight) and _is_dense(weight.grad) for weight in weights):
         return NotImplemented
@@ -37,7 +35,7 @@ def muon_step(
     coefficients = momentum.new_tensor(rounds)
     kept_growing = 1.0 if cautious else kept
     scalars = (float(beta), float(kept), float(step), float(kept_growing))
-    run("muon_step", momentum, table, coefficients, len(rounds), count, rows, columns, *scalars)
+    run("muon_step", momentum, table, coefficients, len(rounds), count, rows, columns, is_bf16, *scalars)
     return None
 
 
