@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nightloop.kernels import native
+from nightloop.kernels.product import suits_product
 from nightloop.models.modules import recall
 from nightloop.models.modules.attention import attend, attend_with
 from nightloop.models.modules.coherence import among_the_best
@@ -14,7 +15,7 @@ from nightloop.models.modules.kda import delta_rule
 from nightloop.models.modules.liquid import leaky_scan
 from nightloop.models.modules.mamba import selective_scan
 from nightloop.models.modules.mlp import mlp_hidden
-from nightloop.models.modules.moe import grouped_linear
+from nightloop.models.modules.moe import grouped_linear, routed_experts
 from nightloop.models.modules.parts import activation, blend, unit_rms
 from nightloop.models.modules.recurrent import silu_conv
 from nightloop.models.modules.residuals import balance, remix
@@ -173,6 +174,50 @@ def test_experts_and_those_that_get_no_token(counts, inputs, outputs):
     check(grouped_linear, *random((sum(counts), inputs), (len(counts), outputs, inputs)), counts)
 
 
+def mixture(tokens, experts, each, width, hidden, gated):
+    """The tensors that `routed_experts` takes. The last experts are chosen most, and the first by no token."""
+    inward = (experts + 1, hidden, width)
+    x, weights, up, gate, down = random((tokens, width), (tokens, each), inward, inward, (experts + 1, width, hidden))
+    chosen = 1 + (torch.rand(tokens, experts) * torch.arange(1, experts + 1)).topk(each).indices
+    return x, chosen, weights, up / width**0.5, gate / width**0.5 if gated else None, down / hidden**0.5
+
+
+@some
+@given(st.integers(1, 300), FEW, st.integers(0, 3), WIDTHS, WIDTHS, st.booleans(), ACTS, st.sampled_from([0, 0.5]))
+def test_routed_experts(tokens, each, unchosen, width, hidden, gated, act, clamp):
+    arguments = (*mixture(tokens, each + unchosen, each, width, hidden, gated), act, clamp)
+    check(routed_experts, *arguments)
+    with torch.no_grad():
+        scored = routed_experts(*arguments)
+    assert torch.equal(scored, routed_experts(*arguments))
+
+
+@pytest.mark.parametrize("shape", [(301, 3, 2, 32, 144, True), (131, 2, 1, 150, 20, False)])
+def test_routed_experts_in_bf16(shape):
+    arguments = (*mixture(*shape), activation("silu"), 0)
+    rounded = results(torch.autocast("cpu")(routed_experts), arguments, torch.float32)
+    plain = results(routed_experts.__wrapped__, arguments, torch.float64)
+    for ours, expected in zip(rounded, plain, strict=True):
+        assert (ours - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize("is_bf16", [False, True])
+def test_an_experts_output_is_the_same_whoever_else_chose_it(is_bf16):
+    x, chosen, *rest = mixture(300, 3, 2, 32, 48, gated=True)
+    others = torch.cat([chosen[:200].flip(0) - 1, chosen[200:]])
+    if not suits_product(32, 48, is_bf16):
+        pytest.skip("with AMX, torch multiplies")
+    with torch.autocast("cpu", enabled=is_bf16):
+        one, other = (routed_experts(x, choices, *rest, activation("silu"), 0) for choices in (chosen, others))
+    assert torch.equal(one[200:], other[200:])
+
+
+def test_an_expert_that_does_not_exist_is_an_error():
+    x, chosen, *rest = mixture(5, 2, 2, 16, 16, gated=True)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        routed_experts(x, chosen + 1, *rest, activation("silu"), 0)
+
+
 @some
 @given(FEW, LENGTHS, WIDTHS, st.integers(1, 5), st.booleans())
 def test_the_convolution(batch, length, width, taps, biased):
@@ -262,6 +307,24 @@ def test_muon(rows, columns, threads):
         torch.set_num_threads(1)
         outcomes.append([momentum, *weights])
     torch.testing.assert_close(*outcomes, check_dtype=False, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(128, 176), (150, 70), (19, 35)])
+@pytest.mark.parametrize(("rounds", "power"), [(QUICK, 0), (QUICK, 1), (THOROUGH, 0), (THOROUGH, 1)])
+def test_muon_in_bf16_errs_about_as_little_as_torchs_bf16(shape, rounds, power):
+    """The gradient's singular values fall with that power of their rank."""
+    left, values, right = torch.linalg.svd(random(shape)[0], full_matrices=False)
+    gradient = left * (values / torch.arange(1, len(values) + 1) ** power) @ right
+
+    def stepped(step, dtype, precision):
+        weight = torch.zeros(shape, dtype=dtype)
+        weight.grad = gradient.to(dtype)
+        step(torch.zeros(1, *sorted(shape), dtype=dtype), [weight], rounds, 0.7, 1.0, 1.0, precision)
+        return weight
+
+    exact = stepped(muon_step.__wrapped__, torch.float64, torch.float64)
+    ours, torchs = (stepped(step, torch.float32, torch.bfloat16) for step in (muon_step, muon_step.__wrapped__))
+    assert (ours - exact).norm() < 1.25 * (torchs - exact).norm()
 
 
 def test_c_never_sees_a_tensor_of_the_wrong_size_or_kind():

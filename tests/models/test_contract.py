@@ -11,6 +11,8 @@ from nightloop.models.anchors import ANCHORS
 from nightloop.models.compiler import build
 from nightloop.models.files import load
 from nightloop.models.modules import synapses
+from nightloop.models.modules.moe import routed_experts
+from nightloop.models.modules.parts import blend
 from nightloop.models.parse import parse
 from nightloop.models.size import size
 from nightloop.models.specs import MECHANISMS
@@ -148,8 +150,9 @@ def test_running_every_expert_as_a_gpu_does_changes_nothing():
     moe = redrawn(parse(stack(ATTENTION, MOE | {"gated": True}))).loops[0].sublayers[1].branch
     tokens = torch.randn(30, 16).double()
     chosen = torch.rand(30, 4).topk(2).indices
-    counts = chosen.flatten().bincount().tolist()
-    same(moe._run_all_experts(tokens, chosen), moe._run_chosen_experts(tokens, chosen, counts))
+    weights = torch.rand(30, 2).double()
+    from_all = blend(moe._run_all_experts(tokens, chosen), weights)
+    same(from_all, routed_experts(tokens, chosen, weights, *moe._experts()))
 
 
 def test_learned_positions_refuse_a_longer_input():

@@ -52,6 +52,46 @@ def picked_linear(x: Tensor, weight: Tensor, picked: Tensor) -> Tensor:
     return (x[:, None] @ weight[picked].mT)[:, 0]
 
 
+def expert_loads(chosen: Tensor, experts: int) -> Tensor:
+    """Count the tokens of each expert. Each row of `chosen` holds one token's experts, which are distinct."""
+    return chosen.new_zeros(len(chosen), experts).scatter_(1, chosen, 1).sum(0)
+
+
+def expert_mlp(
+    x: Tensor,
+    project: Callable[[Tensor, Tensor], Tensor],
+    up: Tensor,
+    gate: Tensor | None,
+    down: Tensor,
+    act: nn.Module,
+    clamp: float,
+) -> Tensor:
+    """Compute the experts' MLP, where `project(x, weight)` applies one stack of linear maps."""
+    opening = None if gate is None else project(x, gate)
+    return project(mlp_hidden(project(x, up), opening, act, clamp), down)
+
+
+@tuned("experts")
+def routed_experts(
+    x: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+    up: Tensor,
+    gate: Tensor | None,
+    down: Tensor,
+    act: nn.Module,
+    clamp: float,
+) -> Tensor:
+    """Send each token of x [N, d] through its `chosen` experts [N, k], and sum their outputs by `weights` [N, k]."""
+    counts = expert_loads(chosen, len(up)).tolist()
+    by_expert = chosen.flatten().argsort(stable=True)
+    sorted_x = x.index_select(0, by_expert // chosen.shape[1])
+    outputs = expert_mlp(
+        sorted_x, lambda rows, weight: grouped_linear(rows, weight, counts), up, gate, down, act, clamp
+    )
+    return blend(outputs.index_select(0, by_expert.argsort()).unflatten(0, chosen.shape), weights)
+
+
 class Moe(nn.Module):
     """A mixture of experts. Each token goes to its own best experts, whatever the other tokens do.
 
@@ -111,21 +151,21 @@ class Moe(nn.Module):
         weights = scores.gather(1, chosen)
         weights = self.scale * weights / (weights.sum(1, keepdim=True) + 1e-20)
 
-        load = torch.zeros_like(scores, dtype=torch.long).scatter_(1, chosen, 1).sum(0)  # each expert's tokens
         if context.auxiliary is not None and self.balance == "bias" and x.requires_grad:
-            self.load += load
+            self.load += expert_loads(chosen, self.n_routed)
         if context.auxiliary is not None and self.balance == "loss":
+            load = expert_loads(chosen, self.n_routed)
             mean_scores = (scores / scores.sum(1, keepdim=True)).mean(0)
             context.auxiliary.append(BALANCE_LOSS_WEIGHT * self.n_routed * (load * mean_scores).sum() / len(tokens))
 
         few_are_idle = self.n_routed <= (1 + MOST_IDLE_EXPERTS) * self.n_chosen
         if len(tokens) == 1:
-            outputs = self._run_one_token(tokens, chosen)  # [B * T, n_chosen, d]
+            y = blend(self._run_one_token(tokens, chosen), weights)
         elif few_are_idle and not x.is_cpu:
-            outputs = self._run_all_experts(tokens, chosen)
+            y = blend(self._run_all_experts(tokens, chosen), weights)
         else:
-            outputs = self._run_chosen_experts(tokens, chosen, load.tolist())
-        y = blend(outputs, weights).view_as(x)
+            y = routed_experts(tokens, chosen, weights, *self._experts())
+        y = y.view_as(x)
         if self.shared:
             shared_output, _ = self.shared(x, None, context)
             y = y + shared_output
@@ -146,24 +186,16 @@ class Moe(nn.Module):
         return logits.sigmoid()
 
     def _run_one_token(self, token: Tensor, chosen: Tensor) -> Tensor:
-        """Run a single token's experts, which takes no sorting and no counts."""
+        """Run a single token's experts, which takes no sorting and no counts. The result is [1, n_chosen, d]."""
         copies = token.expand(self.n_chosen, -1)
-        return self._experts(copies, lambda x, weight: picked_linear(x, weight, chosen[0]))[None]
-
-    def _run_chosen_experts(self, tokens: Tensor, chosen: Tensor, counts: list[int]) -> Tensor:
-        """Sort the tokens by expert, run each expert on its own tokens, and put the outputs back in order."""
-        by_expert = chosen.flatten().argsort(stable=True)
-        sorted_tokens = tokens.index_select(0, by_expert // self.n_chosen)
-        outputs = self._experts(sorted_tokens, lambda x, weight: grouped_linear(x, weight, counts))
-        return outputs.index_select(0, by_expert.argsort()).unflatten(0, (-1, self.n_chosen))
+        return expert_mlp(copies, lambda x, weight: picked_linear(x, weight, chosen[0]), *self._experts())[None]
 
     def _run_all_experts(self, tokens: Tensor, chosen: Tensor) -> Tensor:
-        """Run every expert on every token, and keep the outputs of the chosen ones."""
-        outputs = self._experts(tokens, lambda x, weight: x @ weight.mT).transpose(0, 1)  # [B * T, n_routed, d]
-        return outputs.gather(1, chosen[..., None].expand(-1, -1, tokens.shape[1]))
+        """Run every expert on every token, and keep the outputs of the chosen ones, [B * T, n_chosen, d]."""
+        outputs = expert_mlp(tokens, lambda x, weight: x @ weight.mT, *self._experts())  # [n_routed, B * T, d]
+        return outputs.transpose(0, 1).gather(1, chosen[..., None].expand(-1, -1, tokens.shape[1]))
 
-    def _experts(self, x: Tensor, project: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """Compute the experts' MLP, where `project(x, weight)` applies one stack of linear maps."""
-        gate = project(x, self.gate.weight) if self.gate else None
-        up = project(x, self.up.weight)
-        return project(mlp_hidden(up, gate, self.act, self.clamp), self.down.weight)
+    def _experts(self) -> tuple[Tensor, Tensor | None, Tensor, nn.Module, float]:
+        """Give what defines the experts, as the last arguments of `expert_mlp` and `routed_experts`."""
+        gate = self.gate.weight if self.gate else None
+        return self.up.weight, gate, self.down.weight, self.act, self.clamp
