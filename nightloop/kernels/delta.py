@@ -1,4 +1,4 @@
-"""KDA's delta rule, from delta.c."""
+"""KDA's delta rule and its inputs, from delta.c and delta_inputs.c."""
 
 import math
 from typing import Any
@@ -46,3 +46,36 @@ def delta_rule(
     write = dense(write, sequences, length, 1)
     out, memory = Delta.apply(torch.is_grad_enabled(), memory, *inputs, write)
     return out[..., :width], memory[:, :width, :width]
+
+
+class DeltaInputs(torch.autograd.Function):
+    """Turns qkv [batch, length, 3 * inner] and steps [batch, length, inner] into q, k, v and the decay's logarithm."""
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, steps: Tensor, log_rate: Tensor) -> Any:
+        batch, length, inner = steps.shape
+        heads = len(log_rate)
+        width = inner // heads
+        ctx.shape = torch.tensor([batch, length, heads, width], device="cpu")  # the struct `shape` of delta_inputs.c
+        q, k, v, log_decay = (steps.new_empty(batch * heads, length, width) for _ in range(4))
+        rates = log_rate.exp()
+        run("delta_inputs_forward", q, k, v, log_decay, qkv, steps, rates, ctx.shape)
+        ctx.save_for_backward(qkv, steps, rates, log_decay)
+        return q, k, v, log_decay
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *d_outputs: Tensor) -> Any:
+        qkv, steps, rates, log_decay = ctx.saved_tensors
+        d_qkv = torch.empty_like(qkv)
+        d_steps = torch.empty_like(steps)
+        run("delta_inputs_backward", d_qkv, d_steps, *map(dense, d_outputs), qkv, steps, rates, ctx.shape)
+        by_sequence = (d_outputs[3] * log_decay).sum((1, 2)).view(-1, len(rates))
+        return d_qkv, d_steps, by_sequence.sum(0)
+
+
+def delta_inputs(qkv: Tensor, steps: Tensor, log_rate: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    batch, length, inner = steps.shape
+    if inner % len(log_rate):
+        return NotImplemented
+    return DeltaInputs.apply(dense(qkv, batch, length, 3 * inner), dense(steps), dense(log_rate))

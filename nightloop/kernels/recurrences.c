@@ -1,32 +1,5 @@
-/* Two recurrences whose steps are far too small to pay for a call into torch each. */
+/* The Elman cell, whose steps are far too small to pay for a call into torch each. */
 #include "product.h"
-
-/* z = keep z + take drive. z is [lines, 1 + length, width], and comes with its first state. */
-void leaky_forward(float *z, const float *drive, const float *keep, const float *take, int64_t lines, int64_t length,
-                   int64_t width, int64_t threads) {
-    PARALLEL_ROWS for (int64_t line = 0; line < lines; line++)
-        for (int64_t row = line * length; row < (line + 1) * length; row++) {
-            float *before = z + (row + line) * width, kept = keep[line], taken = take[line];
-            SIMD for (int64_t j = 0; j < width; j++)
-                before[width + j] = kept * before[j] + taken * drive[row * width + j];
-        }
-}
-
-/* d_z, [lines, width], and the two sums, of that shape too, come zeroed. */
-void leaky_backward(float *d_drive, float *d_keep, float *d_take, float *d_z, const float *d_states, const float *z,
-                    const float *drive, const float *keep, const float *take, int64_t lines, int64_t length,
-                    int64_t width, int64_t threads) {
-    PARALLEL_ROWS for (int64_t line = 0; line < lines; line++)
-        for (int64_t row = (line + 1) * length; row-- > line * length;) {
-            float kept = keep[line], taken = take[line];
-            SIMD for (int64_t j = 0; j < width; j++) {
-                int64_t own = line * width + j, at = row * width + j;
-                float d = d_z[own] + d_states[at];
-                d_keep[own] += d * z[at + line * width], d_take[own] += d * drive[at];
-                d_drive[at] = taken * d, d_z[own] = kept * d;
-            }
-        }
-}
 
 /* sums += rows [count, width] times a square matrix. Unlike `product`, it is quick for a row or two. */
 INLINE void add_product(float *sums, const float *rows, const float *matrix, int64_t count, int64_t width) {

@@ -1,4 +1,4 @@
-"""The liquid layer's leaky memory and the Elman cell, from recurrences.c."""
+"""The Elman cell, from recurrences.c."""
 
 from typing import Any
 
@@ -10,36 +10,6 @@ from nightloop.kernels.native import activation_kind, dense, in_whole_vectors, r
 
 WIDEST_ELMAN = 512
 """Beyond this width the matrix leaves a core's cache, and a step is long enough to pay for calling torch."""
-
-
-class LeakyScan(torch.autograd.Function):
-    """Runs `z = keep z + take drive[t]` over drive [lines, length, width], with a `keep` and a `take` for each line."""
-
-    @staticmethod
-    def forward(ctx: Any, drive: Tensor, keep: Tensor, take: Tensor, first: Tensor) -> Tensor:
-        lines, length, width = drive.shape
-        z = drive.new_empty(lines, 1 + length, width)
-        z[:, :1] = first
-        run("leaky_forward", z, drive, keep, take, lines, length, width)
-        ctx.save_for_backward(z, drive, keep, take)
-        return z[:, 1:]
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_states: Tensor) -> Any:
-        lines, _, width = d_states.shape
-        d_drive = d_states.new_empty(d_states.shape)
-        d_keep, d_take, d_first = d_states.new_zeros(3, lines, width)
-        run("leaky_backward", d_drive, d_keep, d_take, d_first, dense(d_states), *ctx.saved_tensors, *d_states.shape)
-        return d_drive, d_keep.sum(1), d_take.sum(1), d_first[:, None]
-
-
-def leaky_scan(drive: Tensor, rate: Tensor, damping: float, z: Tensor) -> Tensor:
-    rate = dense(rate, len(drive))
-    drive = dense(drive)
-    keep = damping * (-rate).exp()
-    take = -(-rate).expm1()
-    return LeakyScan.apply(drive, keep, take, z)
 
 
 class ElmanScan(torch.autograd.Function):

@@ -10,9 +10,10 @@ from nightloop.kernels.product import suits_product
 from nightloop.models.modules import recall
 from nightloop.models.modules.attention import attend, attend_with
 from nightloop.models.modules.coherence import among_the_best
+from nightloop.models.modules.compressed import best_entries, index_scores, indexer_loss, pool_blocks
 from nightloop.models.modules.elman import elman_scan
-from nightloop.models.modules.kda import delta_rule
-from nightloop.models.modules.liquid import leaky_scan
+from nightloop.models.modules.kda import delta_inputs, delta_rule
+from nightloop.models.modules.liquid import leaky_memories, mix_slots, slot_logits
 from nightloop.models.modules.mamba import selective_scan
 from nightloop.models.modules.mlp import mlp_hidden
 from nightloop.models.modules.moe import grouped_linear, routed_experts
@@ -244,10 +245,78 @@ def test_the_delta_rule(sequences, length, width, speed):
 
 
 @some
-@given(FEW, LENGTHS, WIDTHS, st.sampled_from([0.001, 1, 100]), st.sampled_from([1, 0.5, 0]))
-def test_the_leak(lines, length, width, speed, damping):
-    drive, rate, z = random((lines, length, width), (lines,), (lines, 1, width))
-    check(leaky_scan, drive, speed * rate.abs(), damping, z)
+@given(FEW, LENGTHS, FEW, WIDTHS, st.sampled_from([1e-4, 1, 30]))
+def test_the_delta_rules_inputs(batch, length, heads, width, scale):
+    qkv, steps, log_rate = random((batch, length, 3 * heads * width), (batch, length, heads * width), (heads,))
+    check(delta_inputs, scale * qkv, scale * steps, log_rate, tolerance=5e-4 if width == 1 else 2e-5)
+
+
+def test_a_slow_decay_keeps_its_digits():
+    steps = torch.linspace(-40, 30, 1001).view(1, -1, 1)
+    *_, log_decay = delta_inputs(torch.ones(1, 1001, 3), steps, torch.zeros(1))
+    torch.testing.assert_close(log_decay.double(), -steps.double().exp().log1p(), rtol=1e-6, atol=0)
+
+
+@some
+@given(FEW, FEW, FEW, LENGTHS, WIDTHS, st.sampled_from([0.001, 1, 100]), st.sampled_from([1, 0.5, 0]))
+def test_the_leaky_memories(slots, scales, batch, length, width, speed, damping):
+    memories = slots * scales
+    u, weight, z = random((slots, length * batch, width), (memories, width, width), (memories, 1, batch * width))
+    bias, rate, blend = random((slots, scales, width), (slots, scales), (slots, scales))
+    check(leaky_memories, u, weight / width**0.5, bias, speed * rate.abs(), damping, blend, z)
+
+
+@some
+@given(st.sampled_from([1, 2, 5, 13, 17]), st.integers(1, 300), st.sampled_from([1, 3, 10, 16, 33]))
+def test_mixing_slots(slots, tokens, width):
+    h, maps, coupling = random((slots, tokens, width), (6, width, width), (slots, slots))
+    gains = torch.tensor(0.7), torch.tensor(-1.3)
+    check(mix_slots, h, maps / width**0.5, coupling, *gains, tolerance=1e-4)
+
+
+@some
+@given(FEW, LENGTHS, WIDTHS, WIDTHS)
+def test_the_slots_logits(slots, tokens, width, hidden):
+    by_unit = (slots, hidden)
+    check(slot_logits, *random((slots, tokens, width), (slots, hidden, width), by_unit, by_unit, (slots,)))
+
+
+@some
+@given(FEW, LENGTHS, st.sampled_from([2, 3, 32]), WIDTHS, st.booleans(), st.sampled_from([1, 30]))
+def test_pooling_blocks(batch, length, rate, width, overlap, scale):
+    projected = 2 * width if overlap else width
+    tokens, place = random((2, batch, 2 * rate + length, projected), (rate, projected))
+    if overlap:
+        tokens[1, :, :rate] = -torch.inf  # as before a sequence's first block
+    check(pool_blocks, scale * tokens, place, overlap)
+
+
+@some
+@given(FEW, FEW, st.integers(8, 70), st.integers(1, 40), WIDTHS)
+def test_the_indexers_scores(batch, heads, length, count, width):
+    check(index_scores, *random((batch, heads, length, width), (batch, count, width), (batch, length, heads)))
+
+
+@some
+@given(FEW, FEW, LENGTHS, st.integers(1, 70), WIDTHS, st.sampled_from([0.1, 1]), st.sampled_from([1, 30]))
+def test_the_indexers_loss(batch, heads, length, count, width, share, scale):
+    scores, q, entries = random((batch, length, count), (batch, heads, length, width), (batch, count, width))
+    visible = (torch.rand(length, count) < share).tril(-1).expand(batch, -1, -1)
+
+    def loss_of(operator):
+        return lambda scores: length * operator(scores, (scale * q).to(scores), entries.to(scores), visible)
+
+    loss = loss_of(indexer_loss)
+    loss.__wrapped__ = loss_of(indexer_loss.__wrapped__)
+    check(loss, scale * scores, tolerance=1e-4)
+
+
+@some
+@given(FEW, LENGTHS, st.integers(1, 40), st.integers(1, 50), st.sampled_from([1, 1e6]))
+def test_the_best_entries_with_ties(batch, length, entries, count, fineness):
+    scores = (random((batch, length, entries))[0] * fineness).round()
+    visible = (torch.rand(length, entries) < 0.8).expand(batch, -1, -1)
+    assert torch.equal(best_entries(scores, visible, count), best_entries.__wrapped__(scores, visible, count))
 
 
 @some

@@ -6,12 +6,36 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nightloop.kernels.native import tuned
 from nightloop.models.modules.norms import RmsNorm
 from nightloop.models.modules.parts import Context, Sharing, State, exact, linear, split_heads
 from nightloop.models.modules.rope import rotate_neighbours
 from nightloop.models.modules.sliding import SlidingAttention
 
 INDEXER_LOSS_WEIGHT = 0.1
+
+
+def with_previous_block(blocks: Tensor) -> Tensor:
+    """Join the first half of the channels of the block before with a block's last half: [B, blocks - 1, 2 rate, c]."""
+    width = blocks.shape[3] // 2
+    return torch.cat([blocks[:, :-1, :, :width], blocks[:, 1:, :, width:]], dim=2)
+
+
+@tuned("pooling")
+def pool_blocks(tokens: Tensor, place: Tensor, overlap: bool) -> Tensor:
+    """Pool the values and scores in tokens [2, B, T, projected] into entries [B, N, c], by their finished blocks.
+
+    `place` [rate, projected] is added to each block's scores. With `overlap`, the first block gets no entry of its own.
+    """
+    rate = len(place)
+    blocks = tokens.shape[2] // rate
+    finished = tokens[:, :, : blocks * rate]
+    values, scores = finished.unflatten(2, (blocks, rate))  # each [B, blocks, rate, projected]
+    scores = scores + place
+    if overlap:
+        values = with_previous_block(values)
+        scores = with_previous_block(scores)
+    return (scores.softmax(2) * values).sum(2)
 
 
 class Compressor(nn.Module):
@@ -41,14 +65,8 @@ class Compressor(nn.Module):
         blocks_for_an_entry = 2 if self.overlap else 1
         if state and blocks < blocks_for_an_entry:  # as after most decoded tokens
             return entries, (entries, waiting)
-        finished = waiting[:, :, : blocks * self.rate]
-        values, scores = finished.unflatten(2, (blocks, self.rate))  # each [B, blocks, rate, projected]
-        scores = scores + self.place
-        if self.overlap:
-            values = self._with_previous_block(values)
-            scores = self._with_previous_block(scores)
 
-        pooled = self.norm((scores.softmax(2) * values).sum(2))  # [B, new entries, width]
+        pooled = self.norm(pool_blocks(waiting, self.place, self.overlap))  # [B, new entries, width]
         pooled = rotate_neighbours(pooled, entries.shape[1] * self.rate, *self.rope, stride=self.rate)
         entries = torch.cat([entries, pooled], dim=1)
         return entries, (entries, waiting[:, :, pooled.shape[1] * self.rate :])
@@ -59,10 +77,6 @@ class Compressor(nn.Module):
         waiting = fresh.new_zeros(2, batch, self.rate if self.overlap else 0, projected)
         waiting[1] = -torch.inf  # the scores
         return fresh.new_zeros(batch, 0, self.width), waiting
-
-    def _with_previous_block(self, blocks: Tensor) -> Tensor:
-        """Join the first channels of the block before with a block's last channels: [B, blocks - 1, 2 rate, width]."""
-        return torch.cat([blocks[:, :-1, :, : self.width], blocks[:, 1:, :, self.width :]], dim=2)
 
 
 class HeavilyCompressedAttention(SlidingAttention):
@@ -89,6 +103,14 @@ class HeavilyCompressedAttention(SlidingAttention):
         return entries, visible.expand(len(x), -1, -1), state
 
 
+@tuned("indexer")
+def index_scores(q: Tensor, keys: Tensor, mix: Tensor) -> Tensor:
+    """Match q [B, heads, T, c] with keys [B, N, c], and sum the positive matches by the weights mix [B, T, heads]."""
+    matches = (q @ keys[:, None].mT).relu()  # [B, heads, T, N]
+    weighted = matches * mix.mT[..., None]
+    return exact(weighted.sum(1))
+
+
 class Indexer(nn.Module):
     """Gives cheap scores [B, T, N] of how much each query wants each of the N entries."""
 
@@ -112,11 +134,10 @@ class Indexer(nn.Module):
             self.sharing.offer("index_k", keys, context)
         q = split_heads(self.q(latent), self.width)  # [B, heads, T, width]
         q = rotate_neighbours(q, context.start, *self.rope)
-        matches = (q @ keys[:, None].mT).relu()  # [B, heads, T, N]
-        weighted = matches * self.mix(x).mT[..., None]
-        return exact(weighted.sum(1)) * self.q.out_features**-0.5, state
+        return index_scores(q, keys, self.mix(x)) * self.q.out_features**-0.5, state
 
 
+@tuned("indexer")
 def indexer_loss(scores: Tensor, q: Tensor, entries: Tensor, visible: Tensor) -> Tensor:
     """Compute the KL divergence from the heads' mean attention over all visible entries to the indexer's softmax.
 
@@ -130,6 +151,14 @@ def indexer_loss(scores: Tensor, q: Tensor, entries: Tensor, visible: Tensor) ->
     predicted = scores.masked_fill(~visible, floor).log_softmax(-1)
     divergence = F.kl_div(predicted, attention, reduction="none")
     return (divergence * visible).sum(-1).mean()
+
+
+@tuned("indexer")
+def best_entries(scores: Tensor, visible: Tensor, count: int) -> Tensor:
+    """Mark the `count` visible entries with the highest scores [B, T, N]. In a tie, the earlier entry wins."""
+    # ReLU makes many scores tie at 0. A stable sort breaks ties alike at every length; topk does not.
+    ranking = scores.masked_fill(~visible, -torch.inf).argsort(dim=-1, descending=True, stable=True)
+    return torch.zeros_like(ranking, dtype=torch.bool).scatter(-1, ranking[..., :count], True) & visible
 
 
 class CompressedSparseAttention(HeavilyCompressedAttention):
@@ -162,8 +191,6 @@ class CompressedSparseAttention(HeavilyCompressedAttention):
         scores, indexer_state = self.indexer(x.detach(), latent.detach(), indexer_state, context)  # [B, T, N]
         if context.auxiliary is not None:
             context.auxiliary.append(INDEXER_LOSS_WEIGHT * indexer_loss(scores, q, entries, visible))
-        # ReLU makes many scores tie at 0. A stable sort breaks ties alike at every length; topk does not.
-        ranking = scores.detach().masked_fill(~visible, -torch.inf).argsort(dim=-1, descending=True, stable=True)
-        chosen = torch.zeros_like(ranking, dtype=torch.bool).scatter(-1, ranking[..., : self.top_k], True) & visible
+        chosen = best_entries(scores.detach(), visible, self.top_k)
         self.sharing.offer("topk", chosen, context)
         return entries, chosen, (compressor_state, indexer_state)

@@ -57,6 +57,30 @@ def delta_rule(
     return (from_earlier_chunks + from_this_chunk).flatten(1, 2)[:, :length], memory
 
 
+def by_head(x: Tensor, heads: int) -> Tensor:
+    """Turn [B, T, H * n] into [B * H, T, n], in at least fp32."""
+    return exact(x).unflatten(-1, (heads, -1)).transpose(1, 2).flatten(0, 1)
+
+
+@tuned("delta")
+def delta_inputs(qkv: Tensor, steps: Tensor, log_rate: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Make the delta rule's q, k, v and log_decay, each [B * H, T, c].
+
+    qkv is [B, T, 3 * H * c], the steps before their softplus are [B, T, H * c], and `log_rate` is [H].
+    """
+    heads = len(log_rate)
+    qkv = exact(qkv).unflatten(-1, (3, heads, -1))  # [B, T, 3, H, c]
+    q, k, v = qkv.permute(2, 0, 3, 1, 4).flatten(1, 2)
+
+    # The keys get a length of 1, and the queries a length of 1 / √c.
+    width = q.shape[2]
+    q = unit_rms(q, q.new_full((width,), width**-1), 1e-6 / width)
+    k = unit_rms(k, k.new_full((width,), width**-0.5), 1e-6 / width)
+
+    rates = log_rate.exp().repeat(len(qkv))[:, None, None]
+    return q, k, v, -rates * by_head(F.softplus(steps), heads)
+
+
 class DeltaAttention(nn.Module):
     """Kimi Delta Attention. The state is the convolution's past and each head's memory [B * H, c, c]."""
 
@@ -83,26 +107,14 @@ class DeltaAttention(nn.Module):
         past, memory = state or (None, None)
         batch = len(x)
         qkv, past = self.conv(torch.cat([self.q(x), self.k(x), self.v(x)], dim=-1), past)
-        qkv = exact(qkv).unflatten(-1, (3, self.n_heads, -1))  # [B, T, 3, H, c]
-        q, k, v = qkv.permute(2, 0, 3, 1, 4).flatten(1, 2)  # each [B * H, T, c]
-
-        # The keys get a length of 1, and the queries a length of 1 / √c.
-        width = self.head_dim
-        q = unit_rms(q, q.new_full((width,), width**-1), 1e-6 / width)
-        k = unit_rms(k, k.new_full((width,), width**-0.5), 1e-6 / width)
-
-        steps = self._by_head(F.softplus(self.forget(self.forget_down(x)) + self.step_bias))  # [B * H, T, c]
-        log_decay = -self.log_rate.exp().repeat(batch)[:, None, None] * steps
-        write = self._by_head(self.write(x)).sigmoid()  # [B * H, T, 1]
+        steps = self.forget(self.forget_down(x)) + self.step_bias
+        q, k, v, log_decay = delta_inputs(qkv, steps, self.log_rate)  # each [B * H, T, c]
+        write = by_head(self.write(x), self.n_heads).sigmoid()  # [B * H, T, 1]
         with without_autocast(x):
             if memory is None:
-                memory = q.new_zeros(len(q), width, width)
+                memory = q.new_zeros(len(q), self.head_dim, self.head_dim)
             heads, memory = delta_rule(q, k, v, log_decay, write, memory)
 
         y = join_heads(self.norm(heads).unflatten(0, (batch, -1)))  # [B, T, H * c]
         gate = self.gate(self.gate_down(x)).sigmoid()
         return self.out(y * gate), (past, memory)
-
-    def _by_head(self, x: Tensor) -> Tensor:
-        """Turn [B, T, H * n] into [B * H, T, n], in at least fp32."""
-        return exact(x).unflatten(-1, (self.n_heads, -1)).transpose(1, 2).flatten(0, 1)

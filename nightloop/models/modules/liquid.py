@@ -15,7 +15,6 @@ from nightloop.models.modules.parts import Context, StackedLinear, State, exact,
 LIQUID_CHUNK = 32
 
 
-@tuned("recurrences")
 def leaky_scan(drive: Tensor, rate: Tensor, damping: float, z: Tensor) -> Tensor:
     """Run `z = damping λ z + (1 − λ) drive[t]`, with λ = exp(−rate), and return every z.
 
@@ -38,6 +37,49 @@ def leaky_scan(drive: Tensor, rate: Tensor, damping: float, z: Tensor) -> Tensor
     return torch.cat(states, dim=1)
 
 
+@tuned("liquid")
+def leaky_memories(
+    u: Tensor, weight: Tensor, bias: Tensor, rate: Tensor, damping: float, blend: Tensor, z: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Run each slot's leaky memories over u [slots, T * B, width]. Return their blend, and the last z.
+
+    Each memory is driven by the sigmoid of its own linear map of u. The maps' weight is [slots * scales, width, width],
+    and their bias [slots, scales, width]. `rate` and `blend` are [slots, scales], and z [slots * scales, 1, B * width].
+    """
+    slots, scales = blend.shape
+    inputs = u.repeat_interleave(scales, dim=0)
+    drive = exact(torch.baddbmm(bias.flatten(0, 1)[:, None], inputs, weight.mT)).sigmoid()
+    drive = drive.view(slots * scales, -1, z.shape[2])  # [slots * scales, T, B * width]
+    with without_autocast(u):
+        z = leaky_scan(drive, rate.flatten(), damping, z)
+        blended = blend[:, None] @ z.view(slots, scales, -1)
+        return blended.view_as(u), z[:, -1:]
+
+
+@tuned("lateral")
+def mix_slots(h: Tensor, maps: list[Tensor], coupling: Tensor, ring_gain: Tensor, attention_gain: Tensor) -> Tensor:
+    """Mix h [slots, tokens, width]. The maps are the weights of left, right, q, k, v and out, each [width, width]."""
+    left, right, q_map, k_map, v_map, out = maps
+    ring = (F.linear(h, left).roll(1, 0) + F.linear(h, right).roll(-1, 0)).tanh()
+    q = F.linear(h, q_map).transpose(0, 1).contiguous()  # [tokens, slots, width]
+    k = F.linear(h, k_map).transpose(0, 1).contiguous()
+    v = F.linear(h, v_map).transpose(0, 1).contiguous()
+    weights = (q @ k.mT * h.shape[-1] ** -0.5).softmax(-1)
+    attended = F.linear(weights @ v, out).transpose(0, 1)
+    coupled = (coupling.T @ h.flatten(1)).view_as(h)
+    return coupled + ring_gain * ring + attention_gain * attended
+
+
+@tuned("liquid")
+def slot_logits(x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, out_bias: Tensor) -> Tensor:
+    """Run each slot's own MLP on x [slots, tokens, c], for one logit [slots, tokens, 1].
+
+    Its weight is [slots, hidden, c], `bias` and `out` are [slots, hidden], and `out_bias` is [slots].
+    """
+    hidden = torch.baddbmm(bias[:, None], x, weight.mT).relu()
+    return torch.baddbmm(out_bias[:, None, None], hidden, out[..., None])
+
+
 class Lateral(nn.Module):
     """Mixes the slots of one token: by a matrix, with both neighbours in a ring, and by one head of attention."""
 
@@ -57,14 +99,8 @@ class Lateral(nn.Module):
 
     def forward(self, h: Tensor) -> Tensor:
         """Mix h [slots, tokens, width]."""
-        ring = (self.left(h).roll(1, 0) + self.right(h).roll(-1, 0)).tanh()
-        q = self.q(h).transpose(0, 1).contiguous()  # [tokens, slots, width]
-        k = self.k(h).transpose(0, 1).contiguous()
-        v = self.v(h).transpose(0, 1).contiguous()
-        weights = (q @ k.mT * h.shape[-1] ** -0.5).softmax(-1)
-        attended = self.out(weights @ v).transpose(0, 1)
-        coupled = (self.coupling.T @ h.flatten(1)).view_as(h)
-        return coupled + self.eta * ring + self.rmc_gate.sigmoid() * attended
+        maps = [layer.weight for layer in (self.left, self.right, self.q, self.k, self.v, self.out)]
+        return mix_slots(h, maps, self.coupling, self.eta, self.rmc_gate.sigmoid())
 
 
 def spread_taus(tau_min: float, tau_max: float, scales: int) -> list[float]:
@@ -132,7 +168,7 @@ class Liquid(nn.Module):
         slots = len(self.blend)
         u = self.up(x).unflatten(2, (slots, -1))  # [B, T, slots, width]
         u = u.permute(2, 1, 0, 3).flatten(1, 2)  # [slots, T * B, width]
-        h, state = self._remember(u, length, state)
+        h, state = self._remember(u, batch, state)
 
         # The GTP gate: the slots mix fully at the start of each period, and less with every token after it.
         ages = (context.start + torch.arange(length, device=x.device)) % self.gtp_period
@@ -140,24 +176,18 @@ class Liquid(nn.Module):
         h = h.lerp(exact(self.lateral(h)), mixing)
 
         # The MAP gate: each slot has a small MLP that scales its output.
-        hidden = torch.baddbmm(self.map_in_bias[:, None], torch.cat([h, u], dim=-1), self.map_in.weight.mT).relu()
-        gate = torch.baddbmm(self.map_out_bias[:, None, None], hidden, self.map_out[..., None]).sigmoid()
+        both = torch.cat([h, u], dim=-1)
+        gate = slot_logits(both, self.map_in.weight, self.map_in_bias, self.map_out, self.map_out_bias).sigmoid()
         gated = (gate * h).unflatten(1, (length, batch)).permute(2, 1, 0, 3)  # [B, T, slots, width]
         y = self.down(gated.flatten(2))
         if self.anesthesia:
             y = (1 - self.anesthesia) * y
         return y, state
 
-    def _remember(self, u: Tensor, length: int, z: State) -> tuple[Tensor, State]:
+    def _remember(self, u: Tensor, batch: int, z: State) -> tuple[Tensor, State]:
         """Run each slot's leaky memories over u [slots, T * B, width], and blend its time scales."""
-        slots, scales = self.blend.shape
-        biases = self.drive_bias.flatten(0, 1)[:, None]
-        inputs = u.repeat_interleave(scales, dim=0)
-        drive = exact(torch.baddbmm(biases, inputs, self.drive.weight.mT)).sigmoid()
-        drive = drive.view(slots * scales, length, -1)  # [slots * scales, T, B * width]
-        with without_autocast(u):
-            if z is None:
-                z = torch.zeros_like(drive[:, :1])
-            z = leaky_scan(drive, self.dt / self.taus().flatten(), 1 - self.anesthesia, z)
-            blended = self.blend.softmax(1)[:, None] @ z.view(slots, scales, -1)
-            return blended.view_as(u), z[:, -1:]
+        rate = self.dt / self.taus()
+        if z is None:
+            z = exact(u.new_zeros(rate.numel(), 1, batch * u.shape[2]))
+        damping = 1 - self.anesthesia
+        return leaky_memories(u, self.drive.weight, self.drive_bias, rate, damping, self.blend.softmax(1), z)

@@ -48,9 +48,11 @@ class LatentAttention(nn.Module):
         self.out = linear(n_heads * value_dim, d_model, gain=0)
 
     def forward(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
-        q = self.q(self.q_norm(self.q_down(x)))
+        asking = x[:, -context.wanted :]  # only tokens whose output will be read need a query
+        first_query = context.start + x.shape[1] - asking.shape[1]
+        q = self.q(self.q_norm(self.q_down(asking)))
         q = split_heads(q, self.head_dim + self.rope_dim)  # [B, H, T, c + rope_dim]
-        q = rotate_neighbours(q, context.start, self.rotated_channels, self.rope_theta)
+        q = rotate_neighbours(q, first_query, self.rotated_channels, self.rope_theta)
 
         if "kv" in self.sharing.borrows:
             k, v = self.sharing.borrowed("kv", context)
