@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from nightloop.config.recipe import Recipe
+from nightloop.kernels.favour import DeferredLogits, deferring
 from nightloop.training.cuda_graph import GraphedSteps
 from nightloop.training.device import Hardware
-from nightloop.training.optimizer import Optimizer, make_optimizers
+from nightloop.training.optimizer import Optimizer, clip_gradients, make_optimizers
 from nightloop.training.scoring import target_nats
 from nightloop.training.tables import add_dropout
 
@@ -116,14 +117,26 @@ class LocalLearner:
             weight.grad = None
         for rows in windows.chunk(self._passes):
             auxiliary: list[Tensor] = []
-            with self._hardware.autocast():
+            with self._hardware.autocast(), deferring():
                 logits = self._forward(rows[:, :-1], output, auxiliary)
-            loss = target_nats(logits.float(), rows).mean()
+            loss = self._nats(logits, rows).mean()
             losses.append(loss.detach())
             if loss.requires_grad:
                 (sum(auxiliary, loss) / self._passes).backward()
-        nn.utils.clip_grad_norm_(self._weights, self._clip)
+        if self._weights:
+            clip_gradients(self._weights[0], self._weights, self._clip)
         return torch.stack(losses).mean()
+
+    def _nats(self, logits: Tensor, windows: Tensor) -> Tensor:
+        """The loss of each target, in fp32."""
+        if isinstance(logits, DeferredLogits):
+            nats = logits.cross_entropy(windows[:, -logits.shape[1] :])
+            if nats is not None:
+                return nats
+        if logits.is_cpu and logits.dtype == torch.bfloat16 and self._hardware.is_bf16:
+            with self._hardware.autocast():  # under which the kernel widens one row at a time
+                return target_nats(logits, windows)
+        return target_nats(logits.float(), windows)
 
     def compile(self) -> None:
         self._call_model = typing.cast(nn.Module, torch.compile(self._model))

@@ -4,13 +4,14 @@ Neither derives from torch's Optimizer, whose first use loads the compiler: a fi
 """
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
 
 from nightloop.config.recipe import Recipe
+from nightloop.kernels.native import tuned
 from nightloop.models.modules.parts import StackedLinear
 from nightloop.training.muon import QUICK, THOROUGH, Muon, decay_cautiously
 from nightloop.training.tables import table_decay_shares
@@ -29,6 +30,12 @@ class Optimizer(Protocol):
     state: dict[Tensor, dict[str, Tensor]]
 
     def step(self) -> None: ...
+
+
+@tuned("optimizer")
+def clip_gradients(first: Tensor, weights: Sequence[Tensor], limit: float) -> None:
+    """Scale the weights' gradients down to a joint norm of at most `limit`. The `first` weight chooses the kernel."""
+    nn.utils.clip_grad_norm_(weights, limit)
 
 
 class AdamW:

@@ -346,6 +346,7 @@ def test_recalls_lookups(batch, length, vocab_size, count, rows):
     entries = same_lookup(recall.remember, empty, hashes[..., :3], places, ids.flip(1))
     for skip_own in (False, True):
         same_lookup(recall.remembered_followers, entries, hashes[..., :3], places, skip_own)
+        same_lookup(recall.with_remembered, followers, entries, hashes[..., :3], places, skip_own)
 
 
 @some

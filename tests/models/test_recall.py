@@ -41,7 +41,9 @@ def learn(model, *texts):
 def remembered(model, ids, auxiliary=None):
     """For each position, and each of the memory's orders, the set of followers."""
     context = Context(ids=ids, start=0, auxiliary=auxiliary)
-    followers = model.recall.memory(module.suffix_hashes(ids, model.recall.multipliers), context)
+    memory, no_others = model.recall.memory, ids.new_empty(*ids.shape, 0)
+    followers = memory(no_others, module.suffix_hashes(ids, model.recall.multipliers), context)
+    followers = followers.unflatten(2, (-1, memory.entries.shape[1]))
     return [[set(slots) - {module.NO_FOLLOWER} for slots in position] for position in followers[0].tolist()]
 
 

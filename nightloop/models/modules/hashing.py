@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from nightloop.models.modules.mixing import weighted_sum
 from nightloop.models.modules.norms import RmsNorm
 from nightloop.models.modules.parts import Context, State, activation, linear, table
 
@@ -36,7 +37,7 @@ class BigramHash(nn.Module):
         last_row = self.table.num_embeddings - 1
         hashes = (36313 * current) ^ (27191 * previous)
         rows = torch.where(previous < 0, last_row, hashes % last_row)
-        return x + self.scale * self.out(self.table(rows)), state
+        return weighted_sum(x, None, self.out(self.table(rows)), self.scale), state
 
 
 def hash_multipliers(order: int, head: int, longest: int) -> list[int]:

@@ -18,6 +18,12 @@ def learned_positions(vectors: Tensor, start: int, length: int) -> Tensor:
     return F.embedding(torch.arange(start, start + length, device=vectors.device), vectors)
 
 
+@tuned("loss")
+def cap_softly(logits: Tensor, cap: float) -> Tensor:
+    """Squash logits into (-cap, cap), and leave those near 0 as they are."""
+    return cap * (exact(logits) / cap).tanh()
+
+
 class Embedding(nn.Module):
     """Turns ids [B, T] into vectors [B, T, d]. With a `max_len`, it adds learned positions."""
 
@@ -83,7 +89,7 @@ class Head(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         logits = self.logits(self.norm(self.transform(x)))
         if self.soft_cap:
-            return self.soft_cap * (exact(logits) / self.soft_cap).tanh()
+            return cap_softly(logits, self.soft_cap)
         return logits
 
 
@@ -131,7 +137,8 @@ class LanguageModel(nn.Module):
                 context.wanted = last
             x, states[index] = stage(x, states[index], context)
             x = exact(x)  # the residual stream is kept out of bf16
-        x = x[:, -last:]
+        if 0 < last < x.shape[1]:
+            x = x[:, -last:]
         logits = self.head(x)
         if self.recall:
             logits = self.recall.mix(logits, x, context.recalled)

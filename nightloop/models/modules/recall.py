@@ -63,6 +63,12 @@ def remembered_followers(entries: Tensor, hashes: Tensor, places: Tensor, skip_o
 
 
 @tuned("recall")
+def with_remembered(others: Tensor, entries: Tensor, hashes: Tensor, places: Tensor, skip_own: bool) -> Tensor:
+    """Append the `remembered_followers` to other followers [B, T, F]."""
+    return torch.cat([others, remembered_followers(entries, hashes, places, skip_own).flatten(2)], dim=2)
+
+
+@tuned("recall")
 def remember(entries: Tensor, hashes: Tensor, places: Tensor, next_ids: Tensor) -> Tensor:
     """Enter next_ids [B, T] into a memory's entries, as followers of hashes [B, T, O], and return the entries.
 
@@ -111,7 +117,7 @@ def first_positions(history: Tensor, vocab_size: int, length: int) -> Tensor:
     return never.scatter_reduce_(1, history, positions.expand_as(history), "amin")
 
 
-@tuned("recall")
+@tuned("favour")
 def favour_followers(logits: Tensor, trust: Tensor, followers: Tensor, groups: Tensor, first_seen: Tensor) -> Tensor:
     """Mix followers [B, T, F] into logits [B, T, V], as far as `trust` [B, T, 2 G + 1] says.
 
@@ -141,15 +147,15 @@ class Memory(nn.Module):
         self.register_buffer("entries", torch.zeros(memory_rows, memory_slots, dtype=torch.long))
         self.register_buffer("order_indices", torch.tensor(memory_orders) - 1, persistent=False)
 
-    def forward(self, hashes: Tensor, context: Context) -> Tensor:
-        """Return the followers [B, T, O, slots] of the context's ids, given the hashes of all their suffixes."""
+    def forward(self, others: Tensor, hashes: Tensor, context: Context) -> Tensor:
+        """Append the followers of the context's ids to others [B, T, F], given the hashes of all their suffixes."""
         tokens_read = context.start + 1 + torch.arange(hashes.shape[1], device=hashes.device)
         places = hashes[..., PLACE_TOKENS - 1] % 2**PLACE_BITS
         places = places.where(tokens_read >= PLACE_TOKENS, -1)  # or there are too few to know the place by
         hashes = hashes.index_select(2, self.order_indices)
         # Text that is trained on twice must not find its own answers, or the model would trust the memory blindly.
         is_learning = self.training and context.auxiliary is not None
-        followers = remembered_followers(self.entries, hashes, places, is_learning)
+        followers = with_remembered(others, self.entries, hashes, places, is_learning)
         if is_learning:
             remember(self.entries, hashes[:, :-1], places[:, :-1], context.ids[:, 1:])
         return followers
@@ -209,8 +215,7 @@ class Recall(nn.Module):
         history = history.squeeze(-1)
         followers = latest_followers(suffixes, history, self.count)[:, -length:].flatten(2)
         if self.memory:
-            remembered = self.memory(hashes, context)
-            followers = torch.cat([followers, remembered.flatten(2)], dim=2)
+            followers = self.memory(followers, hashes, context)
         context.recalled = Recalled(followers=followers, history=history)
         evidence = follower_evidence(followers, self.groups, self.n_groups)
         return x + F.linear(evidence.to(x.dtype), self.evidence), (recent[:, length:], caches)

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from nightloop.kernels.native import tuned
 from nightloop.models.modules.loops import Chain, Loop, RunSublayer, Sublayer
+from nightloop.models.modules.mixing import weighted_sum
 from nightloop.models.modules.parts import blend, small_linear, unit_rms, without_autocast
 
 MIX_FLOOR = 1e-6
@@ -39,7 +40,7 @@ class EmbedMix(Chain):
     def join(self, x: Tensor, run: RunSublayer) -> Tensor:
         first = x
         for layer, (keep, recover) in enumerate(zip(self.keep, self.recover, strict=True)):
-            x = torch.addcmul(keep * x, recover, first)
+            x = weighted_sum(x, keep, first, recover)
             x = run(2 * layer, x, x)
             x = run(2 * layer + 1, x, x)
         return x

@@ -3,7 +3,14 @@
 import torch
 from torch import Tensor, nn
 
+from nightloop.kernels.native import tuned
 from nightloop.models.modules.parts import Context, State
+
+
+@tuned("mixes")
+def blend_with_previous(x: Tensor, earlier: Tensor, shares: Tensor) -> Tensor:
+    """Move each of x [B, T, d] by shares [d] of the way to the one before it. Before the first is earlier [B, 1, d]."""
+    return x.lerp(torch.cat([earlier, x[:, :-1]], dim=1), shares)
 
 
 class SmearGate(nn.Module):
@@ -16,5 +23,4 @@ class SmearGate(nn.Module):
     def forward(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
         if state is None:
             state = torch.zeros_like(x[:, :1])
-        previous = torch.cat([state, x[:, :-1]], dim=1)
-        return x.lerp(previous, self.gate.sigmoid()), x[:, -1:]
+        return blend_with_previous(x, state, self.gate.sigmoid()), x[:, -1:]

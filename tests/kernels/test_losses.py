@@ -1,0 +1,146 @@
+"""The kernels from the logits to the clipped gradients, and the learned mixes, against the plain operators in fp64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from nightloop.kernels.favour import DeferredLogits, deferring
+from nightloop.models.modules import recall
+from nightloop.models.modules.mixing import weighted_sum
+from nightloop.models.modules.model import cap_softly
+from nightloop.models.modules.smear import blend_with_previous
+from nightloop.models.parse import parse
+from nightloop.training.device import Hardware
+from nightloop.training.learner import LocalLearner
+from nightloop.training.optimizer import clip_gradients
+from nightloop.training.scoring import cross_entropy
+from tests.kernels.test_operators import FEW, LENGTHS, WIDTHS, build, check, random, some  # noqa: F401
+from tests.models.drawn import redrawn
+from tests.support import stack
+
+PRECISIONS = st.sampled_from([torch.float32, torch.bfloat16])
+
+
+def assert_near(ours, expected):
+    """To within the rounding of our result's type, measured against the largest entry."""
+    tolerance = 8e-3 if ours.dtype == torch.bfloat16 else 2e-5
+    assert_close(ours.double(), expected, rtol=0, atol=tolerance * max(expected.abs().max().item(), 0.05))
+
+
+def with_gradients(values, inputs, pull):
+    return [values, *torch.autograd.grad(pull(values), inputs)]
+
+
+def unevenly(values):
+    return (values * torch.arange(values.numel()).view(values.shape).cos()).sum()
+
+
+@some
+@given(FEW, LENGTHS, WIDTHS)
+def test_the_mixes(batch, length, width):
+    x, y, earlier, shares, weights = random(*[(batch, length, width)] * 2, (batch, 1, width), (width,), (2,))
+    check(blend_with_previous, x, earlier, shares)
+    check(weighted_sum, x, weights[0], y, weights[1])
+    check(weighted_sum, x, None, y, weights[1])
+
+
+@some
+@given(LENGTHS, WIDTHS, st.sampled_from([1e-3, 5, 500]), st.sampled_from([1, 15, 1e4]))
+def test_the_soft_cap(rows, width, scale, cap):
+    check(cap_softly, scale * random((rows, width))[0], cap, tolerance=2e-6)
+
+
+@some
+@given(LENGTHS, st.integers(1, 300), st.sampled_from([torch.mean, unevenly]))
+def test_the_cap_and_the_loss_of_bf16_logits(rows, width, pull):
+    logits = (5 * random((rows, width))[0]).bfloat16().requires_grad_()
+    exact = logits.detach().double().requires_grad_()
+    for operator, argument in [(cap_softly, 4), (cross_entropy, torch.randint(width, (rows,)))]:
+        with torch.autocast("cpu", torch.bfloat16):
+            values = operator(logits, argument)
+        expected = with_gradients(operator.__wrapped__(exact, argument), exact, pull)
+        assert values.dtype == torch.float32
+        assert_near(values, expected[0])
+        assert_near(with_gradients(values, logits, pull)[1], expected[1])
+
+
+def lookups(batch, length, width, count, n_groups):
+    followers = torch.randint(-width, width, (batch, length, count)).clamp(min=recall.NO_FOLLOWER)
+    groups = torch.randint(n_groups, (count,))
+    return followers, groups.sort().values if count % 2 else groups, torch.randint(-3, length + 1, (batch, width))
+
+
+@some
+@given(FEW, LENGTHS, WIDTHS, st.sampled_from([1, 6, 81]), st.sampled_from([1, 2, 19]), PRECISIONS, st.booleans())
+def test_the_loss_of_deferred_logits(batch, length, width, count, n_groups, precision, is_mean):
+    logits, trust = random((batch, length, width), (batch, length, 2 * n_groups + 1))
+    inputs = [(3 * logits).to(precision).requires_grad_(), (trust / 2).requires_grad_()]
+    exact = [x.detach().double().requires_grad_() for x in inputs]
+    found = lookups(batch, length, width, count, n_groups)
+    targets = torch.randint(width, (batch, length))
+    with deferring(), torch.autocast("cpu", torch.bfloat16):
+        nats = recall.favour_followers(*inputs, *found).cross_entropy(targets)
+    plain = F.cross_entropy(recall.favour_followers(*exact, *found).flatten(0, 1), targets.flatten(), reduction="none")
+    pull = torch.mean if is_mean or precision == torch.bfloat16 else unevenly
+    for ours, expected in zip(with_gradients(nats, inputs, pull), with_gradients(plain, exact, pull), strict=True):
+        assert_near(ours, expected)
+
+
+def deferred(logits, followers):
+    groups, first_seen = torch.zeros(1, dtype=torch.long), torch.zeros(1, logits.shape[2], dtype=torch.long)
+    with deferring():
+        mixed = recall.favour_followers(logits, torch.zeros(1, 1, 3), torch.tensor([[followers]]), groups, first_seen)
+    assert type(mixed) is DeferredLogits
+    return mixed
+
+
+def test_deferred_logits_at_the_extremes():
+    target = torch.tensor([[1]])
+    far_below = torch.tensor([[[0.0, -500]]])
+    assert deferred(far_below, [recall.NO_FOLLOWER]).cross_entropy(target).item() == pytest.approx(500)
+    assert deferred(far_below, [1]).cross_entropy(target).exp().item() == pytest.approx(2)
+    assert deferred(far_below * torch.nan, [1]).cross_entropy(target).isnan()
+    assert deferred(far_below, [1]).cross_entropy(target + 1) is None
+    damaged = deferred(far_below, [2])
+    assert damaged.cross_entropy(target) is None
+    with pytest.raises(IndexError, match="damaged"):
+        damaged.sum()
+
+
+def scale_in_place(model, ids, logits):
+    logits[..., :5] *= 0.5
+
+
+def double_the_gradient(model, ids, logits):
+    logits.register_hook(lambda gradient: 2 * gradient)
+
+
+@pytest.mark.parametrize("edit", [lambda *_: None, lambda *call: call[2].tanh(), scale_in_place, double_the_gradient])
+def test_a_model_with_recall_learns_the_same_whatever_is_done_to_its_logits(edit):
+    setting = parse(stack(vocab_size=20, recall=3, memory_rows=64, head={"soft_cap": 2}))
+    windows = torch.randint(20, (4, 30), generator=torch.manual_seed(0))
+    outcomes = []
+    for dtype in (torch.float32, torch.float64):
+        model = redrawn(setting).to(dtype)
+        model.register_forward_hook(edit)
+        learner = LocalLearner(model, [], Hardware(torch.device("cpu"), torch.float32), 20, passes=2, clip=0.1)
+        learner.step(windows, 17, rate=1)
+        outcomes.append([torch.tensor(learner.mean_loss()).double(), *(weight.grad for weight in model.parameters())])
+    for ours, expected in zip(*outcomes, strict=True):
+        assert_near(ours, expected)
+
+
+@pytest.mark.parametrize("scale", [0, 1e-4, 1, torch.nan])
+def test_clipping_is_torchs(scale):
+    outcomes = []
+    for clip in (clip_gradients, clip_gradients.__wrapped__):
+        weights = [weight.contiguous() for weight in random((300, 130), (1,), (0,), (7,), (5,))]
+        for weight in weights[:-1]:
+            weight.grad = 1e-4 * weight
+        weights[0].grad = scale * weights[0]
+        clip(weights[0], weights, 2.0)
+        outcomes.append([weight.grad for weight in weights])
+    assert_close(*outcomes, rtol=1e-5, atol=0, equal_nan=True)
