@@ -67,12 +67,15 @@ const char *instruction_names(void) { return INSTRUCTIONS(AS_TEXT); }
 /* As in replay.py. */
 enum { OUTER_AXES = 3, MOST_OPERANDS = 6, PANEL = 32 };
 enum { FLOAT32, INT64, INT32, BOOL };
+enum { CONSTANT, IN_LANE, IN_STATE };
 /* A matrix is shared among threads from this many weights on. Below that, waking them costs more than it saves. */
 enum { WEIGHTS_FOR_THREADS = 1 << 19 };
+/* In floats. Weights and keys are asked for this far ahead, or a batch would first wait for them and then compute. */
+enum { CACHE_LINE = 16, AHEAD = 1024 };
 
 typedef struct {
-    int64_t address; /* or, if `in_lane`, the offset in each lane's memory */
-    int32_t in_lane, type;
+    int64_t address; /* or the offset in each lane's memory, or in the one lane that a prompt is read into */
+    int32_t home, type;
     int32_t strides[OUTER_AXES]; /* in bytes */
     int32_t step;                /* along a row, in elements */
 } operand;
@@ -140,31 +143,52 @@ INLINE void move(void *to, int to_type, int64_t i, const void *from, int from_ty
     else STORE(((const uint8_t *)from)[j]);
 }
 
-static void copy(row *r) {
-    if (TYPE(0) == FLOAT32 && TYPE(1) == FLOAT32 && STEP(0) == 1 && STEP(1) == 1)
-        memmove(r->at[0], r->at[1], sizeof(float) * r->in->width);
-    else
-        EACH(j) move(r->at[0], TYPE(0), j * STEP(0), r->at[1], TYPE(1), j * STEP(1));
+/* One copy of a loop for each type, so that no loop has to ask. */
+#define WITH_TYPE(type, loop, ...)                   \
+    (type == FLOAT32 ? loop(FLOAT32, __VA_ARGS__)    \
+     : type == INT64 ? loop(INT64, __VA_ARGS__)      \
+     : type == INT32 ? loop(INT32, __VA_ARGS__)      \
+                     : loop(BOOL, __VA_ARGS__))
+
+INLINE void copy_between(int from_type, int to_type, row *r) {
+    void *to = r->at[0], *from = r->at[1];
+    int64_t to_step = STEP(0), from_step = STEP(1);
+    if (to_step == 1 && from_step == 1) EACH(j) move(to, to_type, j, from, from_type, j);
+    else EACH(j) move(to, to_type, j * to_step, from, from_type, j * from_step);
 }
 
-/* out = condition ? a : b. */
-static void where(row *r) {
+INLINE void copy_to(int to_type, row *r) { WITH_TYPE(TYPE(1), copy_between, to_type, r); }
+
+static void copy(row *r) { WITH_TYPE(TYPE(0), copy_to, r); }
+
+INLINE void where_of(int type, row *r) {
+    void *out = r->at[0], *a = r->at[2], *b = r->at[3];
+    const uint8_t *conditions = r->at[1];
+    int64_t out_step = STEP(0), condition_step = STEP(1), a_step = STEP(2), b_step = STEP(3);
     EACH(j) {
-        int chosen = ((uint8_t *)r->at[1])[j * STEP(1)] ? 2 : 3;
-        move(r->at[0], TYPE(0), j * STEP(0), r->at[chosen], TYPE(chosen), j * STEP(chosen));
+        if (conditions[j * condition_step]) move(out, type, j * out_step, a, type, j * a_step);
+        else move(out, type, j * out_step, b, type, j * b_step);
+    }
+}
+
+/* out = condition ? a : b, which have the type of out. */
+static void where(row *r) { WITH_TYPE(TYPE(0), where_of, r); }
+
+INLINE void gather_of(int type, row *r) {
+    void *out = r->at[0], *source = r->at[1];
+    const int64_t *indices = r->at[2];
+    int64_t places = r->in->numbers[0], stride = r->in->numbers[1];
+    int64_t out_step = STEP(0), source_step = STEP(1), index_step = STEP(2);
+    EACH(j) {
+        int64_t index = indices[j * index_step];
+        if (index < 0) index += places;
+        if (index < 0 || index >= places) r->out_of_range = 1;
+        else move(out, type, j * out_step, source, type, j * source_step + index * stride);
     }
 }
 
 /* out = source[index], along an axis with so many places and this stride. */
-static void gather(row *r) {
-    int64_t places = r->in->numbers[0], stride = r->in->numbers[1];
-    EACH(j) {
-        int64_t index = ((int64_t *)r->at[2])[j * STEP(2)];
-        if (index < 0) index += places;
-        if (index < 0 || index >= places) r->out_of_range = 1;
-        else move(r->at[0], TYPE(0), j * STEP(0), r->at[1], TYPE(1), j * STEP(1) + index * stride);
-    }
-}
+static void gather(row *r) { WITH_TYPE(TYPE(0), gather_of, r); }
 
 /* out = the sum of x along one more axis, with so many terms and this stride. */
 static void sum(row *r) {
@@ -231,13 +255,30 @@ static void matmul(row *r) {
     for (int64_t k = 0; k < depth; k++) EACH(j) out[j] += a[k * a_step] * b[k * b_down + j * b_across];
 }
 
+/* sums [rows, PANEL] = x [rows, depth] panel [depth, PANEL]. No row's result depends on the number of rows. */
+INLINE void panel_tile(int rows, float *sums, const float *x, const float *panel, int64_t depth) {
+    for (int column = 0; column < PANEL; column += 2 * LANES) {
+        vector own[TALL][2] = {0};
+        for (int64_t p = 0; p < depth; p++) {
+            const float *weights = panel + p * PANEL + column;
+            for (int j = 0; j < 2 * LANES; j += CACHE_LINE) __builtin_prefetch(weights + j + AHEAD);
+            for (int i = 0; i < rows; i++)
+                for (int j = 0; j < 2; j++) own[i][j] += x[i * depth + p] * ((const vector *)weights)[j];
+        }
+        for (int i = 0; i < rows; i++)
+            for (int j = 0; j < 2; j++) ((vector *)(sums + i * PANEL + column))[j] = own[i][j];
+    }
+}
+
 /* Some columns of the product of x [rows, depth] and a matrix that is packed as [panels, depth, PANEL]. */
-INLINE void panel_product(float **outs, const float *x, const float *matrix, int64_t first, int64_t rows, int64_t columns,
+static void panel_product(float **outs, const float *x, const float *matrix, int64_t first, int64_t rows, int64_t columns,
                           int64_t depth) {
     float sums[TALL * PANEL];
-    for (int64_t i = 0; i < rows; i += TALL) {
-        int64_t tall = least(TALL, rows - i);
-        product(sums, PANEL, (strided){x + i * depth, depth, 1}, matrix + first * depth, PANEL, tall, PANEL, depth, 0);
+    for (int64_t i = 0, tall; i < rows; i += tall) {
+        tall = rows - i <= TALL ? rows - i : least(TALL, (rows - i + 1) / 2); /* a last tile of one row would be slow */
+#define TILE(size) \
+    if (size <= TALL && tall == size) panel_tile(size, sums, x + i * depth, matrix + first * depth, depth);
+        TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6) TILE(7) TILE(8)
         for (int64_t own = 0; own < tall; own++) {
             if (first + PANEL <= columns) memcpy(outs[i + own] + first, sums + own * PANEL, sizeof(float) * PANEL);
             else memcpy(outs[i + own] + first, sums + own * PANEL, sizeof(float) * (columns - first));
@@ -263,9 +304,23 @@ static void append(row *r) {
     copy(&entry);
 }
 
+/* Some vectors of the sum of values [count, pitch] times their weights. Several sums in turn hide each one's delay. */
+INLINE void mix_values(int vectors, float *mixed, const float *weights, const float *values, int64_t count, int64_t pitch) {
+    enum { SUMS = 4 };
+    vector sums[SUMS][2] = {0};
+    int64_t key = 0;
+    for (; key + SUMS <= count; key += SUMS)
+        for (int i = 0; i < SUMS; i++)
+            for (int j = 0; j < vectors; j++)
+                sums[i][j] += weights[key + i] * ((const vector *)(values + (key + i) * pitch))[j];
+    for (; key < count; key++)
+        for (int j = 0; j < vectors; j++) sums[0][j] += weights[key] * ((const vector *)(values + key * pitch))[j];
+    for (int j = 0; j < vectors; j++) ((vector *)mixed)[j] = (sums[0][j] + sums[1][j]) + (sums[2][j] + sums[3][j]);
+}
+
 /* One head's attention. The caches' entries are padded to whole vectors with zeros. */
-static void attend(row *r) {
-    int64_t window = r->in->numbers[0], channels = r->in->numbers[1], pitch = r->in->numbers[2];
+INLINE void attend_with_pitch(row *r, int64_t pitch) {
+    int64_t window = r->in->numbers[0], channels = r->in->numbers[1];
     int64_t first = window ? greatest(0, r->position + 1 - window) : 0, count = r->position + 1 - first;
     const float *keys = (float *)r->at[2] + first * pitch, *values = (float *)r->at[3] + first * pitch;
     float slope = *(float *)r->at[4], *scores = r->at[5], query[pitch], mixed[pitch];
@@ -274,14 +329,28 @@ static void attend(row *r) {
     for (int64_t key = 0; key < count; key += LANES) {
         vector terms[LANES] = {0};
         for (int64_t j = 0; j < pitch; j += LANES) /* a cache has room for a last whole vector of keys */
-            for (int i = 0; i < LANES; i++) terms[i] += *(vector *)(query + j) * *(vector *)(keys + (key + i) * pitch + j);
+            for (int i = 0; i < LANES; i++) {
+                const float *part = keys + (key + i) * pitch + j;
+                if (j % CACHE_LINE == 0) __builtin_prefetch(part + AHEAD);
+                terms[i] += *(vector *)(query + j) * *(const vector *)part;
+            }
         sum_each(scores + key, terms, LANES);
     }
     if (slope != 0)
         for (int32_t key = 0; key < count; key++) scores[key] -= slope * (int32_t)(count - 1 - key);
     float scale = 1 / exponentiate(scores, scores, count);
-    product(mixed, pitch, (strided){scores, 0, 1}, values, pitch, 1, pitch, count, 0);
+    int64_t j = 0;
+    for (; j + 2 * LANES <= pitch; j += 2 * LANES) mix_values(2, mixed + j, scores, values + j, count, pitch);
+    if (j < pitch) mix_values(1, mixed + j, scores, values + j, count, pitch);
     EACH(j) ((float *)r->at[0])[j] = mixed[j] * scale;
+}
+
+/* The usual sizes of head have loops of their own. */
+static void attend(row *r) {
+    int64_t pitch = r->in->numbers[2];
+    if (pitch == 32) attend_with_pitch(r, 32);
+    else if (pitch == 64) attend_with_pitch(r, 64);
+    else attend_with_pitch(r, pitch);
 }
 
 /* The rest is recall's. The followers of one order's latest suffix, from caches of hashes and of ids. */
@@ -320,18 +389,20 @@ static void favour(row *r) {
                    r->in->numbers[1], 1);
 }
 
-INLINE char *place_of(const operand *own, char *lane) { return own->in_lane ? lane + own->address : (char *)own->address; }
+INLINE char *place_of(const operand *own, char *lane, char *state) {
+    return own->home == CONSTANT ? (char *)own->address : (own->home == IN_LANE ? lane : state) + own->address;
+}
 
 /* out [rows, width] = x [rows, depth] times a packed matrix, for all lanes at once: the weights are read only once. */
-static void linear(const instruction *in, char *const *lanes, int64_t n_lanes, int64_t threads) {
+static void linear(const instruction *in, char *const *lanes, int64_t n_lanes, char *state, int64_t threads) {
     int64_t rows = in->sizes[OUTER_AXES - 1], depth = in->numbers[0], columns = in->width;
     const operand *out = in->operands, *x = out + 1;
     const float *matrix = (float *)in->operands[2].address;
     float *outs[n_lanes * rows], *inputs = malloc(sizeof(float) * n_lanes * rows * depth);
     if (!inputs) abort();
     for (int64_t i = 0; i < n_lanes * rows; i++) {
-        outs[i] = (float *)(place_of(out, lanes[i / rows]) + i % rows * out->strides[OUTER_AXES - 1]);
-        char *own = place_of(x, lanes[i / rows]) + i % rows * x->strides[OUTER_AXES - 1];
+        outs[i] = (float *)(place_of(out, lanes[i / rows], state) + i % rows * out->strides[OUTER_AXES - 1]);
+        char *own = place_of(x, lanes[i / rows], state) + i % rows * x->strides[OUTER_AXES - 1];
         memcpy(inputs + i * depth, own, sizeof(float) * depth);
     }
     if (threads > 1 && depth * columns >= WEIGHTS_FOR_THREADS) {
@@ -348,27 +419,56 @@ static void linear(const instruction *in, char *const *lanes, int64_t n_lanes, i
 #define AS_FUNCTION(name, work) work,
 static void (*const ROW_FUNCTIONS[])(row *) = {FLOAT_MAPS(AS_MAP) INTEGER_MAPS(AS_MAP) OTHERS(AS_FUNCTION)};
 
-static int each_row(const instruction *in, char *lane) {
+static int each_row(const instruction *in, char *lane, char *state) {
     row r = {.in = in, .position = *(int64_t *)lane};
     for (int64_t i = 0; i < in->sizes[0]; i++)
         for (int64_t j = 0; j < in->sizes[1]; j++)
             for (int64_t k = 0; k < in->sizes[2]; k++) {
                 for (int index = 0; index < in->count; index++) {
                     const operand *own = in->operands + index;
-                    r.at[index] = place_of(own, lane) + i * own->strides[0] + j * own->strides[1] + k * own->strides[2];
+                    int64_t offset = i * own->strides[0] + j * own->strides[1] + k * own->strides[2];
+                    r.at[index] = place_of(own, lane, state) + offset;
                 }
                 ROW_FUNCTIONS[in->code](&r);
             }
     return r.out_of_range;
 }
 
-/* Each lane's memory begins with its position. Returns whether any index was out of range. */
-int replay(const instruction *tape, int64_t length, char *const *lanes, int64_t n_lanes, int64_t threads) {
+static int run(const instruction *tape, int64_t length, char *const *lanes, int64_t n_lanes, char *state, int64_t threads) {
     int out_of_range = 0;
     for (const instruction *in = tape; in < tape + length; in++) {
-        if (in->code == DO_LINEAR) linear(in, lanes, n_lanes, threads);
+        if (in->code == DO_LINEAR) linear(in, lanes, n_lanes, state, threads);
         else
-            for (int64_t lane = 0; lane < n_lanes; lane++) out_of_range |= each_row(in, lanes[lane]);
+            for (int64_t lane = 0; lane < n_lanes; lane++) out_of_range |= each_row(in, lanes[lane], state);
     }
+    return out_of_range;
+}
+
+/* Each lane's memory begins with its position. Returns whether any index was out of range. */
+int replay(const instruction *tape, int64_t length, char *const *lanes, int64_t n_lanes, int64_t threads) {
+    return run(tape, length, lanes, n_lanes, NULL, threads);
+}
+
+/* Reads some tokens into the lane `state`, side by side. Each has a small lane of its own, for all but the state.
+   The tape's stretches end at `ends`. Every second one carries something from token to token, so they take it in turn. */
+int replay_prompt(const instruction *tape, const int64_t *ends, int64_t n_stretches, int64_t lane_size, int64_t token_index,
+                  char *state, const int64_t *ids, int64_t count, int64_t threads) {
+    enum { AT_ONCE = 32 };
+    char *lanes[AT_ONCE], *room = (char *)scratch(least(AT_ONCE, count) * lane_size / sizeof(float));
+    int out_of_range = 0;
+    for (int64_t first = 0; first < count; first += AT_ONCE) {
+        int64_t n_lanes = least(AT_ONCE, count - first);
+        for (int64_t i = 0; i < n_lanes; i++) {
+            lanes[i] = room + i * lane_size;
+            ((int64_t *)lanes[i])[0] = (*(int64_t *)state)++;
+            ((int64_t *)lanes[i])[token_index] = ids[first + i];
+        }
+        for (int64_t stretch = 0, start = 0; stretch < n_stretches; start = ends[stretch++]) {
+            int64_t together = stretch % 2 ? 1 : n_lanes;
+            for (int64_t i = 0; i < n_lanes; i += together)
+                out_of_range |= run(tape + start, ends[stretch] - start, lanes + i, together, state, threads);
+        }
+    }
+    free(room);
     return out_of_range;
 }

@@ -16,12 +16,14 @@ MOST_OPERANDS = 6
 PANEL = 32
 """The columns of a packed matrix that lie side by side."""
 TYPES = {torch.float32: 0, torch.int64: 1, torch.int32: 2, torch.bool: 3}
+CONSTANT, IN_LANE, IN_STATE = range(3)
+"""Where an operand is. The last is the lane that a prompt is read into, which all its tokens share."""
 
 
 class Operand(ctypes.Structure):
     _fields_ = (
         ("address", c_int64),
-        ("in_lane", c_int32),
+        ("home", c_int32),
         ("type", c_int32),
         ("strides", c_int32 * OUTER_AXES),
         ("step", c_int32),
@@ -48,6 +50,12 @@ def instruction_codes() -> dict[str, int]:
 def replay_function() -> Callable[..., int] | None:
     """Give `replay(instructions, length, lanes, n_lanes, threads)`, or None without the kernels."""
     return c_function("replay", c_int, c_void_p, c_int64, c_void_p, c_int64, c_int64)
+
+
+def prompt_function() -> Callable[..., int] | None:
+    """Give `replay_prompt(instructions, ends, n_ends, lane_size, token_index, state, ids, count, threads)`, or None."""
+    arguments = (c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p, c_void_p, c_int64, c_int64)
+    return c_function("replay_prompt", c_int, *arguments)
 
 
 def packed(matrices: Tensor) -> Tensor:

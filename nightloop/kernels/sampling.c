@@ -1,6 +1,9 @@
 /* Draws the next token. training/decoding/sampling.py says what is computed, and has the plain version. */
 #include "scalar.h"
 
+/* The default top-k leaves fewer contenders than this. */
+enum { FEW = 80 };
+
 typedef struct {
     float score;
     int32_t token;
@@ -74,6 +77,22 @@ static void pop(candidate *heap, int64_t size) {
     heap[size - 1] = best;
 }
 
+/* Sorts a few candidates, best last. Counting each one's betters is vector code, with no branch to mispredict. */
+static void sort_few(candidate *few, int32_t size) {
+    float scores[FEW];
+    int32_t tokens[FEW];
+    for (int32_t i = 0; i < FEW; i++) {
+        scores[i] = i < size ? few[i].score : -INFINITY;
+        tokens[i] = i < size ? few[i].token : INT32_MAX;
+    }
+    for (int32_t i = 0; i < size; i++) {
+        int32_t betters = 0;
+        SIMD_SUM(betters) for (int32_t j = 0; j < FEW; j++)
+            betters += (scores[j] > scores[i]) | ((scores[j] == scores[i]) & (tokens[j] < tokens[i]));
+        few[size - 1 - betters] = (candidate){scores[i], tokens[i]};
+    }
+}
+
 /* The token that follows ids[:count], for a uniform number in [0, 1). */
 static int64_t choose(const sampler *s, const float *logits, const uint8_t *allowed, int64_t count, double uniform) {
     float *scores = s->scores;
@@ -92,16 +111,21 @@ static int64_t choose(const sampler *s, const float *logits, const uint8_t *allo
         s->heap[size] = (candidate){scores[v], v};
         size += scores[v] >= bound;
     }
-    for (int64_t place = size / 2 - 1; place >= 0; place--) sift_down(s->heap, size, place);
 
     /* The ranking grows backwards from the heap's end. Without a top-k, it is needed only as far as top-p reaches. */
     candidate *first = s->heap + size - 1;
     int64_t ranked = 0, kept = 0, most = least(s->top_k, size);
-    double total = 0, reached = 0;
-#define WEIGHT(score) exponential(((score) - top) / s->temperature)
+    if (size <= FEW) {
+        sort_few(s->heap, size);
+        ranked = size;
+    } else {
+        for (int64_t place = size / 2 - 1; place >= 0; place--) sift_down(s->heap, size, place);
+    }
     if (most < size) {
         for (; ranked < most; ranked++) pop(s->heap, size - ranked);
     }
+    double total = 0, reached = 0;
+#define WEIGHT(score) exponential(((score) - top) / s->temperature)
     for (int64_t rank = 0; rank < most; rank++) total += WEIGHT(first[-rank].score);
     do {
         if (kept == ranked) pop(s->heap, size - ranked++);
@@ -116,13 +140,13 @@ static int64_t choose(const sampler *s, const float *logits, const uint8_t *allo
     return first->token;
 }
 
-/* Appends a token to the ids, unless they have ended, and returns whether another may follow. */
-int append_token(sampler *s) {
-    if (s->state == END) return 0;
+/* Appends a token to the ids, unless they have ended. Returns it, or -1 if no other may follow. */
+int64_t append_token(sampler *s) {
+    if (s->state == END) return -1;
     int64_t drawn = s->count - s->prompt_tokens;
     const uint8_t *next_states = s->transitions + s->state * s->vocab_size;
     int64_t token = choose(s, s->logits, next_states, s->count, s->uniforms[drawn]);
     s->ids[s->count++] = token;
     s->state = token == NOT_FINITE || drawn + 1 == s->max_tokens ? END : next_states[token];
-    return s->state != END;
+    return s->state == END ? -1 : token;
 }

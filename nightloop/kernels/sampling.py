@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from ctypes import c_double, c_int, c_int64, c_void_p
+from ctypes import c_double, c_int64, c_void_p
 
 from nightloop.kernels.native import c_function
 
@@ -18,4 +18,4 @@ class Rules(ctypes.Structure):
 
 def draw_function() -> Callable[..., int] | None:
     """Give `append_token(rules)`, or None without the kernels."""
-    return c_function("append_token", c_int, c_void_p, quick=True)
+    return c_function("append_token", c_int64, c_void_p, quick=True)

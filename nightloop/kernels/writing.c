@@ -3,15 +3,7 @@
 #include <time.h>
 
 int replay(const void *tape, int64_t length, char *const *lanes, int64_t n_lanes, int64_t threads);
-int append_token(void *sampler);
-
-/* As in writing.py. The ids that a lane has yet to read begin at `next_id`, and its sampler appends to them. */
-typedef struct {
-    char *lane;
-    void *sampler;
-    const int64_t *next_id;
-    int64_t unread;
-} text;
+int64_t append_token(void *sampler);
 
 static double now(void) {
     struct timespec time;
@@ -20,22 +12,20 @@ static double now(void) {
 }
 
 /* Takes steps until the time is up, a text ends, or another thread sets `interrupted`, but at least one.
-   Returns how many, or -1 if an index was out of range. A lane's memory begins with its position. */
-int64_t write_texts(const void *tape, int64_t length, int64_t token_index, text *texts, int64_t count,
-                    int64_t most_steps, double seconds, const int *interrupted, int64_t threads) {
-    char *lanes[count];
-    for (int64_t i = 0; i < count; i++) lanes[i] = texts[i].lane;
+   Returns how many, or -1 if an index was out of range. A lane holds its position first, and its unread token. */
+int64_t write_tokens(const void *tape, int64_t length, int64_t token_index, char *const *lanes, void *const *samplers,
+                     int64_t count, int64_t most_steps, double seconds, const int *interrupted, int64_t threads) {
     double deadline = now() + seconds;
     int64_t steps = 0;
-    int all_go_on = 1;
+    int has_ended = 0;
     do {
-        for (int64_t i = 0; i < count; i++) ((int64_t *)lanes[i])[token_index] = *texts[i].next_id++;
         if (replay(tape, length, lanes, count, threads)) return -1;
         for (int64_t i = 0; i < count; i++) {
-            ++*(int64_t *)lanes[i];
-            if (texts[i].unread > 1) texts[i].unread--;
-            else all_go_on &= append_token(texts[i].sampler);
+            int64_t *integers = (int64_t *)lanes[i];
+            integers[0]++;
+            integers[token_index] = append_token(samplers[i]);
+            has_ended |= integers[token_index] < 0;
         }
-    } while (++steps < most_steps && all_go_on && !__atomic_load_n(interrupted, __ATOMIC_RELAXED) && now() < deadline);
+    } while (++steps < most_steps && !has_ended && !__atomic_load_n(interrupted, __ATOMIC_RELAXED) && now() < deadline);
     return steps;
 }

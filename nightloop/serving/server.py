@@ -1,6 +1,7 @@
 """The routes, and who may use them."""
 
 import asyncio
+import gc
 import json
 import socket
 import time
@@ -209,5 +210,6 @@ def serve(trained: Trained, port: int, cores: int, announce: Callable[[str], Non
         config = uvicorn.Config(
             app, log_level="error", lifespan="off", ws="none", access_log=False, proxy_headers=False
         )
+        gc.freeze()  # or a collection would go through all of torch now and then, while every client waits
         announce(f"http://127.0.0.1:{port}")
         HangingUpServer(config).run([listener])

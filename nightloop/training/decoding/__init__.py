@@ -5,6 +5,7 @@ dispatcher. Here the model's own `decode` runs once while its operators are reco
 for each token. A *lane* is one sequence's memory. A tape runs on several lanes at once, and reads each weight once.
 
 `recorder.py` runs the step, `aten.py` and `operators.py` translate what it calls, `tape.py` collects the result, and
-`program.py` lays it out and runs it. `reader.py` chooses between that and the plain `decode`.
-`sampling.py` draws a token, `spelling.py` keeps the characters whole, and `writing.py` reads and draws in turn.
+`layout.py` lays it out. `program.py` runs it for a token, and `prompt.py` for many. `reader.py` chooses between those
+and the plain `decode`. `sampling.py` draws a token, `spelling.py` keeps the characters whole, and `writing.py`
+reads and draws in turn.
 """

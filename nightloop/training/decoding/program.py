@@ -1,10 +1,9 @@
 """A finished tape, laid out in memory, and the lanes that it runs on."""
 
 import ctypes
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import groupby
 from operator import getitem
 from typing import Any
@@ -13,14 +12,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nightloop.kernels.replay import TYPES, Instruction, Operand, instruction_codes, replay_function
-from nightloop.kernels.writing import Text, write_function
+from nightloop.kernels.replay import replay_function
+from nightloop.kernels.writing import write_function
 from nightloop.models.modules.parts import State
+from nightloop.training.decoding.layout import (
+    CACHE_LINE,
+    OUT_OF_RANGE,
+    Step,
+    instructions,
+    lay_out,
+    offset_of,
+    steps_for,
+)
+from nightloop.training.decoding.prompt import PromptProgram
 from nightloop.training.decoding.tape import Callback, Native, Place, Slot
-
-CACHE_LINE = 64
-OUT_OF_RANGE = "A token or a position is out of the model's range."
-Step = Native | Callback
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,33 +39,39 @@ class StateEntry:
 
 
 class Program:
-    """One token's step of a model, ready to be replayed. It is never changed, so any thread may run it."""
+    """One token's step of a model, ready to be replayed. Any thread may run it."""
 
     def __init__(self, steps: list[Step], position: Place, ids: Place, logits: Place, state: list[StateEntry]) -> None:
         self.logits = logits
         self.state = state
-        self.steps = _without_dead_steps(steps)  # these also keep alive the constants that C points to
-        lasting = [position, ids, logits, *(entry.place for entry in state if entry.place)]  # C wants position first
-        self._offsets, self.size = _lay_out(self.steps, lasting)
+        self._inputs = (position, ids)
+        outputs = [logits, *(entry.place for entry in state if entry.place)]
+        self.steps = steps_for(outputs, steps)  # these also keep alive the constants that C points to
+        self.offsets, self.size = lay_out(self.steps, [position, ids, *outputs])  # C wants the position first
         self.is_all_native = all(isinstance(step, Native) for step in self.steps)
         self._replay: Any = replay_function()
         self._write: Any = write_function()
-        self._token_index = self.offset(ids) // ids.dtype.itemsize
-        codes = instruction_codes()
+        self._token_index = offset_of(ids, self.offsets) // ids.dtype.itemsize
+        self.spare_lanes: list[Lane] = []
+        """Those whose sequences are over. A new lane would have to get each of its pages from the system."""
         self._stretches: list[Any] = []
         for kind, group in groupby(self.steps, type):
             if kind is Callback:
                 self._stretches += group
             else:
-                instructions = [self._instruction(step, codes) for step in group if isinstance(step, Native)]
-                self._stretches.append((Instruction * len(instructions))(*instructions))
+                self._stretches.append(instructions(list(group), in_lane=self.offsets, in_state={}))
+
+    @cached_property
+    def prompt(self) -> PromptProgram:
+        """The same step for many tokens at once, if it `is_all_native`."""
+        caches = [entry.place for entry in self.state if entry.place and entry.is_cache]
+        carried = [entry.place for entry in self.state if entry.place and not entry.is_cache]
+        return PromptProgram(self.steps, *self._inputs, caches=caches, carried=carried, offsets=self.offsets)
 
     def step(self, tokens: Mapping["Lane", int]) -> None:
         """Read one more token into each of some lanes."""
         lanes = tokens.keys()
-        for lane, token in tokens.items():
-            lane.integers[self._token_index] = token
-        addresses = (ctypes.c_void_p * len(lanes))(*[lane.address for lane in lanes])
+        addresses = self._loaded(tokens)
         threads = torch.get_num_threads()
         for stretch in self._stretches:
             if isinstance(stretch, Callback):
@@ -70,54 +81,39 @@ class Program:
         for lane in lanes:
             lane.position += 1
 
-    def write(self, texts: "ctypes.Array[Text]", most_steps: int, seconds: float, interrupt: ctypes.c_int) -> int:
-        """Have writing.c take some steps of a program that `is_all_native`, and say how many it took."""
+    def write(
+        self,
+        tokens: Mapping["Lane", int],
+        samplers: list[int],
+        most_steps: int,
+        seconds: float,
+        interrupt: ctypes.c_int,
+    ) -> int:
+        """Read these tokens, and then those that the samplers at these addresses draw. Say how many steps that took.
+
+        This needs a program that `is_all_native`.
+        """
         [tape] = self._stretches
+        texts = (self._loaded(tokens), (ctypes.c_void_p * len(samplers))(*samplers), len(tokens))
         limits = (most_steps, seconds, ctypes.byref(interrupt))
-        steps = self._write(tape, len(tape), self._token_index, texts, len(texts), *limits, torch.get_num_threads())
+        steps = self._write(tape, len(tape), self._token_index, *texts, *limits, torch.get_num_threads())
         if steps < 0:
             raise IndexError(OUT_OF_RANGE)
         return steps
 
-    def offset(self, place: Place) -> int:
-        """Say how many bytes into a lane a variable begins."""
-        assert isinstance(place.home, Slot)
-        return self._offsets[place.home] + place.offset * place.dtype.itemsize
-
-    def _instruction(self, step: Native, codes: dict[str, int]) -> Instruction:
-        places = [*step.outputs, *step.inputs]
-        *sizes, width = places[0].shape
-        return Instruction(
-            code=codes[step.name],
-            count=len(places),
-            sizes=tuple(sizes),
-            width=width,
-            numbers=tuple(step.numbers),
-            scalar=step.scalar,
-            operands=tuple(map(self._operand, places)),
-        )
-
-    def _operand(self, place: Place) -> Operand:
-        itemsize = place.dtype.itemsize
-        if isinstance(place.home, Slot):
-            address = self.offset(place)
-        else:
-            address = place.home.untyped_storage().data_ptr() + place.offset * itemsize
-        *strides, step = place.strides
-        return Operand(
-            address=address,
-            in_lane=isinstance(place.home, Slot),
-            type=TYPES[place.dtype],
-            strides=tuple(stride * itemsize for stride in strides),
-            step=step,
-        )
+    def _loaded(self, tokens: Mapping["Lane", int]) -> "ctypes.Array[ctypes.c_void_p]":
+        """Put each token into its lane, and give the lanes' addresses."""
+        for lane, token in tokens.items():
+            lane.integers[self._token_index] = token
+        return (ctypes.c_void_p * len(tokens))(*[lane.address for lane in tokens])
 
 
 class Lane:
     """One sequence's memory: its state, and all that a step computes on the way to its logits."""
 
     def __init__(self, program: Program) -> None:
-        self.program = program
+        self._offsets = program.offsets
+        self._entries = program.state
         self._memory = _untouched_zeros(program.size)
         self._views: dict[int, Tensor] = {}
         self.address = self._memory.data_ptr()
@@ -141,7 +137,7 @@ class Lane:
         if id(place) not in self._views:
             if isinstance(place.home, Slot):
                 storage = self._memory.view(place.dtype)
-                offset = self.program.offset(place) // place.dtype.itemsize
+                offset = offset_of(place, self._offsets) // place.dtype.itemsize
             else:
                 storage = place.home
                 offset = place.offset
@@ -151,7 +147,7 @@ class Lane:
     def load(self, state: State) -> None:
         """Carry on from a state that the model's `decode` gave."""
         self.position, *stages = state
-        for entry in self.program.state:
+        for entry in self._entries:
             value: Any = reduce(getitem, entry.path, stages)
             if entry.place is None:
                 self.states[entry.module] = value
@@ -176,41 +172,3 @@ def _call_back(step: Callback, lanes: Iterable[Lane]) -> None:
         results = step.function(lane, *[place and lane.view(place) for place in step.inputs])
         for place, result in zip(step.outputs, results, strict=True):
             lane.view(place).copy_(result)
-
-
-def _slots(places: Sequence[Place | None]) -> list[Slot]:
-    return [place.home for place in places if place and isinstance(place.home, Slot)]
-
-
-def _without_dead_steps(steps: list[Step]) -> list[Step]:
-    """Leave out what neither the logits nor the next state depend on, such as the statistics of training."""
-    needed: set[Slot] = set()
-    kept = []
-    for step in reversed(steps):
-        if any(slot.lasting or slot in needed for slot in _slots(step.outputs)):
-            needed.update(_slots(step.inputs))
-            kept.append(step)
-    return kept[::-1]
-
-
-def _lay_out(steps: list[Step], lasting: list[Place]) -> tuple[dict[Slot, int], int]:
-    """Give each slot's offset, and the size of a lane. Room is used again, so that a step stays in the cache."""
-    uses = [_slots(lasting), *(_slots([*step.outputs, *step.inputs]) for step in steps)]
-    last_use = {slot: index for index, slots in enumerate(uses) for slot in slots}
-    offsets: dict[Slot, int] = {}
-    free_by_size: dict[int, list[int]] = defaultdict(list)
-    end = 0
-    for index, slots in enumerate(uses):
-        sizes = {slot: slot.size + -slot.size % CACHE_LINE for slot in slots}
-        for slot, size in sizes.items():
-            if slot in offsets:
-                continue
-            if free_by_size[size] and not slot.lasting:
-                offsets[slot] = free_by_size[size].pop()
-            else:
-                offsets[slot] = end
-                end += size
-        for slot, size in sizes.items():
-            if last_use[slot] == index and not slot.lasting:
-                free_by_size[size].append(offsets[slot])
-    return offsets, end

@@ -1,10 +1,10 @@
 """Reads a sequence's tokens into a model: by replay where that is possible, and else by the model's own `decode`."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 import torch
 from torch import nn
@@ -17,8 +17,9 @@ from nightloop.training.decoding.program import Lane, Program
 from nightloop.training.decoding.recorder import record
 
 PREFILL_CHUNK = 256
-MOST_REPLAYED_AT_START = 40
-"""Up to this many tokens, replaying a prompt token by token is quicker than one call of `decode`."""
+MOST_REPLAYED_AT_START = 512
+"""Up to this many tokens, replaying a prompt is quicker than `decode` on one thread."""
+MOST_REPLAYED_WITH_SCAN = 20
 PLAIN_TYPES = frozenset({bool, int, float, str})
 _recordings: WeakKeyDictionary[nn.Module, tuple[Any, Program | None]] = WeakKeyDictionary()
 """Each model's latest program, after all that it depended on."""
@@ -60,7 +61,7 @@ def _plain_attributes(model: nn.Module) -> list[Any]:
 class Reader:
     """One sequence of up to `context` tokens. Once none is `unread`, `logits` are those of the token that follows.
 
-    They are overwritten in place.
+    They are overwritten in place, and are valid only while the reader exists.
     """
 
     def __init__(self, model: Any, context: int, vocab_size: int) -> None:
@@ -68,46 +69,46 @@ class Reader:
         self._context = context
         self._state = None
         self.program = program_for(model, context)
-        self.lane = Lane(self.program) if self.program else None
+        self.lane = self._borrow_lane(self.program) if self.program else None
         self.logits = self.lane.logits if self.lane else torch.empty(vocab_size)
-        self.unread: deque[int] = deque()
+        self.unread: int | None = None
         self.length = 0
         """How many tokens it has, read or not."""
 
     def start(self, ids: Sequence[int]) -> None:
-        """Begin a new sequence with these ids. Many are read at once, and a few are left to `read_together`."""
+        """Begin a new sequence with these ids. The last may be left to `read_together`."""
         self._state = None
-        self.unread.clear()
+        self.unread = None
         self.length = 0
         self._grow(len(ids))
-        if self.lane is None:
+        if self.lane is None or self.program is None:
             self.decode(ids)
-        elif self.lane.program.is_all_native and 1 < len(ids) <= MOST_REPLAYED_AT_START:
-            self.lane.load(self._state_after(ids[0], self.lane.program))
-            self.unread.extend(ids[1:])
+        elif _is_worth_replaying(self.program, len(ids)):
+            self.lane.load(self._state_after(ids[0], self.program))
+            self.program.prompt.read(self.lane.address, ids[1:-1])
+            self.unread = ids[-1]
         else:
             self.decode(ids)
             self.lane.load(self._state)
             self._state = None
 
     def append(self, token: int) -> None:
-        """Add a token. If there is a lane, it is left to `read_together`."""
+        """Add a token, once the last is read. If there is a lane, it is left to `read_together`."""
+        assert self.unread is None
         self._grow(1)
         if self.lane:
-            self.unread.append(token)
+            self.unread = token
         else:
             self.decode([token])
 
     def room(self) -> int:
-        """Say how many more tokens it can read, counting the unread ones."""
-        return self._context - self.length + len(self.unread)
+        """Say how many more tokens it can read, counting the unread one."""
+        return self._context - self.length + 1
 
     def count_as_read(self, tokens: int) -> None:
-        """Catch up with C, which has read so many tokens into the lane: the unread ones, and then those it drew."""
-        waiting = min(tokens, len(self.unread))
-        for _ in range(waiting):
-            self.unread.popleft()
-        self._grow(tokens - waiting)
+        """Catch up with C, which has read so many tokens into the lane: the unread one, and then those it drew."""
+        self.unread = None
+        self._grow(tokens - 1)
 
     @torch.no_grad()
     def decode(self, ids: Sequence[int]) -> None:
@@ -117,6 +118,14 @@ class Reader:
         for chunk in torch.tensor([ids], device=device).split(PREFILL_CHUNK, dim=1):
             logits, self._state = self._model.decode(chunk, self._state, **options)
         self.logits.copy_(logits[0, -1])
+
+    def _borrow_lane(self, program: Program) -> Lane:
+        try:
+            lane = program.spare_lanes.pop()
+        except IndexError:
+            lane = Lane(program)
+        finalize(self, program.spare_lanes.append, lane)
+        return lane
 
     def _grow(self, tokens: int) -> None:
         if self.length + tokens > self._context:
@@ -133,11 +142,20 @@ class Reader:
         return state
 
 
+def _is_worth_replaying(program: Program, tokens: int) -> bool:
+    if tokens == 1 or not program.is_all_native:
+        return False
+    if tokens <= MOST_REPLAYED_WITH_SCAN:
+        return True
+    return not program.prompt.has_scan and tokens <= MOST_REPLAYED_AT_START // torch.get_num_threads()
+
+
 def read_together(readers: Sequence[Reader]) -> None:
-    """Read the next unread token of each sequence that has one. The lanes of one program run at once."""
+    """Read the unread token of each sequence that has one. The lanes of one program run at once."""
     batches: dict[Program, dict[Lane, int]] = defaultdict(dict)
     for reader in readers:
-        if reader.lane and reader.unread:
-            batches[reader.lane.program][reader.lane] = reader.unread.popleft()
+        if reader.program and reader.lane and reader.unread is not None:
+            batches[reader.program][reader.lane] = reader.unread
+            reader.unread = None
     for program, tokens in batches.items():
         program.step(tokens)

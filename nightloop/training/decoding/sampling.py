@@ -154,10 +154,6 @@ class Sampler:
         self._taken += len(tokens)
         return tokens
 
-    def address_of_last(self, count: int) -> int:
-        """Say where C finds the last so many ids, of the prompt and of what has been drawn."""
-        return self._rules.ids + (self._rules.count - count) * self._ids.itemsize
-
     def _draw_plainly(self) -> None:
         rules = self._rules
         oldest = max(0, rules.count - rules.context)

@@ -91,7 +91,7 @@ class Generation:
     def _give_reader_the_text(self) -> None:
         reader = self._reader
         context = self._trained.card.context
-        if reader.unread:
+        if reader.unread is not None:
             return
         if reader.length == 0:
             reader.start(self.ids[-context:])
@@ -137,7 +137,7 @@ class Generation:
 def advance(generations: Sequence[Generation], seconds: float = 0, interrupt: Interrupt | None = None) -> list[str]:
     """Takes a step in each of some unfinished generations, or steps for up to `seconds`, and returns their new text.
 
-    That costs less than doing so one by one, and gives the same texts. One that is still reading writes none.
+    That costs less than doing so one by one, and gives the same texts.
     One that fails is finished, with its `fault`, and the others go on. The steps end early if one finishes.
     """
     if any(generation._sampling.stop for generation in generations):

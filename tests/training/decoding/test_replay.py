@@ -37,6 +37,12 @@ def modules_in_python(program):
     return Counter(f"{type(own.module).__name__}.{own.method}" for own in functions if isinstance(own, InPython))
 
 
+def replaying_up_to(tokens):
+    """A longer prompt is read by `decode`."""
+    limits = {"MOST_REPLAYED_AT_START": tokens, "MOST_REPLAYED_WITH_SCAN": tokens}
+    return patch.multiple("nightloop.training.decoding.reader", **limits)
+
+
 def require_the_plain_logits(model, length, prompts=(1, 11)):
     """Sequences join at different positions, and so are always at different ones."""
     ids = torch.randint(4, (len(prompts), length), generator=torch.Generator().manual_seed(0)) * 9  # with repeats
@@ -46,11 +52,11 @@ def require_the_plain_logits(model, length, prompts=(1, 11)):
     readers[0].start(ids[0].flip(0).tolist())  # of which nothing may remain
     for reader, own_ids, prompt in zip(readers, ids.tolist(), prompts, strict=True):
         reader.start(own_ids[:prompt])
+    read_together(readers)
     while rows := [row for row, reader in enumerate(readers) if reader.length < length]:
         for row in rows:
             readers[row].append(int(ids[row, readers[row].length]))
-        while any(reader.unread for reader in readers):
-            read_together(readers)
+        read_together(readers)
         for row in rows:
             torch.testing.assert_close(
                 readers[row].logits, expected[row, readers[row].length - 1], atol=3e-4, rtol=1e-4
@@ -66,14 +72,15 @@ def test_every_anchor(name):
     model = model_of(document)
     if model.recall:
         model.train()(torch.randint(4, (4, 64)) * 9, auxiliary=[])  # which fills its memory
-    program = require_the_plain_logits(model.eval(), length=46, prompts=(39, 42))
+    with replaying_up_to(40):
+        program = require_the_plain_logits(model.eval(), length=46, prompts=(39, 42))
     assert set(modules_in_python(program)) <= IN_PYTHON
 
 
 @settings(max_examples=10)
 @given(documents())
 def test_drawn_settings(document):
-    with patch("nightloop.training.decoding.reader.MOST_REPLAYED_AT_START", 5):
+    with replaying_up_to(5):
         assert require_the_plain_logits(model_of(document), length=18, prompts=(1, 4, 11))
 
 
@@ -81,8 +88,37 @@ def test_drawn_settings(document):
 def test_every_build_and_none(monkeypatch, build):
     monkeypatch.setenv("NIGHTLOOP_KERNELS", build)
     model = model_of(stack(ATTENTION | {"window": 19}, MOE, recall=3))
-    program = require_the_plain_logits(model, length=50, prompts=range(35, 46))
+    with replaying_up_to(40):
+        program = require_the_plain_logits(model, length=50, prompts=range(35, 46))
     assert (program is None) == (build == "off")
+
+
+@pytest.mark.parametrize("build", usable_builds())
+def test_logits_are_the_same_bits_in_any_batch_and_after_a_prompt(monkeypatch, build):
+    monkeypatch.setenv("NIGHTLOOP_KERNELS", build)
+    model = model_of(stack(recall=3, smear=True, bigram_buckets=16))
+    ids = torch.randint(VOCAB_SIZE, (70,), generator=torch.Generator().manual_seed(0)).tolist()
+    readers = [Reader(model, len(ids), VOCAB_SIZE) for _ in range(12)]
+    for reader, prompt in zip(readers, range(2, len(ids), 6), strict=True):
+        reader.start(ids[:prompt])
+    waiting = readers
+    while waiting:  # in a batch that shrinks to one
+        read_together(waiting)
+        waiting = [reader for reader in waiting if reader.length < len(ids)]
+        for reader in waiting:
+            reader.append(ids[reader.length])
+    assert all(reader.logits.equal(readers[0].logits) for reader in readers)
+
+
+def test_nothing_remains_of_a_lane_that_is_used_again():
+    model = model_of(stack(recall=3, smear=True))
+    program = require_the_plain_logits(model, length=20)
+    assert len(program.spare_lanes) == 2
+    for lane in program.spare_lanes:
+        for entry in program.state:
+            lane.view(entry.place).fill_(7)
+    require_the_plain_logits(model, length=20)
+    assert len(program.spare_lanes) == 2
 
 
 def test_a_large_matrix_is_shared_among_threads():
@@ -164,7 +200,9 @@ def test_a_hook_is_called_for_every_token():
 
 def test_nothing_is_read_or_written_out_of_range():
     reader = Reader(model_of(stack()), 4, VOCAB_SIZE)
-    reader.start([1, VOCAB_SIZE, 2, 3])
+    with pytest.raises(IndexError):
+        reader.start([1, VOCAB_SIZE, 2, 3])
+    reader.start([1, 2, 3, VOCAB_SIZE])
     with pytest.raises(IndexError):
         read_together([reader])
     with pytest.raises(ValueError, match="5 tokens do not fit"):

@@ -117,8 +117,10 @@ def test_steps_in_c_give_the_texts_of_plain_steps_whoever_joins(talker, monkeypa
 @pytest.mark.skipif(not usable_builds(), reason="the C kernels are not built")
 def test_steps_in_c_go_on_unless_they_are_interrupted(talker):
     generation = Generation.of_reply(load_model(talker), [("user", "colour?")], GREEDY)
-    assert advance([generation], seconds=60, interrupt=Interrupt(True)) == [""]  # it is still reading
-    assert advance([generation], seconds=60) == [ANSWERS["colour?"]]
+    [first] = advance([generation], seconds=60, interrupt=Interrupt(True))
+    assert len(generation.ids) == generation.prompt_tokens + 1
+    [rest] = advance([generation], seconds=60)
+    assert first + rest == ANSWERS["colour?"]
 
 
 def test_a_generation_that_fails_leaves_the_others_whole(liquid):
