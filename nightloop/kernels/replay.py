@@ -15,6 +15,8 @@ OUTER_AXES = 3
 MOST_OPERANDS = 6
 PANEL = 32
 """The columns of a packed matrix that lie side by side."""
+WEIGHTS_FOR_THREADS = 2**19
+"""Threads share a matrix from this size on."""
 TYPES = {torch.float32: 0, torch.int64: 1, torch.int32: 2, torch.bool: 3}
 CONSTANT, IN_LANE, IN_STATE = range(3)
 """Where an operand is. The last is the lane that a prompt is read into, which all its tokens share."""

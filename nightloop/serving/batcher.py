@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from nightloop.training.decoding.reader import freeze
-from nightloop.training.decoding.writing import Interrupt
+from nightloop.training.decoding.writing import Interrupt, Pace
 from nightloop.training.long.checkpoint import Trained
 from nightloop.training.long.generation import Generation, advance
 
@@ -41,7 +41,8 @@ class Listener:
 class Batcher:
     """Works on one thread of its own, for as long as any client is listening. A new one joins at the next step."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: Callable[[], int]) -> None:
+        self._threads = threads
         self._listeners: dict[Generation, Listener] = {}
         self._is_working = False
         self._lock = threading.Lock()  # of those two
@@ -73,7 +74,8 @@ class Batcher:
     def _work(self, loop: asyncio.AbstractEventLoop) -> None:
         round_end = time.monotonic() + ROUND_SECONDS
         while listeners := self._next_batch():
-            fault = _advance(listeners, round_end - time.monotonic(), self._newcomer)
+            pace = Pace(seconds=round_end - time.monotonic(), interrupt=self._newcomer, threads=self._threads())
+            fault = _advance(listeners, pace)
             is_round_over = time.monotonic() >= round_end
             if is_round_over:
                 round_end = time.monotonic() + ROUND_SECONDS
@@ -100,24 +102,34 @@ class Batcher:
 
 
 class Batchers:
-    """A batcher for each core that the model leaves idle. A generation goes to the one that has least to do."""
+    """A batcher for each core that the model's step leaves idle. A generation goes to the one that has least to do."""
 
     def __init__(self, trained: Trained, cores: int) -> None:
         program = freeze(trained.model, trained.card.context)  # now, so that no client waits for the recording
-        runs_outside_python = program is not None and program.is_all_native
-        count = min(cores // torch.get_num_threads(), MOST_BATCHERS) if runs_outside_python else 1
-        self._batchers = [Batcher() for _ in range(max(1, count))]
+        self._most_threads = torch.get_num_threads()
+        if program is None or not program.is_all_native:  # so its step holds Python's lock
+            count = 1
+        elif program.gains_from_threads():
+            count = max(1, cores // self._most_threads)
+        else:
+            count = cores
+        self._cores = cores
+        self._batchers = [Batcher(self._threads_for_each) for _ in range(min(count, MOST_BATCHERS))]
 
     async def pieces(self, generation: Generation) -> AsyncGenerator[Piece]:
         async with aclosing(min(self._batchers, key=Batcher.load).pieces(generation)) as pieces:
             async for piece in pieces:
                 yield piece
 
+    def _threads_for_each(self) -> int:
+        busy = max(1, len([batcher for batcher in self._batchers if batcher.load()]))
+        return min(self._most_threads, self._cores // busy)
 
-def _advance(listeners: dict[Generation, Listener], seconds: float, interrupt: Interrupt) -> Exception | None:
+
+def _advance(listeners: dict[Generation, Listener], pace: Pace) -> Exception | None:
     """Adds to each listener's text. Returns a fault in the step that they share, which alone ends them all."""
     try:
-        texts = advance(list(listeners), seconds, interrupt)
+        texts = advance(list(listeners), pace)
     except Exception as error:
         return error
     for listener, text in zip(listeners.values(), texts, strict=True):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nightloop.kernels.replay import replay_function
+from nightloop.kernels.replay import WEIGHTS_FOR_THREADS, replay_function
 from nightloop.kernels.writing import write_function
 from nightloop.models.modules.parts import State
 from nightloop.training.decoding.layout import (
@@ -68,6 +68,12 @@ class Program:
         carried = [entry.place for entry in self.state if entry.place and not entry.is_cache]
         return PromptProgram(self.steps, *self._inputs, caches=caches, carried=carried, offsets=self.offsets)
 
+    def gains_from_threads(self) -> bool:
+        """Tell whether most of the weights that a step reads are in matrices that threads share."""
+        products = [step for step in self.steps if isinstance(step, Native) and step.name == "LINEAR"]
+        sizes = [step.numbers[0] * step.outputs[0].shape[-1] for step in products]
+        return sum(size for size in sizes if size >= WEIGHTS_FOR_THREADS) > sum(sizes) / 2
+
     def step(self, tokens: Mapping["Lane", int]) -> None:
         """Read one more token into each of some lanes."""
         lanes = tokens.keys()
@@ -88,6 +94,7 @@ class Program:
         most_steps: int,
         seconds: float,
         interrupt: ctypes.c_int,
+        threads: int,
     ) -> int:
         """Read these tokens, and then those that the samplers at these addresses draw. Say how many steps that took.
 
@@ -96,7 +103,7 @@ class Program:
         [tape] = self._stretches
         texts = (self._loaded(tokens), (ctypes.c_void_p * len(samplers))(*samplers), len(tokens))
         limits = (most_steps, seconds, ctypes.byref(interrupt))
-        steps = self._write(tape, len(tape), self._token_index, *texts, *limits, torch.get_num_threads())
+        steps = self._write(tape, len(tape), self._token_index, *texts, *limits, threads)
         if steps < 0:
             raise IndexError(OUT_OF_RANGE)
         return steps

@@ -34,12 +34,14 @@ def program_for(model: nn.Module, context: int) -> Program | None:
         return _frozen[model][context]
     if not isinstance(model, LanguageModel) or model.training or has_hooks(model) or not write_function():
         return None
-    weights = [tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point()]
+    modules = list(model.modules())
+    tensors = [tensor for module in modules for tensor in chain(module._parameters.values(), module._buffers.values())]
+    weights = [tensor for tensor in tensors if tensor is not None and tensor.is_floating_point()]
     if not all(weight.is_cpu and weight.dtype == torch.float32 for weight in weights):
         return None
     # A program has copies of the weights, so one of a model that has trained on is out of date.
     sums = [weight.detach().numpy().view("int32").sum(dtype="int32") for weight in weights]
-    basis = (sums, _plain_attributes(model), context, build_in_use())
+    basis = (sums, _plain_attributes(modules), context, build_in_use())
     known_basis, program = _recordings.get(model, (None, None))
     if known_basis != basis:
         program = record(model, context)
@@ -53,9 +55,9 @@ def freeze(model: nn.Module, context: int) -> Program | None:
     return program
 
 
-def _plain_attributes(model: nn.Module) -> list[Any]:
+def _plain_attributes(modules: list[nn.Module]) -> list[Any]:
     """List the modules' numbers and names, such as a level of anesthesia. A program holds them as constants."""
-    return [value for module in model.modules() for value in vars(module).values() if type(value) in PLAIN_TYPES]
+    return [value for module in modules for value in vars(module).values() if type(value) in PLAIN_TYPES]
 
 
 class Reader:

@@ -2,6 +2,9 @@
 
 import ctypes
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
 
 from nightloop.training.decoding.reader import Reader, read_together
 from nightloop.training.decoding.sampling import Sampler
@@ -11,8 +14,17 @@ class Interrupt(ctypes.c_int):
     """A flag that C watches. Another thread sets its `value`, to end `write_together` after the step under way."""
 
 
-def write_together(texts: Mapping[Reader, Sampler], seconds: float, interrupt: Interrupt | None = None) -> None:
-    """Take a step in each text, and if C can take them by itself, more steps for up to so many seconds.
+@dataclass(frozen=True, kw_only=True)
+class Pace:
+    """How long C may go on taking steps by itself, and on how many threads. No text depends on it."""
+
+    seconds: float = 0
+    interrupt: Interrupt = field(default_factory=Interrupt)
+    threads: int = field(default_factory=torch.get_num_threads)
+
+
+def write_together(texts: Mapping[Reader, Sampler], pace: Pace) -> None:
+    """Take a step in each text, and more steps if C can take them by itself.
 
     A step reads the unread token, and draws the next. The steps stop when a text ends or its context is full.
     """
@@ -22,7 +34,7 @@ def write_together(texts: Mapping[Reader, Sampler], seconds: float, interrupt: I
     if program and program.is_all_native and len(tokens) == len(texts):
         samplers = [sampler.address for sampler in texts.values()]
         most_steps = min(reader.room() for reader in texts)
-        steps = program.write(tokens, samplers, most_steps, seconds, Interrupt() if interrupt is None else interrupt)
+        steps = program.write(tokens, samplers, most_steps, pace.seconds, pace.interrupt, pace.threads)
         for reader in texts:
             reader.count_as_read(steps)
     else:

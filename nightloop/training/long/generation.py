@@ -3,14 +3,18 @@
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
+from torch import nn
+
 from nightloop.errors import InputError
+from nightloop.models.modules.model import LanguageModel
 from nightloop.training.data.chat import MARKS, Turn, as_document, plain
 from nightloop.training.decoding.reader import Reader
 from nightloop.training.decoding.sampling import NOT_FINITE, Sampler, Sampling
 from nightloop.training.decoding.spelling import Speller, utf8_transitions
-from nightloop.training.decoding.writing import Interrupt, write_together
+from nightloop.training.decoding.writing import Pace, write_together
 from nightloop.training.long.checkpoint import Trained
 
 __all__ = ["Generation", "Sampling", "advance", "prompt_ids"]
@@ -30,6 +34,12 @@ def _encoded(trained: Trained, text: str) -> list[int]:
     if SURROGATE.search(text):
         raise InputError("The prompt is not whole Unicode text. Send it as UTF-8.")
     return trained.codec.encode(text)
+
+
+def _has_recall(model: nn.Module) -> bool:
+    if isinstance(model, LanguageModel):
+        return model.recall is not None
+    return any(type(part).__name__ == "Recall" for part in model.modules())  # an export has its own class
 
 
 class Generation:
@@ -72,7 +82,7 @@ class Generation:
 
     def __iter__(self) -> Iterator[str]:
         while not self.is_finished:
-            _draw([self], AHEAD_SECONDS)
+            _draw([self], Pace(seconds=AHEAD_SECONDS))
             yield from self._pieces()
         if self.fault:
             raise self.fault
@@ -83,8 +93,7 @@ class Generation:
 
     @cached_property
     def _sampler(self) -> Sampler:
-        model = self._trained.model
-        recalls = any(type(part).__name__ == "Recall" for part in model.modules())  # an export has its own class
+        recalls = _has_recall(self._trained.model)
         transitions = utf8_transitions(self._trained.codec)
         return Sampler(self._sampling, self._reader.logits, self.ids, self._trained.card.context, recalls, transitions)
 
@@ -134,19 +143,20 @@ class Generation:
         self.is_finished = True
 
 
-def advance(generations: Sequence[Generation], seconds: float = 0, interrupt: Interrupt | None = None) -> list[str]:
-    """Takes a step in each of some unfinished generations, or steps for up to `seconds`, and returns their new text.
+def advance(generations: Sequence[Generation], pace: Pace | None = None) -> list[str]:
+    """Takes a step in each of some unfinished generations, or more at a given pace, and returns their new text.
 
     That costs less than doing so one by one, and gives the same texts.
     One that fails is finished, with its `fault`, and the others go on. The steps end early if one finishes.
     """
+    pace = pace or Pace()
     if any(generation._sampling.stop for generation in generations):
-        seconds = min(seconds, AHEAD_SECONDS)
-    _draw(generations, seconds, interrupt)
+        pace = replace(pace, seconds=min(pace.seconds, AHEAD_SECONDS))
+    _draw(generations, pace)
     return ["".join(generation._pieces()) for generation in generations]
 
 
-def _draw(generations: Sequence[Generation], seconds: float, interrupt: Interrupt | None = None) -> None:
+def _draw(generations: Sequence[Generation], pace: Pace) -> None:
     """Draws further tokens for those generations that have written all of theirs."""
     texts = {}
     for generation in generations:
@@ -157,7 +167,7 @@ def _draw(generations: Sequence[Generation], seconds: float, interrupt: Interrup
             texts[generation._reader] = generation._sampler
         except Exception as error:
             generation._fail(error)
-    write_together(texts, seconds, interrupt)
+    write_together(texts, pace)
     for generation in generations:
         if not generation.fault:
             generation._drawn.extend(generation._sampler.take())

@@ -125,9 +125,14 @@ def test_a_large_matrix_is_shared_among_threads():
     model = model_of(stack(ATTENTION, {"type": "mlp", "hidden_dim": 2**15 + 1}, depth=1))
     torch.set_num_threads(2)
     try:
-        require_the_plain_logits(model, length=13)
+        assert require_the_plain_logits(model, length=13).gains_from_threads()
     finally:
         torch.set_num_threads(1)
+
+
+def test_a_large_table_is_no_work_for_threads():
+    model = model_of(stack(bigram_buckets=2**16, bigram_dim=16))
+    assert not require_the_plain_logits(model, length=13).gains_from_threads()
 
 
 class Branch(nn.Module):

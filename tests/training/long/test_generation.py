@@ -16,7 +16,7 @@ from nightloop.errors import InputError
 from nightloop.kernels.native import usable_builds
 from nightloop.models.parse import parse
 from nightloop.training.decoding.sampling import ranked_shares
-from nightloop.training.decoding.writing import Interrupt
+from nightloop.training.decoding.writing import Interrupt, Pace
 from nightloop.training.long.generation import advance
 from tests.models.drawn import redrawn
 from tests.support import stack
@@ -103,7 +103,7 @@ def test_steps_in_c_give_the_texts_of_plain_steps_whoever_joins(talker, monkeypa
         if waiting:
             texts[waiting.pop(0)] = ""
         unfinished = [generation for generation in texts if not generation.is_finished]
-        pieces = advance(unfinished, seconds=60, interrupt=Interrupt(bool(waiting)))
+        pieces = advance(unfinished, Pace(seconds=60, interrupt=Interrupt(bool(waiting))))
         for generation, piece in zip(unfinished, pieces, strict=True):
             texts[generation] += piece
     assert max(len(generation.ids) for generation in texts) > 2 * trained.card.context
@@ -117,9 +117,9 @@ def test_steps_in_c_give_the_texts_of_plain_steps_whoever_joins(talker, monkeypa
 @pytest.mark.skipif(not usable_builds(), reason="the C kernels are not built")
 def test_steps_in_c_go_on_unless_they_are_interrupted(talker):
     generation = Generation.of_reply(load_model(talker), [("user", "colour?")], GREEDY)
-    [first] = advance([generation], seconds=60, interrupt=Interrupt(True))
+    [first] = advance([generation], Pace(seconds=60, interrupt=Interrupt(True)))
     assert len(generation.ids) == generation.prompt_tokens + 1
-    [rest] = advance([generation], seconds=60)
+    [rest] = advance([generation], Pace(seconds=60))
     assert first + rest == ANSWERS["colour?"]
 
 
