@@ -32,9 +32,6 @@ void sort_choices(int64_t *choice_of_row, int64_t *row_of_choice, int64_t *first
     }
 }
 
-/* The rows of scratch are one vector longer than they need be, or rows a power of two apart would evict each other. */
-INLINE int64_t spaced(int64_t columns) { return columns + LANES; }
-
 INLINE int64_t projected_width(mixture m) { return m.gate ? 2 * m.hidden : m.hidden; }
 
 /* Copies the token of each of `count` rows. */

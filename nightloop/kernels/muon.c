@@ -7,9 +7,6 @@
 
 enum { STRIP = 2 * LANES };
 
-/* The rows of scratch are one vector longer than they need be, or rows a power of two apart would evict each other. */
-INLINE int64_t spaced(int64_t columns) { return columns + LANES; }
-
 /* One thread's room. `x` and `next` are [length, n], and the others [n, n]. Their rows are `down` apart. */
 typedef struct {
     float *x, *next, *gram, *factor, *total, *spare;

@@ -24,33 +24,33 @@ INLINE __m512i round_both(__m512 first, __m512 second) {
     return halves;
 }
 
-/* The next vector of a row that has `left` entries left, with zeros after its end. */
-INLINE __m512 load_at_most(const float *from, int64_t left) {
-    if (left >= LANES) return _mm512_loadu_ps(from);
-    return _mm512_maskz_loadu_ps((1 << greatest(left, 0)) - 1, from);
-}
+/* The lanes of the next vector that a row fills, if it has so many entries left. */
+INLINE __mmask16 filled_lanes(int64_t left) { return (1 << least(greatest(left, 0), LANES)) - 1; }
 
 /* Pairs each row's neighbours: to [rows, columns / 2], in whole vectors. */
 INLINE void pair_neighbours(float *to, int64_t to_down, const float *from, int64_t from_down, int64_t rows,
                             int64_t columns) {
-    for (int64_t j = 0; j < columns; j += 2 * LANES)
+    for (int64_t j = 0; j < columns; j += 2 * LANES) {
+        __mmask16 of_first = filled_lanes(columns - j), of_second = filled_lanes(columns - j - LANES);
+#pragma GCC unroll 4
         for (int64_t i = 0; i < rows; i++) {
-            __m512 first = load_at_most(from + i * from_down + j, columns - j);
-            __m512 second = load_at_most(from + i * from_down + j + LANES, columns - j - LANES);
+            __m512 first = _mm512_maskz_loadu_ps(of_first, from + i * from_down + j);
+            __m512 second = _mm512_maskz_loadu_ps(of_second, from + i * from_down + j + LANES);
             _mm512_storeu_si512(to + i * to_down + j / 2, round_both(first, second));
         }
+    }
 }
 
-/* Pairs each even row with the next: to [rows / 2, columns], in whole vectors. */
+/* Pairs each even row with the next, or a last one with zeros: to [rows / 2, columns], in whole vectors. */
 INLINE void pair_rows(float *to, int64_t to_down, const float *from, int64_t from_down, int64_t rows, int64_t columns) {
     static const int16_t zipped[] = {ZIP(0), ZIP(LANES / 2)};
     __m512i order = _mm512_loadu_si512(zipped);
-    for (int64_t j = 0; j < columns; j += LANES)
-        for (int64_t i = 0; i < rows; i += 2) {
-            __m512 upper = load_at_most(from + i * from_down + j, columns - j);
-            __m512 lower = _mm512_setzero_ps();
-            if (i + 1 < rows) lower = load_at_most(from + (i + 1) * from_down + j, columns - j);
-            _mm512_storeu_si512(to + i / 2 * to_down + j, _mm512_permutexvar_epi16(order, round_both(upper, lower)));
+    for (int64_t i = 0; i < rows; i += 2, to += to_down, from += 2 * from_down)
+        for (int64_t j = 0; j < columns; j += LANES) {
+            __mmask16 lanes = filled_lanes(columns - j);
+            __m512 upper = _mm512_maskz_loadu_ps(lanes, from + j);
+            __m512 lower = _mm512_maskz_loadu_ps(i + 1 < rows ? lanes : 0, from + from_down + j);
+            _mm512_storeu_si512(to + j, _mm512_permutexvar_epi16(order, round_both(upper, lower)));
         }
 }
 #endif

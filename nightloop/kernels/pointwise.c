@@ -1,5 +1,6 @@
 /* What is done to each token alone. Torch takes several passes over memory for each, and these take one. */
 #include "bf16.h"
+#include "gate.h"
 
 void rms_forward(float *y, float *inverses, const float *x, const float *weight, int64_t rows, int64_t width, float eps,
                  int64_t threads) {
@@ -56,18 +57,15 @@ void rotate(void *y, const void *x, const float *cos, const float *sin, int64_t 
 
 enum { SPAN = 4096 };
 
-INLINE float at_most(float x, float limit) { return x > limit ? limit : x; }
-INLINE float within(float x, float limit) { return x < -limit ? -limit : at_most(x, limit); }
-
 INLINE void hidden_span(int is_bf16, int kind, void *y, const void *ups, const void *gates, float limit, int64_t from,
                         int64_t to) {
     if (gates) {
         SIMD for (int64_t i = from; i < to; i++) {
             float up = load(is_bf16, ups, i), gate = load(is_bf16, gates, i);
-            store(is_bf16, y, i, activate(kind, at_most(gate, limit)).value * within(up, limit));
+            store(is_bf16, y, i, gated_unit(kind, up, gate, limit).value);
         }
     } else {
-        SIMD for (int64_t i = from; i < to; i++) store(is_bf16, y, i, activate(kind, load(is_bf16, ups, i)).value);
+        SIMD for (int64_t i = from; i < to; i++) store(is_bf16, y, i, plain_unit(kind, load(is_bf16, ups, i)).value);
     }
 }
 
@@ -76,14 +74,13 @@ INLINE void hidden_span_backward(int is_bf16, int kind, void *d_up, void *d_gate
     if (gates) {
         SIMD for (int64_t i = from; i < to; i++) {
             float up = load(is_bf16, ups, i), gate = load(is_bf16, gates, i), d = load(is_bf16, d_y, i);
-            activated open = activate(kind, at_most(gate, limit));
-            float by_up = d * open.value, by_gate = d * open.slope * within(up, limit);
-            store(is_bf16, d_up, i, fabsf(up) > limit ? 0 : by_up);
-            store(is_bf16, d_gate, i, gate > limit ? 0 : by_gate);
+            hidden_unit unit = gated_unit(kind, up, gate, limit);
+            store(is_bf16, d_up, i, d * unit.by_up);
+            store(is_bf16, d_gate, i, d * unit.by_gate);
         }
     } else {
         SIMD for (int64_t i = from; i < to; i++)
-            store(is_bf16, d_up, i, load(is_bf16, d_y, i) * activate(kind, load(is_bf16, ups, i)).slope);
+            store(is_bf16, d_up, i, load(is_bf16, d_y, i) * plain_unit(kind, load(is_bf16, ups, i)).by_up);
     }
 }
 

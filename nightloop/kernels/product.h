@@ -13,6 +13,9 @@ enum { TALL = REGISTERS == 32 ? 8 : 6 };
 
 INLINE int64_t in_whole_vectors(int64_t count) { return LANES * blocks_of(LANES, count); }
 
+/* The rows of scratch are one vector longer than they need be, or rows a power of two apart would evict each other. */
+INLINE int64_t spaced(int64_t columns) { return columns + LANES; }
+
 INLINE vector add_products(int paired, vector sums, float a, vector b) {
 #ifdef HAS_PAIRS
     if (paired) return add_dot_products(sums, a, b);
