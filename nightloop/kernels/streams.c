@@ -1,93 +1,153 @@
-/* Each token's own small matrix, applied to its streams; and the balancing of such matrices. */
-#include "scalar.h"
+/* What is done to each token's streams: reading logits from them, and mixing them. */
+#include "product.h"
 
-/* y [tokens, outs, width] = matrix [tokens, outs, ins] x [tokens, ins, width], + write [tokens, outs] fresh. */
-void mix_forward(float *y, const float *matrix, const float *x, const float *write, const float *fresh, int64_t tokens,
-                 int64_t outs, int64_t ins, int64_t width, int64_t threads) {
-    PARALLEL_ROWS for (int64_t token = 0; token < tokens; token++)
-        for (int64_t o = token * outs; o < (token + 1) * outs; o++) {
-            float *sum = y + o * width;
-            if (fresh) {
-                SIMD for (int64_t j = 0; j < width; j++) sum[j] = write[o] * fresh[token * width + j];
-            } else memset(sum, 0, sizeof(float) * width);
-            for (int64_t i = 0; i < ins; i++) {
-                const float share = matrix[o * ins + i], *stream = x + (token * ins + i) * width;
-                SIMD for (int64_t j = 0; j < width; j++) sum[j] += share * stream[j];
-            }
-        }
+INLINE float dot(const float *a, const float *b, int64_t width) {
+    vector sums = {0};
+    int64_t j = 0;
+    for (; j + LANES <= width; j += LANES) sums += *(const vector *)(a + j) * *(const vector *)(b + j);
+    for (int half = LANES / 2; half; half /= 2)
+        sums = SHUFFLE(sums, sums, ZIP(0)) + SHUFFLE(sums, sums, ZIP(LANES / 2));
+    float sum = sums[0];
+    for (; j < width; j++) sum += a[j] * b[j];
+    return sum;
 }
 
-/* For one stream, which output o has taken shares[o * step] of. */
-INLINE void unmix(float *d_stream, float *d_shares, const float *d_y, const float *stream, const float *shares,
-                  int64_t step, int64_t outs, int64_t width) {
-    memset(d_stream, 0, sizeof(float) * width);
-    for (int64_t o = 0; o < outs; o++, d_y += width) {
-        float share = shares[o * step], dot = 0;
-        SIMD_SUM(dot) for (int64_t j = 0; j < width; j++) dot += d_y[j] * stream[j], d_stream[j] += share * d_y[j];
-        d_shares[o * step] = dot;
+INLINE float inverse_rms(const float *x, int64_t width, float eps) { return 1 / sqrtf(dot(x, x, width) / width + eps); }
+
+/* to = share * from, plus `to` if `add`. */
+INLINE void take_share(float *to, float share, const float *from, int64_t width, int add) {
+    if (add) {
+        SIMD for (int64_t j = 0; j < width; j++) to[j] += share * from[j];
+    } else {
+        SIMD for (int64_t j = 0; j < width; j++) to[j] = share * from[j];
     }
+}
+
+/* c [rows, width] = a [rows, depth] b [depth, width], for a small a and any width. */
+static void mix(float *c, strided a, const float *b, int64_t rows, int64_t depth, int64_t width) {
+    int64_t whole = width - width % LANES;
+    product(c, width, a, b, width, rows, whole, depth, 0);
+    for (int64_t i = 0; i < rows && whole < width; i++)
+        for (int64_t p = 0; p < depth; p++)
+            take_share(c + i * width + whole, a.at[i * a.down + p * a.across], b + p * width + whole, width - whole, p);
+}
+
+/* y [tokens, outs, width] = the transpose of matrix [tokens, ins, outs] times x [tokens, ins, width], plus
+ * write [tokens, outs] times `fresh` if that is given. */
+void mix_forward(float *y, const float *matrix, const float *x, const float *write, const float *fresh, int64_t tokens,
+                 int64_t outs, int64_t ins, int64_t width, int64_t threads) {
+    PARALLEL_ROWS for (int64_t token = 0; token < tokens; token++) {
+        int64_t first = token * outs;
+        mix(y + first * width, (strided){matrix + first * ins, 1, outs}, x + token * ins * width, outs, ins, width);
+        for (int64_t o = first; fresh && o < first + outs; o++)
+            take_share(y + o * width, write[o], fresh + token * width, width, 1);
+    }
+}
+
+/* What the forward pass kept has left the cache by the time of the backward pass. */
+enum { TOKENS_AHEAD = 2, CACHE_LINE = 16 };
+
+INLINE void prefetch(const float *from, int64_t count) {
+    for (int64_t i = 0; i < count; i += CACHE_LINE) __builtin_prefetch(from + i);
 }
 
 void mix_backward(float *d_matrix, float *d_x, float *d_write, float *d_fresh, const float *d_y, const float *matrix,
                   const float *x, const float *write, const float *fresh, int64_t tokens, int64_t outs, int64_t ins,
                   int64_t width, int64_t threads) {
     PARALLEL_ROWS for (int64_t token = 0; token < tokens; token++) {
-        const float *d = d_y + token * outs * width;
-        for (int64_t i = 0; i < ins; i++) {
-            int64_t stream = (token * ins + i) * width, entry = token * outs * ins + i;
-            unmix(d_x + stream, d_matrix + entry, d, x + stream, matrix + entry, ins, outs, width);
+        int64_t first = token * outs, streams = token * ins * width;
+        if (token + TOKENS_AHEAD < tokens) prefetch(x + streams + TOKENS_AHEAD * ins * width, ins * width);
+        mix(d_x + streams, (strided){matrix + first * ins, outs, 1}, d_y + first * width, ins, outs, width);
+        if (fresh) mix(d_fresh + token * width, (strided){write + first, 0, 1}, d_y + first * width, 1, outs, width);
+        for (int64_t o = 0; o < outs; o++) {
+            const float *d = d_y + (first + o) * width;
+            for (int64_t i = 0; i < ins; i++)
+                d_matrix[first * ins + i * outs + o] = dot(d, x + streams + i * width, width);
+            if (fresh) d_write[first + o] = dot(d, fresh + token * width, width);
         }
-        int64_t own = token * width, entry = token * outs;
-        if (fresh) unmix(d_fresh + own, d_write + entry, d, fresh + own, write + entry, 1, outs, width);
     }
 }
 
-/* Matrices are [n, n, tokens], and a task takes GROUP tokens. Even turns divide the columns, and odd ones the rows. */
-enum { GROUP = 32 };
-typedef float group[GROUP];
+/* A product takes this many tokens, which are still in the innermost cache for what follows it. */
+enum { FEW_TOKENS = 2 * TALL };
 
-INLINE int64_t entry(int64_t turn, int64_t line, int64_t i, int64_t n) {
-    return turn % 2 ? line * n + i : i * n + line;
+/* y [tokens, outs] = x [tokens, width] turned [width, outs], over each token's root mean square. `outs` is whole
+ * vectors. The norm is applied to the few outputs, so no normed copy of x is ever made. */
+void normed_linear_forward(float *y, float *inverses, const float *x, const float *turned, int64_t tokens,
+                           int64_t width, int64_t outs, float eps, int64_t threads) {
+    PARALLEL_ROWS for (int64_t first = 0; first < tokens; first += FEW_TOKENS) {
+        int64_t count = least(FEW_TOKENS, tokens - first);
+        for (int64_t token = first; token < first + count; token++)
+            inverses[token] = inverse_rms(x + token * width, width, eps);
+        product(y + first * outs, outs, (strided){x + first * width, width, 1}, turned, outs, count, outs, width, 0);
+        for (int64_t token = first; token < first + count; token++)
+            take_share(y + token * outs, inverses[token], y + token * outs, outs, 0);
+    }
 }
 
-/* Without d_balanced, `out` gets the balanced matrices. With it, the gradient for `start`. */
-void sinkhorn(float *out, const float *start, const float *d_balanced, int64_t tokens, int64_t n, int64_t turns,
-              float floor, int64_t threads) {
-    PARALLEL_ROWS for (int64_t first = 0; first < tokens; first += GROUP) {
-        size_t bytes = sizeof(float) * least(GROUP, tokens - first);
-        group *m = (group *)scratch(GROUP * (2 * n * n + turns * n)), *d = m + n * n, *sums = d + n * n;
-        for (int64_t e = 0; e < n * n; e++) memcpy(m[e], start + e * tokens + first, bytes);
-        for (int64_t turn = 0; turn < turns; turn++)
-            for (int64_t line = 0; line < n; line++) {
-                float *sum = sums[turn * n + line];
-                group inverse;
-                for (int64_t i = 0; i < n; i++) {
-                    SIMD for (int t = 0; t < GROUP; t++) sum[t] += m[entry(turn, line, i, n)][t];
-                }
-                SIMD for (int t = 0; t < GROUP; t++) inverse[t] = 1 / (sum[t] += floor);
-                for (int64_t i = 0; i < n; i++) {
-                    SIMD for (int t = 0; t < GROUP; t++) m[entry(turn, line, i, n)][t] *= inverse[t];
+/* Here y and weight [outs, width] are not padded, and `width` is whole vectors. `d_weights` is [bands, outs, width]. */
+void normed_linear_backward(float *d_x, float *d_weights, const float *d_y, const float *y, const float *inverses,
+                            const float *x, const float *weight, int64_t tokens, int64_t width, int64_t outs,
+                            int64_t threads) {
+    PARALLEL_ROWS for (int64_t first = 0; first < tokens; first += BAND) {
+        int64_t count = least(BAND, tokens - first);
+        float *d_raw = scratch(count * outs), *d_weight = d_weights + first / BAND * outs * width;
+        for (int64_t token = first; token < first + count; token++) {
+            float inverse = inverses[token], along = dot(d_y + token * outs, y + token * outs, outs) / width;
+            take_share(d_raw + (token - first) * outs, inverse, d_y + token * outs, outs, 0);
+            take_share(d_x + token * width, -along * inverse * inverse, x + token * width, width, 0);
+        }
+        product(d_x + first * width, width, (strided){d_raw, outs, 1}, weight, width, count, width, outs, 1);
+        product(d_weight, width, (strided){d_raw, 1, outs}, x + first * width, width, outs, width, count, 0);
+        free(d_raw);
+    }
+}
+
+/* One source in one token's mix. Its logit is the dot product of the query and the source, times `inverse`. */
+typedef struct {
+    float share, logit, inverse;
+} term;
+
+/* y [tokens, width] is the softmax mix of `count` sources of that shape. `terms` is [tokens, count]. */
+void depth_forward(float *y, term *terms, const float *query, const float *const *sources, int64_t tokens,
+                   int64_t count, int64_t width, float eps, int64_t threads) {
+    PARALLEL_ROWS for (int64_t token = 0; token < tokens; token++) {
+        int64_t own = token * width;
+        term *of = terms + token * count;
+        float top = -INFINITY, sum = 0;
+        for (int64_t s = 0; s < count; s++) {
+            of[s].inverse = inverse_rms(sources[s] + own, width, eps);
+            of[s].logit = of[s].inverse * dot(sources[s] + own, query, width);
+            top = of[s].logit > top ? of[s].logit : top;
+        }
+        for (int64_t s = 0; s < count; s++) sum += of[s].share = exponential(of[s].logit - top);
+        for (int64_t s = 0; s < count; s++) {
+            of[s].share /= sum;
+            take_share(y + own, of[s].share, sources[s] + own, width, s > 0);
+        }
+    }
+}
+
+/* `d_queries` is [bands, width], and comes zeroed. */
+void depth_backward(float *d_queries, float *const *d_sources, const float *d_y, const term *terms, const float *query,
+                    const float *const *sources, int64_t tokens, int64_t count, int64_t width, int64_t threads) {
+    PARALLEL_ROWS for (int64_t first = 0; first < tokens; first += BAND)
+        for (int64_t token = first; token < least(first + BAND, tokens); token++) {
+            int64_t own = token * width;
+            const term *of = terms + token * count;
+            float *d_query = d_queries + first / BAND * width, d_share[count], mean = 0;
+            for (int64_t s = 0; s < count; s++) {
+                d_share[s] = dot(d_y + own, sources[s] + own, width);
+                mean += of[s].share * d_share[s];
+            }
+            for (int64_t s = 0; s < count; s++) {
+                const float *source = sources[s] + own, share = of[s].share;
+                float d_dot = share * (d_share[s] - mean) * of[s].inverse, along = of[s].logit * of[s].inverse / width;
+                float *d_source = d_sources[s] + own;
+                SIMD for (int64_t j = 0; j < width; j++) {
+                    d_source[j] = share * d_y[own + j] + d_dot * (query[j] - along * source[j]);
+                    d_query[j] += d_dot * source[j];
                 }
             }
-        if (d_balanced) {
-            for (int64_t e = 0; e < n * n; e++) memcpy(d[e], d_balanced + e * tokens + first, bytes);
-            for (int64_t turn = turns; turn--;)
-                for (int64_t line = 0; line < n; line++) {
-                    group along = {0}, inverse;
-                    const float *sum = sums[turn * n + line];
-                    SIMD for (int t = 0; t < GROUP; t++) inverse[t] = 1 / sum[t];
-                    for (int64_t i = 0; i < n; i++) {
-                        int64_t e = entry(turn, line, i, n);
-                        SIMD for (int t = 0; t < GROUP; t++) along[t] += d[e][t] * m[e][t];
-                    }
-                    for (int64_t i = 0; i < n; i++) { /* and the division is undone, so no turn had to be kept */
-                        int64_t e = entry(turn, line, i, n);
-                        SIMD for (int t = 0; t < GROUP; t++)
-                            d[e][t] = (d[e][t] - along[t]) * inverse[t], m[e][t] *= sum[t];
-                    }
-                }
         }
-        for (int64_t e = 0; e < n * n; e++) memcpy(out + e * tokens + first, d_balanced ? d[e] : m[e], bytes);
-        free(m);
-    }
 }

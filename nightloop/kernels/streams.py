@@ -1,23 +1,30 @@
-"""The mixing of residual streams or of experts' outputs, and Sinkhorn's balancing, from streams.c."""
+"""The mixing of residual streams, the logits that are read from them, and attention over depth, from streams.c."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from nightloop.kernels.native import dense, run
+from nightloop.kernels.native import BAND, WIDEST_VECTOR, dense, in_whole_vectors, run
+
+NORM_EPS = 1e-5
+"""What `unit_rms` adds to a mean square by default."""
+FLOATS_IN_A_TERM = 3
+"""As in streams.c."""
 
 
 class Mix(torch.autograd.Function):
-    """Computes `matrix @ x` for each token, plus the outer product of `write` and `fresh` if they are given."""
+    """Computes `matrix.mT @ x` for each token, plus the outer product of `write` and `fresh` if they are given."""
 
     @staticmethod
     def forward(ctx: Any, matrix: Tensor, x: Tensor, write: Tensor | None, fresh: Tensor | None) -> Tensor:
         tokens = x.shape[:-2].numel()
-        outputs, inputs = matrix.shape[-2:]
+        inputs, outputs = matrix.shape[-2:]
         width = x.shape[-1]
-        y = x.new_empty(*matrix.shape[:-1], width)
+        y = x.new_empty(*x.shape[:-2], outputs, width)
         ctx.sizes = (tokens, outputs, inputs, width)
         run("mix_forward", y, matrix, x, write, fresh, *ctx.sizes)
         ctx.save_for_backward(matrix, x, write, fresh)
@@ -32,39 +39,78 @@ class Mix(torch.autograd.Function):
 
 
 def blend(streams: Tensor, weights: Tensor) -> Tensor:
-    one_row = dense(weights, *streams.shape[:-1]).unsqueeze(-2)
-    return Mix.apply(one_row, dense(streams), None, None).squeeze(-2)
+    one_column = dense(weights, *streams.shape[:-1]).unsqueeze(-1)
+    return Mix.apply(one_column, dense(streams), None, None).squeeze(-2)
 
 
 def remix(streams: Tensor, matrix: Tensor, write: Tensor, fresh: Tensor) -> Tensor:
     *tokens, count, width = streams.shape
     write = dense(write, *tokens, count)
     fresh = dense(fresh, *tokens, width)
-    return Mix.apply(dense(matrix.mT, *tokens, count, count), dense(streams), write, fresh)
+    return Mix.apply(dense(matrix, *tokens, count, count), dense(streams), write, fresh)
 
 
-class Balance(torch.autograd.Function):
-    """Divides the columns and the rows of matrices [n, n, ...] by their sums in turn, `divisions` times in all."""
+class NormedLinear(torch.autograd.Function):
+    """A linear map of x [tokens, width], as if each token had a root mean square of 1."""
 
     @staticmethod
-    def forward(ctx: Any, start: Tensor, divisions: int, floor: float) -> Tensor:
-        tokens = start.shape[2:].numel()
-        balanced = torch.empty_like(start)
-        ctx.scalars = (tokens, len(start), divisions, floor)
-        run("sinkhorn", balanced, start, None, *ctx.scalars)
-        ctx.save_for_backward(start)
-        return balanced
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        turned = in_whole_vectors(weight.T)
+        padded = x.new_empty(len(x), turned.shape[1])
+        inverses = x.new_empty(len(x))
+        run("normed_linear_forward", padded, inverses, x, turned, len(x), *turned.shape, NORM_EPS)
+        y = padded[:, : len(weight)].contiguous()
+        ctx.save_for_backward(y, inverses, x, weight)
+        return y
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_balanced: Tensor) -> Any:
-        [start] = ctx.saved_tensors
-        d_start = torch.empty_like(start)
-        run("sinkhorn", d_start, start, dense(d_balanced), *ctx.scalars)
-        return d_start, None, None
+    def backward(ctx: Any, d_y: Tensor) -> Any:
+        y, inverses, x, weight = ctx.saved_tensors
+        d_x = torch.empty_like(x)
+        d_weight_by_band = x.new_empty(math.ceil(len(x) / BAND), *weight.shape)
+        run("normed_linear_backward", d_x, d_weight_by_band, dense(d_y), y, inverses, x, weight, *x.shape, len(weight))
+        return d_x, d_weight_by_band.sum(0)
 
 
-def balance(matrix: Tensor, rounds: int, floor: float) -> Tensor:
-    size = len(matrix)
-    divisions = max(1, 2 * rounds - 1)  # the first round divides only the columns
-    return Balance.apply(dense(matrix, size, size, *matrix.shape[2:]), divisions, float(floor))
+def normed_linear(x: Tensor, weight: Tensor) -> Tensor:
+    width = x.shape[-1]
+    if width % WIDEST_VECTOR:
+        return NotImplemented
+    y = NormedLinear.apply(dense(x).view(-1, width), dense(weight, len(weight), width))
+    return y.view(*x.shape[:-1], len(weight))
+
+
+def _addresses(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.tensor([tensor.data_ptr() for tensor in tensors], device="cpu")
+
+
+class AttendOverDepth(torch.autograd.Function):
+    """Each token's softmax mix of its sources, whose keys are those sources at a root mean square of 1."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, *sources: Tensor) -> Tensor:
+        y = torch.empty_like(sources[0])
+        ctx.sizes = (y.shape[:-1].numel(), len(sources), len(query))
+        terms = y.new_empty(*ctx.sizes[:2], FLOATS_IN_A_TERM)
+        run("depth_forward", y, terms, query, _addresses(sources), *ctx.sizes, NORM_EPS)
+        ctx.save_for_backward(terms, query, *sources)
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_y: Tensor) -> Any:
+        terms, query, *sources = ctx.saved_tensors
+        d_sources = [torch.empty_like(source) for source in sources]
+        d_query_by_band = query.new_zeros(math.ceil(len(terms) / BAND), len(query))
+        inputs = (dense(d_y), terms, query, _addresses(sources))
+        run("depth_backward", d_query_by_band, _addresses(d_sources), *inputs, *ctx.sizes)
+        return d_query_by_band.sum(0), *d_sources
+
+
+def attend_over_depth(query: Tensor, sources: Sequence[Tensor], keys: Sequence[Tensor]) -> Tensor:
+    """C scales each source's logit instead of reading its key, which halves the traffic to memory."""
+    shape = (*sources[0].shape[:-1], len(query))
+    if query.ndim != 1 or not all(source.is_cpu and source.shape == shape for source in sources):
+        return NotImplemented
+    return AttendOverDepth.apply(dense(query), *map(dense, sources))

@@ -19,7 +19,7 @@ from nightloop.models.modules.mlp import mlp_hidden
 from nightloop.models.modules.moe import grouped_linear, routed_experts
 from nightloop.models.modules.parts import activation, blend, unit_rms
 from nightloop.models.modules.recurrent import silu_conv
-from nightloop.models.modules.residuals import balance, remix
+from nightloop.models.modules.residuals import attend_over_depth, mixing_weights, normed_linear, remix
 from nightloop.models.modules.rope import rotate_halves, rotate_neighbours
 from nightloop.training.muon import QUICK, THOROUGH, muon_step
 from nightloop.training.scoring import cross_entropy
@@ -166,7 +166,32 @@ def test_streams(batch, length, count, width, rounds):
     )
     check(blend, streams, weights)
     check(remix, streams, matrix, weights, fresh)
-    check(balance, (3 * matrix).movedim((2, 3), (0, 1)).softmax(1) + 1e-6, rounds, 1e-6, tolerance=1e-4)
+    raw, scale, bias = random((*tokens, (2 + count) * count), (3,), ((2 + count) * count,))
+    check(mixing_weights, 2 * raw, scale, bias, count, rounds, 1e-3, tolerance=1e-4)
+
+
+@some
+@given(FEW, LENGTHS, st.sampled_from([16, 48, 512]), WIDTHS, st.sampled_from([1e-2, 1, 1e4]))
+def test_the_logits_of_streams(batch, length, width, outputs, scale):
+    x, weight = random((batch, length, width), (outputs, width))
+    check(normed_linear, scale * x, weight)
+
+
+@some
+@given(FEW, LENGTHS, WIDTHS, st.integers(1, 9), st.sampled_from([0, 1, 30]))
+def test_attention_over_depth(batch, length, width, count, sharpness):
+    def with_keys(operator):
+        return lambda query, *sources: operator(query, sources, [unit_rms(source) for source in sources])
+
+    operator = with_keys(attend_over_depth)
+    operator.__wrapped__ = with_keys(attend_over_depth.__wrapped__)
+    query, *sources = random((width,), *[(batch, length, width)] * count)
+    check(
+        operator,
+        sharpness * query / width**0.5,
+        *(source * 0.1**age for age, source in enumerate(sources)),
+        tolerance=2e-4,
+    )
 
 
 @some

@@ -46,6 +46,12 @@ class Sublayer(nn.Module):
         return y, state
 
 
+def last_mixer(sublayers: list[Sublayer]) -> int:
+    """Give the index of the last sublayer that reads other tokens, or 0 if none does."""
+    mixers = [index for index, sublayer in enumerate(sublayers) if not hasattr(sublayer.branch, "pointwise")]
+    return max(mixers, default=0)
+
+
 class Loop(nn.Module):
     """Runs sublayers in turn. A subclass's `join` says what each one reads, and what becomes of its output.
 
@@ -81,8 +87,7 @@ class Chain(Loop):
     def __init__(self, *, sublayers: list[Sublayer], residual: bool = True) -> None:
         super().__init__(sublayers)
         self.residual = residual
-        mixers = [index for index, sublayer in enumerate(sublayers) if not hasattr(sublayer.branch, "pointwise")]
-        self.last_mixer = max(mixers, default=0)
+        self.last_mixer = last_mixer(sublayers)
 
     def join(self, x: Tensor, run: RunSublayer) -> Tensor:
         for index in range(len(self.sublayers)):

@@ -1,10 +1,11 @@
 """The loops that join their sublayers by something other than one plain residual stream."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nightloop.kernels.native import tuned
-from nightloop.models.modules.loops import Chain, Loop, RunSublayer, Sublayer
+from nightloop.models.modules.loops import Chain, Loop, RunSublayer, Sublayer, last_mixer
 from nightloop.models.modules.mixing import weighted_sum
 from nightloop.models.modules.parts import blend, small_linear, unit_rms, without_autocast
 
@@ -62,38 +63,58 @@ class DualStream(Loop):
         return (streams[0] + streams[1]) / 2
 
 
+def last_positions(tensors: list[Tensor], like: Tensor) -> list[Tensor]:
+    """Cut tensors [B, T, ...] to the length of a sublayer's output, which may have only the wanted positions."""
+    length = like.shape[1]
+    return [tensor if tensor.shape[1] == length else tensor[:, -length:].contiguous() for tensor in tensors]
+
+
+@tuned("streams")
+def normed_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Scale each vector of x to a root mean square of 1, and send it through a linear map in full precision."""
+    with without_autocast(x):
+        return F.linear(unit_rms(x), weight)
+
+
 class StreamLogits(nn.Module):
-    """Reads from the streams [B, T, n, d] the logits for mixing them. They come in parts, each with its own scale."""
+    """Reads from the streams [B, T, n, d] the raw logits for mixing them, and holds their bias and scales.
+
+    The logits come in parts, each with its own scale.
+    """
 
     def __init__(self, width: int, parts: list[int]) -> None:
         super().__init__()
-        self.parts = parts
         self.map = small_linear(width, sum(parts))
         self.scale = nn.Parameter(torch.full((len(parts),), 0.01))
         self.bias = nn.Parameter(torch.zeros(sum(parts)))
 
-    def forward(self, streams: Tensor) -> list[Tensor]:
-        with without_autocast(streams):
-            raw = self.map(unit_rms(streams.flatten(2))).split(self.parts, dim=-1)
-        biases = self.bias.split(self.parts)
-        return [scale * part + bias for scale, part, bias in zip(self.scale, raw, biases, strict=True)]
+    def forward(self, streams: Tensor) -> Tensor:
+        return normed_linear(streams.flatten(2), self.map.weight)
 
 
-@tuned("streams")
-def balance(matrix: Tensor, rounds: int, floor: float) -> Tensor:
-    """Divide the columns of matrices [n, n, ...] by their sums. Each further round divides rows, and then columns."""
+def sinkhorn(logits: Tensor, rounds: int, floor: float) -> Tensor:
+    """Turn logits [..., n, n] into matrices whose columns sum to 1, and whose rows nearly do.
+
+    The first round divides the columns by their sums. Each further one divides the rows, and then the columns.
+    """
+    matrix = logits.movedim((-2, -1), (0, 1)).contiguous()  # tokens last, so that sums run over long vectors
+    matrix = matrix.softmax(1) + floor
     matrix = matrix / (matrix.sum(0, keepdim=True) + floor)
     for _ in range(rounds - 1):
         matrix = matrix / (matrix.sum(1, keepdim=True) + floor)
         matrix = matrix / (matrix.sum(0, keepdim=True) + floor)
-    return matrix
-
-
-def sinkhorn(logits: Tensor, rounds: int) -> Tensor:
-    """Turn logits [..., n, n] into matrices whose columns sum to 1, and whose rows nearly do."""
-    matrix = logits.movedim((-2, -1), (0, 1)).contiguous()  # tokens last, so that sums run over long vectors
-    matrix = balance(matrix.softmax(1) + MIX_FLOOR, rounds, MIX_FLOOR)
     return matrix.movedim((0, 1), (-2, -1))
+
+
+@tuned("mixers")
+def mixing_weights(
+    raw: Tensor, scale: Tensor, bias: Tensor, streams: int, rounds: int, floor: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Turn raw logits into each token's weights to read n streams [n], to write them [n] and to remix them [n, n]."""
+    sizes = [streams, streams, streams * streams]
+    parts = zip(scale, raw.split(sizes, dim=-1), bias.split(sizes), strict=True)
+    read, write, matrix = (own_scale * part + own_bias for own_scale, part, own_bias in parts)
+    return read.sigmoid() + floor, 2 * write.sigmoid(), sinkhorn(matrix.unflatten(-1, (streams, -1)), rounds, floor)
 
 
 @tuned("streams")
@@ -117,16 +138,30 @@ class HyperConnections(Loop):
         parts = [streams, streams, streams * streams]  # to read, to write and to remix
         self.mixers = nn.ModuleList(StreamLogits(streams * d_model, parts) for _ in sublayers)
         self.exit = StreamLogits(streams * d_model, [streams])
+        self.last_mixer = last_mixer(sublayers)
 
     def join(self, x: Tensor, run: RunSublayer) -> Tensor:
         streams = x[:, :, None].expand(-1, -1, self.streams, -1).contiguous()  # [B, T, n, d]
         for index, mixer in enumerate(self.mixers):
-            read, write, matrix = mixer(streams)
-            y = run(index, blend(streams, read.sigmoid() + MIX_FLOOR))
-            matrix = sinkhorn(matrix.unflatten(-1, (self.streams, -1)), self.sinkhorn_iters)  # [B, T, n, n]
-            streams = remix(streams, matrix, 2 * write.sigmoid(), y)
-        [read] = self.exit(streams)
+            logits = (mixer(streams), mixer.scale, mixer.bias)
+            read, write, matrix = mixing_weights(*logits, self.streams, self.sinkhorn_iters, MIX_FLOOR)
+            y = run(index, blend(streams, read))
+            streams, write, matrix = last_positions([streams, write, matrix], like=y)
+            streams = remix(streams, matrix, write, y)
+        read = self.exit.scale * self.exit(streams) + self.exit.bias
         return blend(streams, read.sigmoid() + MIX_FLOOR)
+
+
+@tuned("streams")
+def attend_over_depth(query: Tensor, sources: list[Tensor], keys: list[Tensor]) -> Tensor:
+    """Mix each token's sources [..., d], by the softmax of the dot products of their keys with the query [d].
+
+    Each key must be `unit_rms` of its source. The caller keeps them, since many queries read each.
+    """
+    with without_autocast(query):
+        weights = torch.stack([key @ query for key in keys]).softmax(0)[..., None]  # [sources, B, T, 1]
+    first, *later = (weight * source for weight, source in zip(weights, sources, strict=True))
+    return sum(later, first)
 
 
 class AttentionResiduals(Loop):
@@ -141,19 +176,19 @@ class AttentionResiduals(Loop):
         # One for the mix after each sublayer. The first sublayer has a single source, and needs none.
         self.queries = nn.Parameter(torch.zeros(len(sublayers), d_model))
         self.gains = nn.Parameter(torch.ones(len(sublayers), d_model))
+        self.last_mixer = last_mixer(sublayers)
 
     def join(self, x: Tensor, run: RunSublayer) -> Tensor:
         sources = [x]
         keys = [unit_rms(x)]
         for index, query in enumerate(self.queries * self.gains):
             y = run(index, x).to(x.dtype)
+            sources = last_positions(sources, like=y)
+            keys = last_positions(keys, like=y)
             if index % self.block_size:  # its block has begun already, so it adds to that block's sum
                 y = y + sources.pop()
                 keys.pop()
             sources.append(y)
             keys.append(unit_rms(y))
-            with without_autocast(x):
-                weights = torch.stack([key @ query for key in keys]).softmax(0)[..., None]  # [sources, B, T, 1]
-            first, *later = (weight * source for weight, source in zip(weights, sources, strict=True))
-            x = sum(later, first)
+            x = attend_over_depth(query, sources, keys)
         return x
