@@ -80,7 +80,7 @@ def routed_experts(
     experts, hidden, _ = up.shape
     kind = activation_kind(act)
     is_bf16 = torch.is_autocast_enabled("cpu")
-    if kind is None or not suits_product(hidden, width, is_bf16) or not _are_experts(chosen, experts):
+    if kind is None or not suits_product(hidden, width, is_bf16) or not are_experts(chosen, experts):
         return NotImplemented
 
     def padded(matrices: Tensor, rows: int, columns: int) -> Tensor:
@@ -102,7 +102,8 @@ def routed_experts(
     return y if y.shape == x.shape else y[:, :width]
 
 
-def _are_experts(chosen: Tensor, experts: int) -> bool:
+def are_experts(chosen: Tensor, experts: int) -> bool:
+    """Tell whether C may use these choices as indices of so many experts."""
     if not chosen.numel():
         return False
     lowest, highest = chosen.aminmax()

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from nightloop.kernels import native
 from nightloop.kernels.product import suits_product
+from nightloop.kernels.router import SCORINGS
 from nightloop.models.modules import recall
 from nightloop.models.modules.attention import attend, attend_with
 from nightloop.models.modules.coherence import among_the_best
@@ -16,7 +17,7 @@ from nightloop.models.modules.kda import delta_inputs, delta_rule
 from nightloop.models.modules.liquid import leaky_memories, mix_slots, slot_logits
 from nightloop.models.modules.mamba import selective_scan
 from nightloop.models.modules.mlp import mlp_hidden
-from nightloop.models.modules.moe import grouped_linear, routed_experts
+from nightloop.models.modules.moe import grouped_linear, route, routed_experts
 from nightloop.models.modules.parts import activation, blend, unit_rms
 from nightloop.models.modules.recurrent import silu_conv
 from nightloop.models.modules.residuals import attend_over_depth, mixing_weights, normed_linear, remix
@@ -198,6 +199,38 @@ def test_attention_over_depth(batch, length, width, count, sharpness):
 @given(st.lists(st.integers(0, 150), min_size=1, max_size=5).filter(any), WIDTHS, WIDTHS)
 def test_experts_and_those_that_get_no_token(counts, inputs, outputs):
     check(grouped_linear, *random((sum(counts), inputs), (len(counts), outputs, inputs)), counts)
+
+
+@some
+@given(LENGTHS, FEW, st.integers(0, 20), st.sampled_from(SCORINGS), st.booleans(), st.booleans())
+def test_routing(tokens, count, unchosen, scoring, is_assigned, with_imbalance):
+    experts = count + unchosen
+    logits, bias = random((tokens, experts), (experts,))
+    assigned = torch.rand(tokens, experts).topk(count).indices if is_assigned else None
+    rule = (bias / 10, assigned, count, scoring, 1.5, with_imbalance)
+
+    def weighing(operator):
+        def weigh(logits):
+            _, weights, imbalance = operator(logits, *rule)
+            return (weights, imbalance[None].expand(2) * tokens) if with_imbalance else weights
+
+        return weigh
+
+    operator = weighing(route)
+    operator.__wrapped__ = weighing(route.__wrapped__)
+    check(operator, 3 * logits)
+    assert torch.equal(route(3 * logits, *rule)[0], route.__wrapped__(3 * logits.double(), *rule)[0])
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
+def test_routing_extreme_logits_and_a_nan(scoring):
+    logits = torch.tensor([[-200.0, 200, 0], [-30, -200, -35], [1, 2, torch.nan]], requires_grad=True)
+    outcomes = []
+    for operator in (route, route.__wrapped__):
+        _, weights, _ = operator(logits, torch.tensor([0, 0, 1e-30]), None, 2, scoring, 1.0, False)
+        assert weights[2].isnan().any()
+        outcomes.append([weights[:2], torch.autograd.grad(weights[:2, 0].sum(), logits)[0][:2]])
+    torch.testing.assert_close(*outcomes)
 
 
 def mixture(tokens, experts, each, width, hidden, gated):

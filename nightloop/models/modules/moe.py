@@ -57,6 +57,33 @@ def expert_loads(chosen: Tensor, experts: int) -> Tensor:
     return chosen.new_zeros(len(chosen), experts).scatter_(1, chosen, 1).sum(0)
 
 
+def expert_scores(logits: Tensor, scoring: str) -> Tensor:
+    if scoring == "sqrt_softplus":
+        return F.softplus(logits).clamp(min=1e-20).sqrt()  # the root's slope at 0 is infinite
+    if scoring == "softmax":
+        return logits.softmax(1)
+    return logits.sigmoid()
+
+
+@tuned("router")
+def route(
+    logits: Tensor, bias: Tensor, assigned: Tensor | None, count: int, scoring: str, scale: float, with_imbalance: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Give each token's `count` experts, their weights, which sum to `scale`, and the imbalance if it is asked for.
+
+    Unless they are `assigned`, the experts are those of the best score plus `bias`. The imbalance is the dot product of
+    the experts' shares of the tokens with their mean shares of the scores.
+    """
+    scores = expert_scores(logits, scoring)  # [N, experts]
+    chosen = (scores + bias).topk(count).indices if assigned is None else assigned  # [N, count]
+    weights = scores.gather(1, chosen)
+    weights = scale * weights / (weights.sum(1, keepdim=True) + 1e-20)
+    if not with_imbalance:
+        return chosen, weights, None
+    mean_scores = (scores / scores.sum(1, keepdim=True)).mean(0)
+    return chosen, weights, (expert_loads(chosen, logits.shape[1]) * mean_scores).sum() / len(logits)
+
+
 def expert_mlp(
     x: Tensor,
     project: Callable[[Tensor, Tensor], Tensor],
@@ -143,20 +170,17 @@ class Moe(nn.Module):
 
     def forward(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
         tokens = x.flatten(0, 1)  # [B * T, d]
-        scores = self._scores(tokens)  # [B * T, n_routed]
-        if self.assigned is None:
-            chosen = (scores + self.choice_bias).topk(self.n_chosen).indices  # [B * T, n_chosen]
-        else:
-            chosen = self.assigned[context.ids[:, -x.shape[1] :].flatten()]
-        weights = scores.gather(1, chosen)
-        weights = self.scale * weights / (weights.sum(1, keepdim=True) + 1e-20)
+        with without_autocast(tokens):
+            logits = self.router(exact(tokens))  # [B * T, n_routed]
+        assigned = None if self.assigned is None else self.assigned[context.ids[:, -x.shape[1] :].flatten()]
+        has_loss = context.auxiliary is not None and self.balance == "loss"
+        rule = (self.n_chosen, self.scoring, self.scale)
+        chosen, weights, imbalance = route(logits, self.choice_bias, assigned, *rule, with_imbalance=has_loss)
 
         if context.auxiliary is not None and self.balance == "bias" and x.requires_grad:
             self.load += expert_loads(chosen, self.n_routed)
-        if context.auxiliary is not None and self.balance == "loss":
-            load = expert_loads(chosen, self.n_routed)
-            mean_scores = (scores / scores.sum(1, keepdim=True)).mean(0)
-            context.auxiliary.append(BALANCE_LOSS_WEIGHT * self.n_routed * (load * mean_scores).sum() / len(tokens))
+        if context.auxiliary is not None and imbalance is not None:
+            context.auxiliary.append(BALANCE_LOSS_WEIGHT * self.n_routed * imbalance)
 
         few_are_idle = self.n_routed <= (1 + MOST_IDLE_EXPERTS) * self.n_chosen
         if len(tokens) == 1:
@@ -175,15 +199,6 @@ class Moe(nn.Module):
         """Move the bias towards an even load. Inside a forward pass that would leak the future."""
         self.choice_bias += BALANCE_BIAS_STEP * (self.load.mean() - self.load).sign()
         self.load.zero_()
-
-    def _scores(self, tokens: Tensor) -> Tensor:
-        with without_autocast(tokens):
-            logits = self.router(exact(tokens))
-        if self.scoring == "sqrt_softplus":
-            return F.softplus(logits).clamp(min=1e-20).sqrt()  # the root's slope at 0 is infinite
-        if self.scoring == "softmax":
-            return logits.softmax(1)
-        return logits.sigmoid()
 
     def _run_one_token(self, token: Tensor, chosen: Tensor) -> Tensor:
         """Run a single token's experts, which takes no sorting and no counts. The result is [1, n_chosen, d]."""
