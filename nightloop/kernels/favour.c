@@ -104,7 +104,7 @@ void favoured_cross_entropy(float *nats, void *d_logits, float *d_trust, int64_t
                             const int64_t *targets, int64_t is_bf16, const float *trust, const int64_t *followers,
                             const int64_t *groups, const int32_t *first_seen, int64_t rows, int64_t length,
                             int64_t width, int64_t count, int64_t n_groups, int64_t threads) {
-    int64_t row_bytes = width * (is_bf16 ? 2 : 4), room = in_whole_lanes(n_groups);
+    int64_t row_bytes = width * (is_bf16 ? 2 : 4), room = in_whole_vectors(n_groups);
     PARALLEL_ROWS for (int64_t band = 0; band < rows; band += BAND) {
         follower_list list = list_for(groups, count, n_groups);
         const int32_t *tokens = list.tokens;
@@ -121,7 +121,7 @@ void favoured_cross_entropy(float *nats, void *d_logits, float *d_trust, int64_t
             }
             if (row + 1 < rows) prefetch_row(followers, row + 1, sizeof *followers * count);
 
-            int64_t padded = in_whole_lanes(list.found); /* a loop's scalar end would cost more */
+            int64_t padded = in_whole_vectors(list.found); /* a loop's scalar end would cost more */
             SIMD for (int64_t f = 0; f < padded; f++) by_follower[f] = tokens[f] == target ? 1 : 0;
             sum_by_group(hits, by_follower, &list);
             count_by_group(counts, &list);

@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_map_only
 
 from nightloop.kernels.loss import Losses, are_targets_of
-from nightloop.kernels.native import dense, run
+from nightloop.kernels.native import dense, is_bf16, run
 
 _IS_DEFERRING = ContextVar("is_deferring", default=False)
 
@@ -95,7 +95,7 @@ class DeferredLogits(Tensor):
         nats = trust.new_empty(targets.numel())
         gradients = [torch.empty_like(logits), torch.empty_like(trust)]
         is_damaged = lookups.followers.new_zeros(())
-        inputs = (logits, targets.long().contiguous(), logits.dtype == torch.bfloat16, trust)
+        inputs = (logits, targets.long().contiguous(), is_bf16(logits), trust)
         run("favoured_cross_entropy", nats, *gradients, is_damaged, *inputs, *lookups.arguments(logits, trust))
         if is_damaged:
             return None

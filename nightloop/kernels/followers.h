@@ -3,6 +3,7 @@
  * No loop here has a length that depends on what a group found, as the processor would often guess it wrong.
  */
 #pragma once
+#include "product.h"
 #include "rows.h"
 
 enum { NO_FOLLOWER = -1 };
@@ -18,8 +19,6 @@ typedef struct {
     run *runs;
     int32_t *tokens;
 } follower_list;
-
-INLINE int64_t in_whole_lanes(int64_t count) { return (count + LANES - 1) & -LANES; }
 
 /* An empty list for `count` slots, which belong to `groups`. The caller frees its `runs`. */
 static inline follower_list list_for(const int64_t *groups, int64_t count, int64_t n_groups) {
@@ -64,7 +63,8 @@ INLINE int32_t read_followers(follower_list *list, const int64_t *followers) {
     list->found = found;
     memset(list->tokens + found, 0, sizeof(int32_t) * LANES);
     int32_t highest = 0;
-    for (int64_t f = 0; f < in_whole_lanes(found); f++) highest = list->tokens[f] > highest ? list->tokens[f] : highest;
+    for (int64_t f = 0; f < in_whole_vectors(found); f++)
+        highest = list->tokens[f] > highest ? list->tokens[f] : highest;
     return highest;
 }
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from nightloop.kernels.native import dense, run
+from nightloop.kernels.native import dense, is_bf16, run
 
 
 class Cap(torch.autograd.Function):
@@ -16,7 +16,7 @@ class Cap(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, cap: float) -> Tensor:
         capped = torch.empty_like(logits, dtype=torch.float32)
         width = logits.shape[-1]
-        ctx.scalars = (logits.dtype == torch.bfloat16, cap, logits.numel() // width, width)
+        ctx.scalars = (is_bf16(logits), cap, logits.numel() // width, width)
         run("cap_forward", capped, logits, *ctx.scalars)
         ctx.save_for_backward(logits)
         return capped
@@ -71,6 +71,5 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     logits = logits.contiguous()
     nats = logits.new_empty(len(logits), dtype=torch.float32)
     d_logits = torch.empty_like(logits)
-    is_bf16 = logits.dtype == torch.bfloat16
-    run("cross_entropy", nats, d_logits, logits, targets.long().contiguous(), is_bf16, *logits.shape)
+    run("cross_entropy", nats, d_logits, logits, targets.long().contiguous(), is_bf16(logits), *logits.shape)
     return Losses.apply(nats, [d_logits], logits)

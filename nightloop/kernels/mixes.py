@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from nightloop.kernels.native import BAND, dense, run
+from nightloop.kernels.native import BAND, dense, is_bf16, run
 
 
 class WeightedSum(torch.autograd.Function):
@@ -72,3 +72,37 @@ class Smear(torch.autograd.Function):
 def blend_with_previous(x: Tensor, earlier: Tensor, shares: Tensor) -> Tensor:
     batch, _, width = x.shape
     return Smear.apply(dense(x), dense(earlier, batch, 1, width), dense(shares, width))
+
+
+class AddGated(torch.autograd.Function):
+    """Values plus other vectors, head by head times a gate of the inputs. The sum has the values' type."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, added: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
+        heads, channels = weight.shape
+        rows = inputs.numel() // channels
+        y = torch.empty_like(values)
+        gates = added.new_empty(rows, heads)
+        ctx.scalars = (is_bf16(values), rows, heads, values.shape[-1] // heads, channels)
+        run("add_gated_forward", y, gates, values, added, inputs, weight, *ctx.scalars)
+        ctx.save_for_backward(gates, added, inputs, weight)
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_y: Tensor) -> Any:
+        gates, added, inputs, weight = saved = ctx.saved_tensors
+        d_added = torch.empty_like(added)
+        d_inputs = torch.zeros_like(inputs)
+        d_weight_by_band = weight.new_zeros(math.ceil(len(gates) / BAND), *weight.shape)
+        d_y = d_y.contiguous()
+        run("add_gated_backward", d_added, d_inputs, d_weight_by_band, d_y, *saved, *ctx.scalars)
+        return d_y, d_added, d_inputs, d_weight_by_band.sum(0)
+
+
+def add_gated(values: Tensor, added: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
+    heads, channels = weight.shape
+    if values.shape[-1] % heads:
+        return NotImplemented
+    inputs = dense(inputs, *values.shape[:-1], channels)
+    return AddGated.apply(values.contiguous(), dense(added, *values.shape), inputs, dense(weight))

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from nightloop.kernels.favour import DeferredLogits, deferring
 from nightloop.models.modules import recall
-from nightloop.models.modules.mixing import weighted_sum
+from nightloop.models.modules.mixing import add_gated, weighted_sum
 from nightloop.models.modules.model import cap_softly
 from nightloop.models.modules.smear import blend_with_previous
 from nightloop.models.parse import parse
@@ -45,6 +45,32 @@ def test_the_mixes(batch, length, width):
     check(blend_with_previous, x, earlier, shares)
     check(weighted_sum, x, weights[0], y, weights[1])
     check(weighted_sum, x, None, y, weights[1])
+
+
+@some
+@given(FEW, LENGTHS, FEW, WIDTHS, st.sampled_from([1, 12]))
+def test_the_gated_sum(batch, length, heads, width, channels):
+    arguments = random(*[(batch, length, heads * width)] * 2, (batch, length, channels), (heads, channels))
+    check(add_gated, *arguments)
+    inputs = [x.requires_grad_() for x in (arguments[0].bfloat16(), *arguments[1:])]
+    exact = [x.detach().double().requires_grad_() for x in inputs]
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = with_gradients(add_gated(*inputs), inputs, torch.sum)
+    for own, expected in zip(ours, with_gradients(add_gated(*exact), exact, torch.sum), strict=True):
+        assert_near(own, expected)
+
+
+@some
+@given(FEW, st.integers(1, 150), st.sampled_from([16, 48, 128]), st.sampled_from([1, 16, 29, 49]))
+def test_recalls_projections(batch, length, width, narrow):
+    x, features, weight, bias = random((batch, length, width), (batch, length, narrow), (narrow, width), (narrow,))
+    check(recall.project_normed, 5 * x, weight, bias)
+
+    def add_projected(x, weight):
+        return recall.add_projected(x, features, weight)
+
+    add_projected.__wrapped__ = lambda x, weight: recall.add_projected.__wrapped__(x, features, weight)
+    check(add_projected, x, weight.T)
 
 
 @some

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nightloop.kernels.native import tuned
+from nightloop.models.modules.mixing import add_gated
 from nightloop.models.modules.norms import RmsNorm
 from nightloop.models.modules.parts import UNSHARED, Context, Sharing, State, exact, linear, split_heads, table
 from nightloop.models.modules.rope import rotate_halves
@@ -131,17 +132,15 @@ def extend_caches(state: State, window: int, *new: Tensor) -> tuple[list[Tensor]
 
 
 class ValueEmbedding(nn.Module):
-    """A vector for each token and head, [B, H, T, c], to add to the values. A gate scales it by 0 to 2."""
+    """Adds a vector for each token and head to the values [B, T, H * c]. A gate scales it by 0 to 2."""
 
     def __init__(self, *, vocab_size: int, d_model: int, n_heads: int, head_dim: int) -> None:
         super().__init__()
-        self.head_dim = head_dim
         self.table = table(vocab_size, n_heads * head_dim, std=0.5)
         self.gate = linear(min(GATE_CHANNELS, d_model), n_heads, gain=0)
 
-    def forward(self, x: Tensor, ids: Tensor) -> Tensor:
-        gates = 2 * self.gate(x[..., : self.gate.in_features]).sigmoid()  # [B, T, H]
-        return split_heads(self.table(ids), self.head_dim) * gates.mT[..., None]
+    def forward(self, values: Tensor, x: Tensor, ids: Tensor) -> Tensor:
+        return add_gated(values, self.table(ids), x[..., : self.gate.in_features], self.gate.weight)
 
 
 class Attention(nn.Module):
@@ -197,9 +196,10 @@ class Attention(nn.Module):
         else:
             k = self.k_norm(split_heads(self.k(x), self.head_dim))  # [B, n_kv_heads, T, c]
             k = rotate_halves(k, context.start, self.rope_dim, self.rope_theta)
-            v = split_heads(self.v(x), self.head_dim)
+            v = self.v(x)
             if self.value_embedding:
-                v = v + self.value_embedding(x, context.ids).to(v.dtype)
+                v = self.value_embedding(v, x, context.ids)
+            v = split_heads(v, self.head_dim)
             (k, v), state = extend_caches(state, self.window, k, v)
             self.sharing.offer("kv", (k, v), context)
 

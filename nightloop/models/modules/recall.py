@@ -106,6 +106,18 @@ def follower_evidence(followers: Tensor, groups: Tensor, n_groups: int) -> Tenso
     return torch.cat([counts, agreement], dim=-1).log1p()
 
 
+@tuned("projections")
+def add_projected(x: Tensor, features: Tensor, weight: Tensor) -> Tensor:
+    """Add to x [..., d] a linear map [d, n] of features [..., n]."""
+    return x + F.linear(features.to(x.dtype), weight)
+
+
+@tuned("projections")
+def project_normed(x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
+    """Scale each vector of x [..., d] to a root mean square of 1, and map it linearly by weight [n, d] and bias [n]."""
+    return F.linear(unit_rms(x, None, eps), weight) + bias
+
+
 @tuned("recall")
 def first_positions(history: Tensor, vocab_size: int, length: int) -> Tensor:
     """Say from which of the last `length` positions of history [B, S] on each token has been seen, as [B, V].
@@ -218,11 +230,11 @@ class Recall(nn.Module):
             followers = self.memory(followers, hashes, context)
         context.recalled = Recalled(followers=followers, history=history)
         evidence = follower_evidence(followers, self.groups, self.n_groups)
-        return x + F.linear(evidence.to(x.dtype), self.evidence), (recent[:, length:], caches)
+        return add_projected(x, evidence, self.evidence), (recent[:, length:], caches)
 
     def mix(self, logits: Tensor, x: Tensor, recalled: Recalled) -> Tensor:
         """Mix what was recalled into the logits of the last positions, as far as their hidden states x trust it."""
         _, length, vocab_size = logits.shape
         first_seen = first_positions(recalled.history, vocab_size, length)
-        trust = F.linear(unit_rms(x), self.trust) + self.usual_trust
+        trust = project_normed(x, self.trust, self.usual_trust)
         return favour_followers(logits, trust, recalled.followers[:, -length:], self.groups, first_seen)
