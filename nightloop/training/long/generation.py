@@ -124,7 +124,7 @@ class Generation:
         self.ids.append(token)
         text = self._held + self._speller.spell(token)
         stops = self._sampling.stop
-        found = stops and [text.index(stop) for stop in stops if stop in text]
+        found = [text.index(stop) for stop in stops if stop in text] if stops else []
         if found or token in self._ends:
             self.finish_reason = "stop"
             self.is_finished = True
