@@ -3,234 +3,288 @@
  * Between two sweeps, each row of the batch takes a few passes over its own n cells, which stay in the cache. All that
  * is kept for the way back is each cell's level after every sweep.
  */
+#include "circuit.h"
+
+#include "bf16.h"
 #include "neurons.h"
-#include "sweep.h"
+#include "threads.h"
 
 #define EPSILON 1e-6f
 
 /* A band of rows has one sum for the gains' gradient. Each thread takes whole bands, with scratch rows of its own. */
 enum { ROWS_A_BAND = 4, SCRATCH_ROWS = 2 };
-#define EACH_ROW                                                                                        \
-    PARALLEL for (int64_t thread = 0; thread < threads; thread++)                                       \
-        for (int64_t band = thread; band * ROWS_A_BAND < batch; band += threads)                        \
-            for (int64_t b = band * ROWS_A_BAND; b < least(batch, (band + 1) * ROWS_A_BAND); b++)
+#define EACH_ROW_OF_THREAD                                                      \
+    for (int64_t band = thread; band * ROWS_A_BAND < c->batch; band += threads) \
+        for (int64_t b = band * ROWS_A_BAND; b < least(c->batch, (band + 1) * ROWS_A_BAND); b++)
 
-enum { SPIKE_VIEW, RATE_VIEW, CURRENT_VIEW };
+/* NO_VIEW is that of every sweep but a drive's last. */
+enum { SPIKE_VIEW, RATE_VIEW, CURRENT_VIEW, NO_VIEW };
+#define WITH_VIEW(view, loop, ...)                              \
+    ((view) == SPIKE_VIEW     ? loop(SPIKE_VIEW, __VA_ARGS__)   \
+     : (view) == RATE_VIEW    ? loop(RATE_VIEW, __VA_ARGS__)    \
+     : (view) == CURRENT_VIEW ? loop(CURRENT_VIEW, __VA_ARGS__) \
+                              : loop(NO_VIEW, __VA_ARGS__))
 
+/* Row b of the batch, in one sweep. `step` counts the sweeps of all drives. */
 typedef struct {
-    int64_t batch, length, n, sweeps, cells, view, normalise, is_bf16;
-    int64_t first_method, method, back_method; /* of the sweeps; NO_SWEEP without edges */
-} circuit_shape;
+    int64_t b, step, view;
+    int is_first_sweep;
+    int64_t offset; /* of its drive and its view, in arrays [batch, length, n] */
+    float *level;
+    notes *noted;
+} place;
 
-typedef struct {
-    float strength, leak, analog;
-} factors;
-
-/* x is normalised as (x - mean) * scale. */
-typedef struct {
-    float mean, scale;
-} moments;
-
-/* What is noted for each row and drive. */
-typedef struct {
-    moments drive, level;
-    float firing;
-} notes;
-
-static void load_row(float *restrict to, const void *from, int64_t row, int64_t n, int is_bf16) {
-    if (!is_bf16) {
-        memcpy(to, (const float *)from + row * n, n * sizeof(float));
-        return;
-    }
-    const uint16_t *halves = (const uint16_t *)from + row * n;
-    SIMD EACH_CELL {
-        uint32_t bits = (uint32_t)halves[i] << 16;
-        memcpy(to + i, &bits, sizeof bits);
-    }
+static place place_of(const circuit *c, int64_t b, int64_t step) {
+    int64_t row = b * c->length + step / c->sweeps, sweep = step % c->sweeps;
+    return (place){
+        .b = b,
+        .step = step,
+        .view = sweep == c->sweeps - 1 ? c->view : NO_VIEW,
+        .is_first_sweep = sweep == 0,
+        .offset = row * c->n,
+        .level = c->levels + (step * c->batch + b) * c->n,
+        .noted = c->notes + row,
+    };
 }
 
-static void store_row(void *to, int64_t row, const float *restrict from, int64_t n, int is_bf16) {
-    if (!is_bf16) {
-        memcpy((float *)to + row * n, from, n * sizeof(float));
-        return;
-    }
-    uint16_t *halves = (uint16_t *)to + row * n;
-    SIMD EACH_CELL {
-        uint32_t bits;
-        memcpy(&bits, from + i, sizeof bits);
-        uint32_t to_nearest_even = bits + 0x7fff + (bits >> 16 & 1);
-        halves[i] = (from[i] == from[i] ? to_nearest_even : 0x7fc00000u) >> 16;
-    }
+static void sweep(const circuit *c, const sweeper *by, float *y, const float *x, const float *gain, int64_t threads) {
+    sweep_by(by->method, y, x, gain, by->starts, by->edges, by->weights, c->sweep_room, c->n, c->batch, threads);
 }
 
-static moments moments_of(const float *x, int64_t n, int normalise) {
-    if (!normalise) return (moments){0, 1};
+/* Of the n entries of x from `offset` on. */
+INLINE moments moments_of(int is_bf16, const circuit *c, const void *x, int64_t offset) {
+    if (!c->normalise) return (moments){0, 1};
+    int64_t n = c->n;
     float sum = 0, squares = 0;
-    SIMD_SUM(sum) EACH_CELL sum += x[i];
+    SIMD_SUM(sum) EACH_CELL sum += load(is_bf16, x, offset + i);
     float mean = sum / n;
-    SIMD_SUM(squares) EACH_CELL squares += (x[i] - mean) * (x[i] - mean);
+    SIMD_SUM(squares) EACH_CELL {
+        float centred = load(is_bf16, x, offset + i) - mean;
+        squares += centred * centred;
+    }
     return (moments){mean, 1 / sqrtf(squares / n + EPSILON)};
 }
 
-/* Turns the gradient of `weight * normalised x` into that of x, in place. Returns the gradient of the weight. */
-static float through_norm(float *restrict d, const float *restrict x, moments of_x, float weight, int64_t n,
-                          int normalise) {
+INLINE float normalised(float x, moments of_x) { return (x - of_x.mean) * of_x.scale; }
+
+INLINE float smooth_rate(float level) { return sigmoid(4 * (level - THRESHOLD)); }
+
+/* Turns the currents from the edges into the levels, and gives the cells' activity. */
+INLINE void excite(int cells, int is_bf16, const circuit *c, place at) {
+    int64_t n = c->n;
+    const void *raw = c->raw;
+    const float *driven = c->driven;
+    float *level = at.level, *activity = c->activities + at.b * n;
+    float *membrane = cells == INTEGRATING_CELLS ? c->membranes + at.b * n : NULL;
+    float strength = c->factors->strength, leak = c->factors->leak, firing = 0;
+    moments of_drive = at.noted->drive;
+    SIMD_SUM(firing) EACH_CELL {
+        float own = level[i] + normalised(load(is_bf16, raw, at.offset + i), of_drive) * strength * driven[i];
+        if (cells == INTEGRATING_CELLS) {
+            own = membrane[i] + leak * (own - membrane[i]);
+            membrane[i] = own > THRESHOLD ? 0 : own;
+        }
+        level[i] = own;
+        firing += activity[i] = activity_at(cells, own, leak);
+    }
+    at.noted->firing += firing;
+}
+
+INLINE void look(int view, int is_bf16, const circuit *c, place at) {
+    if (view == NO_VIEW) return;
+    if (view == CURRENT_VIEW) at.noted->level = moments_of(0, c, at.level, 0);
+    int64_t n = c->n;
+    void *views = c->views;
+    const float *activity = c->activities + at.b * n;
+    float analog = c->factors->analog;
+    moments of_level = at.noted->level;
+    SIMD EACH_CELL {
+        float seen = activity[i];
+        if (view == RATE_VIEW) seen += analog * smooth_rate(at.level[i]);
+        if (view == CURRENT_VIEW) seen += analog * normalised(at.level[i], of_level);
+        store(is_bf16, views, at.offset + i, seen);
+    }
+}
+
+static void keep_last_drive(const circuit *c, place at) {
+    int64_t n = c->n;
+    float *drive = c->last_drives + at.b * n;
+    load_span(c->is_bf16, drive, c->raw, at.offset, n);
+    SIMD EACH_CELL drive[i] = normalised(drive[i], at.noted->drive) * c->factors->strength * c->driven[i];
+}
+
+INLINE void row_forward(int is_bf16, const circuit *c, place at) {
+    if (at.is_first_sweep) at.noted->drive = moments_of(is_bf16, c, c->raw, at.offset);
+    WITH_CELLS(c->cells, excite, is_bf16, c, at);
+    WITH_VIEW(at.view, look, is_bf16, c, at);
+}
+
+static void rows_forward(const circuit *c, int64_t step, int64_t thread, int64_t threads) {
+    EACH_ROW_OF_THREAD {
+        place at = place_of(c, b, step);
+        WITH_PRECISION(c->is_bf16, row_forward, c, at);
+        if (step == c->length * c->sweeps - 1) keep_last_drive(c, at);
+    }
+}
+
+void circuit_forward(const circuit *c, int64_t begin, int64_t end, int64_t threads) {
+    for (int64_t step = begin * c->sweeps; step < end * c->sweeps; step++) {
+        sweep(c, step ? &c->later : &c->first, c->levels + step * c->batch * c->n, c->activities, c->gain, threads);
+        ON_EACH_THREAD(rows_forward(c, step, thread, threads));
+    }
+}
+
+/* The way back through `weight * normalised x`. `along` is the weight's gradient. */
+typedef struct {
+    float factor, shift, slope, mean, along;
+} norm_slopes;
+
+/* `sum` is that of the result's gradient, and `along` that of its products with the normalised x. */
+INLINE norm_slopes slopes_of(const circuit *c, moments of_x, float weight, float sum, float along) {
+    return (norm_slopes){
+        .factor = weight * of_x.scale,
+        .shift = c->normalise ? sum / c->n : 0,
+        .slope = c->normalise ? along / c->n * of_x.scale : 0,
+        .mean = of_x.mean,
+        .along = along,
+    };
+}
+
+INLINE float through_norm(norm_slopes norm, float d, float x) {
+    return norm.factor * (d - norm.shift - norm.slope * (x - norm.mean));
+}
+
+INLINE norm_slopes slopes_of_view(int is_bf16, const circuit *c, const void *d_views, place at) {
+    int64_t n = c->n;
+    moments of_level = at.noted->level;
     float sum = 0, along = 0;
     SIMD_SUM(sum, along) EACH_CELL {
-        sum += d[i];
-        along += d[i] * (x[i] - of_x.mean) * of_x.scale;
+        float d_seen = load(is_bf16, d_views, at.offset + i);
+        sum += d_seen;
+        along += d_seen * normalised(at.level[i], of_level);
     }
-    float shift = normalise ? sum / n : 0, slope = normalise ? along / n * of_x.scale : 0;
-    SIMD EACH_CELL d[i] = weight * of_x.scale * (d[i] - shift - slope * (x[i] - of_x.mean));
-    return along;
+    return slopes_of(c, of_level, c->factors->analog, sum, along);
 }
 
-INLINE float after_reset(float level) { return level > THRESHOLD ? 0 : level; }
+/* The gains with which a row's activity went along the edges, and the sums of their gradients. */
+typedef struct {
+    const float *values;
+    float *d;
+} gains;
 
-static void look(float *restrict seen, const float *restrict activity, const float *restrict level, notes *noted,
-                 const circuit_shape *s, float analog) {
-    int64_t n = s->n;
-    if (s->view == RATE_VIEW) {
-        SIMD EACH_CELL seen[i] = activity[i] + analog * sigmoid(4 * (level[i] - THRESHOLD));
-        return;
-    }
-    moments own = noted->level = moments_of(level, n, s->normalise);
-    SIMD EACH_CELL seen[i] = activity[i] + analog * own.scale * (level[i] - own.mean);
-}
+/* From the gradients of the view, of the membranes and at the edges' sources, to that of the currents. */
+INLINE void through_cells(int cells, int view, int is_bf16, const circuit *c, const circuit_gradients *d, place at,
+                          gains gain) {
+    int64_t n = c->n;
+    const void *d_views = d->views;
+    const float *d_source = d->activities + at.b * n;
+    float *d_current = d->currents + at.b * n, *d_membrane = d->membranes + at.b * n;
+    float leak = c->factors->leak, analog = c->factors->analog, d_firing = *d->firing, d_leak = 0, d_analog = 0;
 
-/* Runs the drives [begin, end). `levels` is [length, sweeps, batch, n], and `raw` and `view` are [batch, length, n], in
- * fp32 or bf16. `activities` and `membranes` come as they were before those drives, and are left as they are after. */
-void circuit_forward(void *view, float *levels, float *last_drives, notes *all_notes, float *activities,
-                     float *membranes, const void *raw, const float *driven, const float *gain, const factors *f,
-                     EDGES(first_), EDGES(), float *sweep_room, float *room, const circuit_shape *s, int64_t begin,
-                     int64_t end, int64_t threads) {
-    int64_t n = s->n, batch = s->batch;
-    float strength = f->strength, leak = f->leak;
-    for (int64_t step = begin * s->sweeps; step < end * s->sweeps; step++) {
-        int64_t t = step / s->sweeps, sweep = step % s->sweeps;
-        float *currents = levels + step * batch * n;
-        if (step)
-            sweep_by(s->method, currents, activities, gain, starts, edges, weights, sweep_room, n, batch, threads);
-        else
-            sweep_by(s->first_method, currents, activities, gain, first_starts, first_edges, first_weights, sweep_room,
-                     n, batch, threads);
-        EACH_ROW {
-            int64_t row = b * s->length + t;
-            float *level = currents + b * n, *activity = activities + b * n;
-            float *seen = room + thread * SCRATCH_ROWS * n, *drive = t == s->length - 1 ? last_drives + b * n : seen;
-            notes *noted = all_notes + row;
-            load_row(drive, raw, row, n, s->is_bf16);
-            if (sweep == 0) noted->drive = moments_of(drive, n, s->normalise);
-            moments own = noted->drive;
-            SIMD EACH_CELL drive[i] = (drive[i] - own.mean) * own.scale * strength * driven[i];
-            if (s->cells == INTEGRATING_CELLS) {
-                float *membrane = membranes + b * n;
-                SIMD EACH_CELL {
-                    level[i] = membrane[i] + leak * (level[i] + drive[i] - membrane[i]);
-                    membrane[i] = after_reset(level[i]);
-                }
-            } else {
-                SIMD EACH_CELL level[i] += drive[i];
-            }
-            noted->firing += fire(activity, level, s->cells, leak, n);
-            if (sweep < s->sweeps - 1) continue;
-            if (s->view != SPIKE_VIEW) look(seen, activity, level, noted, s, f->analog);
-            store_row(view, row, s->view == SPIKE_VIEW ? activity : seen, n, s->is_bf16);
+    /* The membrane before this sweep is `earlier`, reset wherever that is above `reset_above`. */
+    const float *earlier = NULL;
+    if (cells == INTEGRATING_CELLS) earlier = at.step ? at.level - c->batch * n : c->first_membranes + at.b * n;
+    float reset_above = at.step ? THRESHOLD : INFINITY;
+    norm_slopes norm = {0};
+    if (view == CURRENT_VIEW) norm = slopes_of_view(is_bf16, c, d_views, at);
+
+    SIMD_SUM(d_leak, d_analog) EACH_CELL {
+        float level = at.level[i], activity = activity_at(cells, level, leak);
+        float d_seen = view == NO_VIEW ? 0 : load(is_bf16, d_views, at.offset + i);
+        float d_activity = d_source[i] * gain.values[i] + d_seen + d_firing;
+        gain.d[i] += d_source[i] * activity;
+
+        float d_level = view == CURRENT_VIEW ? through_norm(norm, d_seen, level) : 0;
+        if (view == RATE_VIEW) {
+            float smooth = smooth_rate(level);
+            d_analog += d_seen * smooth;
+            d_level = d_seen * 4 * analog * smooth * (1 - smooth);
+        }
+        if (cells == INTEGRATING_CELLS) {
+            float d_after = d_membrane[i], before = earlier[i] > reset_above ? 0 : earlier[i];
+            d_level += (d_activity - d_after * level) * surrogate(level) + (level > THRESHOLD ? 0 : d_after);
+            d_leak += d_level * (level - before);
+            d_membrane[i] = d_level * (1 - leak);
+            d_current[i] = d_level * leak;
+        } else {
+            d_leak += through_cell(cells, d_activity, activity, level, leak).leak;
+            d_current[i] = d_level + through_cell(cells, d_activity, activity, level, leak).level;
         }
     }
+    d->factors[at.b].leak += cells == INTEGRATING_CELLS ? d_leak / leak : d_leak;
+    d->factors[at.b].analog += view == CURRENT_VIEW ? norm.along : d_analog;
 }
 
-/* Turns the view's gradient into the level's, through the smooth part alone. Returns the gradient of its weight. */
-static float through_view(float *restrict d, const float *restrict level, const notes *noted, const circuit_shape *s,
-                          float analog) {
-    int64_t n = s->n;
-    float d_analog = 0;
-    if (s->view == CURRENT_VIEW) return through_norm(d, level, noted->level, analog, n, s->normalise);
-    if (s->view == SPIKE_VIEW) memset(d, 0, n * sizeof(float));
-    else {
-        SIMD_SUM(d_analog) EACH_CELL {
-            float smooth = sigmoid(4 * (level[i] - THRESHOLD));
-            d_analog += d[i] * smooth;
-            d[i] *= 4 * analog * smooth * (1 - smooth);
-        }
+INLINE void through_view(int view, int is_bf16, const circuit *c, const circuit_gradients *d, place at, gains gain) {
+    WITH_CELLS(c->cells, through_cells, view, is_bf16, c, d, at, gain);
+}
+
+/* From the gradient of a drive as it reached the cells, to that of the raw one. */
+INLINE void through_drive(int is_bf16, const circuit *c, const circuit_gradients *d, place at, const float *d_drive) {
+    int64_t n = c->n;
+    const void *raw = c->raw;
+    void *d_raw = d->raw;
+    const float *driven = c->driven;
+    moments of_drive = at.noted->drive;
+    float sum = 0, along = 0;
+    SIMD_SUM(sum, along) EACH_CELL {
+        sum += d_drive[i] * driven[i];
+        along += d_drive[i] * driven[i] * normalised(load(is_bf16, raw, at.offset + i), of_drive);
     }
-    return d_analog;
-}
-
-/* Turns `d` into the gradient of the current, and `d_membrane` into that of the membrane before this sweep. That
- * membrane is `earlier`, reset wherever it is above `reset_above`. Returns the leak's gradient. */
-static float through_membranes(float *restrict d, float *restrict d_membrane, const float *d_activity,
-                               const float *level, const float *earlier, float reset_above, float d_firing, float leak,
-                               int64_t n) {
-    float d_leak = 0;
-    SIMD_SUM(d_leak) EACH_CELL {
-        float d_spike = d_activity[i] + d_firing - d_membrane[i] * level[i];
-        float d_level = d[i] + d_spike * surrogate(level[i]) + (level[i] > THRESHOLD ? 0 : d_membrane[i]);
-        d_leak += d_level * (level[i] - (earlier[i] > reset_above ? 0 : earlier[i]));
-        d_membrane[i] = d_level * (1 - leak);
-        d[i] = d_level * leak;
-    }
-    return d_leak / leak;
-}
-
-/* Turns the gradient at the edges' sources into that of their activity. */
-static void through_gain(float *restrict d, float *restrict d_gain, const float *activity, const float *gain,
-                         int64_t n) {
+    norm_slopes norm = slopes_of(c, of_drive, c->factors->strength, sum, along);
     SIMD EACH_CELL {
-        d_gain[i] += d[i] * activity[i];
-        d[i] *= gain[i];
+        float d_own = through_norm(norm, d_drive[i] * driven[i], load(is_bf16, raw, at.offset + i));
+        store(is_bf16, d_raw, at.offset + i, d_own);
+    }
+    d->factors[at.b].strength += along;
+}
+
+INLINE void row_backward(int is_bf16, const circuit *c, const circuit_gradients *d, place at, gains gain) {
+    int64_t n = c->n;
+    WITH_VIEW(at.view, through_view, is_bf16, c, d, at, gain);
+
+    float *d_current = d->currents + at.b * n, *d_drive = d->drives + at.b * n;
+    int has_other_uses = c->sweeps > 1 || at.step == c->length - 1;
+    if (has_other_uses) {
+        SIMD EACH_CELL d_drive[i] += d_current[i];
+    }
+    if (!at.is_first_sweep) return;
+    through_drive(is_bf16, c, d, at, has_other_uses ? d_drive : d_current);
+    if (has_other_uses) memset(d_drive, 0, n * sizeof(float));
+}
+
+/* For activity that no sweep has taken: gains of 1, whose gradients are dropped. */
+static gains no_gains(float *room, int64_t n) {
+    SIMD EACH_CELL room[i] = 1;
+    return (gains){.values = room, .d = memset(room + n, 0, n * sizeof(float))};
+}
+
+static void rows_backward(const circuit *c, const circuit_gradients *d, int64_t step, int64_t thread, int64_t threads) {
+    int was_swept = c->gain && step < c->length * c->sweeps - 1;
+    EACH_ROW_OF_THREAD {
+        gains gain = {.values = c->gain, .d = d->gains + band * c->n};
+        if (!was_swept) gain = no_gains(c->room + thread * SCRATCH_ROWS * c->n, c->n);
+        WITH_PRECISION(c->is_bf16, row_backward, c, d, place_of(c, b, step), gain);
     }
 }
 
-/* `d_activities` and `d_membranes` come as they are after the drives, and are left as they are before. `d_drives` comes
- * as the last drive's gradient. `d_gains` gets a sum for each band, and `d_factors` one for each row. */
-void circuit_backward(void *d_raw, float *d_activities, float *d_membranes, float *d_gains, factors *d_factors,
-                      float *d_drives, const void *d_view, const float *d_firing, float *d_currents,
-                      const float *levels, const notes *all_notes, const void *raw, const float *driven,
-                      const float *first_activities, const float *first_membranes, const float *gain, const factors *f,
-                      EDGES(), float *sweep_room, float *room, const circuit_shape *s, int64_t begin, int64_t end,
-                      int64_t threads) {
-    int64_t n = s->n, batch = s->batch, last = s->length * s->sweeps - 1;
-    for (int64_t step = end * s->sweeps - 1; step >= begin * s->sweeps; step--) {
-        int64_t t = step / s->sweeps, sweep = step % s->sweeps;
-        EACH_ROW {
-            int64_t row = b * s->length + t;
-            const float *level = levels + (step * batch + b) * n;
-            float *d = d_currents + b * n, *d_activity = d_activities + b * n, *d_drive = d_drives + b * n;
-            float *activity = room + thread * SCRATCH_ROWS * n, *d_own = activity + n;
-            fire(activity, level, s->cells, f->leak, n);
-            if (gain && step < last) through_gain(d_activity, d_gains + band * n, activity, gain, n);
-            if (sweep == s->sweeps - 1) {
-                load_row(d, d_view, row, n, s->is_bf16);
-                SIMD EACH_CELL d_activity[i] += d[i];
-                d_factors[b].analog += through_view(d, level, all_notes + row, s, f->analog);
-            } else memset(d, 0, n * sizeof(float));
-
-            if (s->cells == INTEGRATING_CELLS) {
-                const float *earlier = step ? level - batch * n : first_membranes + b * n;
-                d_factors[b].leak += through_membranes(d, d_membranes + b * n, d_activity, level, earlier,
-                                                       step ? THRESHOLD : INFINITY, *d_firing, f->leak, n);
-            } else d_factors[b].leak += through_cells(d, d_activity, activity, level, *d_firing, s->cells, f->leak, n);
-
-            if (sweep > 0) {
-                SIMD EACH_CELL d_drive[i] += d[i];
-                continue;
-            }
-            if (s->sweeps > 1 || step == last) {
-                SIMD EACH_CELL {
-                    d_own[i] = (d_drive[i] + d[i]) * driven[i];
-                    d_drive[i] = 0;
-                }
-            } else {
-                SIMD EACH_CELL d_own[i] = d[i] * driven[i];
-            }
-            float *drive = activity; /* which has served */
-            load_row(drive, raw, row, n, s->is_bf16);
-            d_factors[b].strength += through_norm(d_own, drive, all_notes[row].drive, f->strength, n, s->normalise);
-            store_row(d_raw, row, d_own, n, s->is_bf16);
+static void through_first_gains(const circuit *c, const circuit_gradients *d, int64_t thread, int64_t threads) {
+    int64_t n = c->n;
+    EACH_ROW_OF_THREAD {
+        float *d_activity = d->activities + b * n, *d_gain = d->gains + band * n;
+        const float *activity = c->first_activities + b * n, *gain = c->gain;
+        SIMD EACH_CELL {
+            d_gain[i] += d_activity[i] * activity[i];
+            d_activity[i] *= gain[i];
         }
-        sweep_by(s->back_method, d_activities, d_currents, NULL, starts, edges, weights, sweep_room, n, batch, threads);
     }
-    if (!gain || begin > 0) return;
-    EACH_ROW through_gain(d_activities + b * n, d_gains + band * n, first_activities + b * n, gain, n);
+}
+
+void circuit_backward(const circuit *c, const circuit_gradients *d, int64_t begin, int64_t end, int64_t threads) {
+    for (int64_t step = end * c->sweeps - 1; step >= begin * c->sweeps; step--) {
+        ON_EACH_THREAD(rows_backward(c, d, step, thread, threads));
+        sweep(c, &c->back, d->activities, d->currents, NULL, threads);
+    }
+    if (!c->gain || begin > 0) return;
+    ON_EACH_THREAD(through_first_gains(c, d, thread, threads));
 }

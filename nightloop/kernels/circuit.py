@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from nightloop.kernels.native import dense, run
+from nightloop.kernels.native import dense, is_bf16, run
 from nightloop.kernels.sparse import NO_SWEEP, Method, Sweep
+from nightloop.kernels.structs import struct_of
 
 CELLS = ("Rate", "Lif", "Integrator")
 """The classes of cells, numbered as in neurons.h. They are known by name, as an export has its own."""
@@ -17,7 +18,7 @@ ROWS_A_BAND = 4
 SCRATCH_ROWS = 2
 """Both are as in circuit.c."""
 NOTES = 5
-"""The floats in circuit.c's `notes`, of which the last is the sum of the activity."""
+"""The floats in circuit.h's `notes`, of which the last is the sum of the activity."""
 
 
 class Trained(NamedTuple):
@@ -34,17 +35,17 @@ class Inputs(NamedTuple):
 
     trained: Trained
     driven: Tensor
-    shape: Tensor
-    """The struct `circuit_shape`."""
     sweeps: int
+    cells: int
+    view: int
+    normalise: bool
     first: Method
     later: Method
     back: Method
 
 
-def inputs_for(shape: tuple[int, ...], dtype: torch.dtype, circuit: Any, before: Any, at_rest: bool) -> Inputs | None:
-    """Arrange a circuit for drives of this shape and type. None if C does not have its cells, or its edges."""
-    batch, _, neurons = shape
+def inputs_for(batch: int, neurons: int, circuit: Any, before: Any, at_rest: bool) -> Inputs | None:
+    """Arrange a circuit for C. None if C does not have its cells, or its edges."""
     kind = type(circuit.cells).__name__
     if kind not in CELLS or getattr(circuit.cells, "steps", 1) != 1:
         return None
@@ -66,13 +67,13 @@ def inputs_for(shape: tuple[int, ...], dtype: torch.dtype, circuit: Any, before:
         gain=dense(circuit.gain, neurons) if circuit.synapses else None,
         factors=dense(torch.stack([circuit.strength, leak, analog]), 3),
     )
-    options = [CELLS.index(kind), VIEWS.index(circuit.view), circuit.normalise, dtype == torch.bfloat16]
-    methods = [first.number, later.number, back.number]
     return Inputs(
         trained=trained,
         driven=dense(circuit.driven, neurons),
-        shape=torch.tensor([*shape, circuit.sweeps, *options, *methods], device="cpu"),
         sweeps=circuit.sweeps,
+        cells=CELLS.index(kind),
+        view=VIEWS.index(circuit.view),
+        normalise=circuit.normalise,
         first=first,
         later=later,
         back=back,
@@ -80,7 +81,7 @@ def inputs_for(shape: tuple[int, ...], dtype: torch.dtype, circuit: Any, before:
 
 
 class CircuitPass:
-    """One pass over the drives `raw` [B, T, neurons], outside autograd. It may go a few drives at a time."""
+    """One pass over the drives `raw` [B, T, neurons], outside autograd. It holds the arrays of circuit.h."""
 
     def __init__(self, raw: Tensor, inputs: Inputs) -> None:
         batch, length, neurons = raw.shape
@@ -93,7 +94,6 @@ class CircuitPass:
         self.last_drive = factors.new_empty(batch, neurons)
         self.activity = torch.empty_like(self.last_drive) if activity is None else activity.clone()
         self.membrane = None if membrane is None else membrane.clone()
-        self._roomiest = max(inputs.first, inputs.later, inputs.back, key=lambda method: method.room)
 
     @property
     def levels_seen(self) -> Tensor:
@@ -103,40 +103,37 @@ class CircuitPass:
     def firing(self) -> Tensor:
         return self.notes[..., -1].sum() / self.levels.numel()
 
-    def forward(self, begin: int, end: int) -> None:
+    def struct(self) -> Tensor:
+        """Give the struct `circuit`, with fresh scratch space. That depends on the threads, which may have changed."""
         inputs = self.inputs
-        outputs = (self.view, self.levels, self.last_drive, self.notes, self.activity, self.membrane)
-        given = (self.raw, inputs.driven, inputs.trained.gain, inputs.trained.factors)
-        edges = (*inputs.first.edges, *inputs.later.edges)
-        run("circuit_forward", *outputs, *given, *edges, *self._rooms(), inputs.shape, begin, end)
+        methods = (inputs.first, inputs.later, inputs.back)
+        sweep_room = max(methods, key=lambda method: method.room).scratch()
+        self._rooms = (sweep_room, self.notes.new_empty(torch.get_num_threads(), SCRATCH_ROWS, self.raw.shape[2]))
+        options = (inputs.sweeps, inputs.cells, inputs.view, inputs.normalise, is_bf16(self.raw))
+        sweepers = [(method.number, method.edges) for method in methods]
+        given = (inputs.driven, *inputs.trained, self.raw)
+        outputs = (self.view, self.levels, self.notes, self.last_drive, self.activity, self.membrane)
+        return struct_of([self.raw.shape, options, sweepers, given, outputs, self._rooms])
 
     def prepare_gradients(
         self, *, d_view: Tensor, d_firing: Tensor, d_drive: Any = None, d_activity: Any = None, d_membrane: Any = None
-    ) -> None:
-        """Take the gradients of the outputs. That of a drive's view may be filled in until `backward` reaches it."""
+    ) -> Tensor:
+        """Take the gradients of the outputs, and give the struct `circuit_gradients`."""
         self.d_raw = torch.empty_like(self.raw)
         batch, _, neurons = self.raw.shape
         d_gains = self.notes.new_zeros(math.ceil(batch / ROWS_A_BAND), neurons)
         d_factors = self.notes.new_zeros(batch, len(self.inputs.trained.factors))
         self._d_trained = Trained(self._own(d_activity), self._own(d_membrane), d_gains, d_factors)
-        self._d_outputs = (self._own(d_drive), d_view, d_firing / self.levels.numel())
-        self._d_currents = torch.empty_like(self.last_drive)
-
-    def backward(self, begin: int, end: int) -> None:
-        inputs = self.inputs
-        gradients = (self.d_raw, *self._d_trained, *self._d_outputs, self._d_currents)
-        kept = (self.levels, self.notes, self.raw, inputs.driven, *inputs.trained)
-        run("circuit_backward", *gradients, *kept, *inputs.back.edges, *self._rooms(), inputs.shape, begin, end)
+        d_currents = torch.empty_like(self.last_drive)
+        d_others = (self._own(d_drive), d_firing / self.levels.numel(), d_currents)
+        self._gradients = (self.d_raw, d_view, *self._d_trained, *d_others)
+        return struct_of(self._gradients)
 
     def gradients(self) -> list[Tensor | None]:
         """Give the gradient of each of `inputs.trained`."""
         d_activity, d_membrane, d_gains, d_factors = self._d_trained
         gradients = (d_activity, d_membrane, d_gains.sum(0), d_factors.sum(0))
         return [None if own is None else d for own, d in zip(self.inputs.trained, gradients, strict=True)]
-
-    def _rooms(self) -> tuple[Tensor, Tensor]:
-        """Make scratch space for the sweeps and for the rows. It depends on the threads, which may have changed."""
-        return self._roomiest.scratch(), self.notes.new_empty(torch.get_num_threads(), SCRATCH_ROWS, self.raw.shape[2])
 
     def _own(self, gradient: Tensor | None) -> Tensor:
         """Copy a gradient [B, neurons] for C to change. None stands for zeros."""
@@ -150,7 +147,7 @@ class Respond(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, own: CircuitPass, raw: Tensor, *trained: Tensor | None) -> tuple[Tensor | None, ...]:
-        own.forward(0, raw.shape[1])
+        run("circuit_forward", own.struct(), 0, raw.shape[1])
         ctx.own = own
         # Aliases are returned, or the outputs and `ctx` would keep each other alive.
         membrane = None if own.membrane is None else own.membrane.detach()
@@ -162,15 +159,16 @@ class Respond(torch.autograd.Function):
         ctx: Any, d_view: Tensor, d_drive: Tensor, d_firing: Tensor, d_activity: Tensor, d_membrane: Any
     ) -> Any:
         own = ctx.own
-        own.prepare_gradients(
+        gradients = own.prepare_gradients(
             d_view=d_view.contiguous(), d_firing=d_firing, d_drive=d_drive, d_activity=d_activity, d_membrane=d_membrane
         )
-        own.backward(0, d_view.shape[1])
+        run("circuit_backward", own.struct(), gradients, 0, d_view.shape[1])
         return None, own.d_raw, *own.gradients()
 
 
 def respond(drives: Tensor, circuit: Any, before: Any, at_rest: bool) -> Any:
-    inputs = inputs_for(drives.shape, drives.dtype, circuit, before, at_rest)
+    batch, _, neurons = drives.shape
+    inputs = inputs_for(batch, neurons, circuit, before, at_rest)
     if inputs is None or not drives.is_floating_point():
         return NotImplemented
     drives = drives.contiguous()

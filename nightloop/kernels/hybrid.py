@@ -1,7 +1,7 @@
 """A loop of attention and mushroom bodies beside a brain, as one operator.
 
 Each chunk waits for the brain's response to the one before it, so torch would be called thousands of times for a few
-tokens each. Here a chunk is one call of hybrid.c and one of circuit.c, and each weight's gradient is one product.
+tokens each. Here all the chunks are one call of hybrid.c each way, and each weight's gradient is one product.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +13,9 @@ from torch.autograd.function import once_differentiable
 
 from nightloop.kernels.circuit import CircuitPass, Inputs, inputs_for
 from nightloop.kernels.hybrid_sublayers import Arrays, Weights, arrays_for, fits, is_ours, summed_products, weights_of
-from nightloop.kernels.native import WIDEST_VECTOR, dense, has_hooks, run
+from nightloop.kernels.native import WIDEST_VECTOR, dense, has_hooks, product_precision, run
+from nightloop.kernels.packed import packed
+from nightloop.kernels.structs import struct_of
 
 LONGEST_CHUNK = 64
 """With longer chunks, torch is called seldom enough."""
@@ -33,97 +35,92 @@ class Interface(NamedTuple):
 class HybridPass:
     """One pass over x [B, T, d], with all that it keeps for the way back. Each chunk but the last drives the brain."""
 
-    def __init__(self, hybrid: Any, x: Tensor, interface: Interface, circuit: Inputs, weights: list[Weights]) -> None:
+    def __init__(
+        self,
+        hybrid: Any,
+        x: Tensor,
+        interface: Interface,
+        circuit: Inputs,
+        weights: list[Weights],
+        precision: torch.dtype,
+    ) -> None:
         batch, length, width = x.shape
-        self.drives = (length - 1) // hybrid.chunk
-        self.interface = interface
+        drives = (length - 1) // hybrid.chunk
+        self.chunk = hybrid.chunk
+        self.precision = precision
         branches = [sublayer.branch for sublayer in hybrid.loop.sublayers]
-        self.sublayers: list[Arrays] = [arrays_for(*pair, x) for pair in zip(branches, weights, strict=True)]
-        room = max(arrays.room(hybrid.chunk) for arrays in self.sublayers)
-        self.rooms = x.new_empty(batch, room)
-        self.shape = torch.tensor([batch, length, width, hybrid.chunk, len(branches), room], device="cpu")
+        self.sublayers: list[Arrays] = [arrays_for(*pair, x, precision) for pair in zip(branches, weights, strict=True)]
+        self.rooms = x.new_empty(batch, max(arrays.room(hybrid.chunk) for arrays in self.sublayers))
 
-        neurons, rank = interface.up.shape
+        neurons = len(circuit.driven)
+        rank = len(interface.down)
+        self.maps = (
+            packed(interface.down, rank, width, precision),
+            packed(interface.up, neurons, rank, precision),
+            packed(interface.read, rank, neurons, precision),
+            packed(interface.back, width, rank, precision),
+        )
         self.stream = x.clone(memory_format=torch.contiguous_format)
-        self.pooled = x.new_zeros(self.drives + 1, batch, width)
-        self.narrow = x.new_empty(self.drives, batch, rank)
-        self.latents = x.new_empty(self.drives, batch, rank)
-        self.circuit = CircuitPass(x.new_empty(batch, self.drives, neurons), circuit)
+        self.pooled = x.new_zeros(drives + 1, batch, width)
+        self.offsets = torch.empty_like(self.pooled)
+        self.offsets[0] = interface.first_offset
+        self.narrow = x.new_empty(drives, batch, rank).copy_(interface.down_bias)
+        self.latents = torch.empty_like(self.narrow)
+        self.circuit = CircuitPass(x.new_empty(batch, drives, neurons), circuit)
 
     def forward(self) -> None:
-        maps = self.interface
-        down, up, read, back = (weight.T for weight in (maps.down, maps.up, maps.read, maps.back))
-        table = self._table()
-        raws = self.circuit.raw.unbind(1)
-        views = self.circuit.view.unbind(1)
-        offsets = dense(maps.first_offset, *self.pooled.shape[1:])
-        for chunk, pooled in enumerate(self.pooled):
-            run("chunk_forward", self.stream, pooled, offsets, table, self.rooms, self.shape, chunk)
-            if chunk == self.drives:
-                return
-            narrow = torch.addmm(maps.down_bias, pooled, down, out=self.narrow[chunk])
-            torch.mm(narrow, up, out=raws[chunk])
-            self.circuit.forward(chunk, chunk + 1)
-            offsets = torch.mm(views[chunk], read, out=self.latents[chunk]) @ back
+        run("hybrid_forward", self._struct())
 
-    def backward(self, d_stream: Tensor, d_latents: Tensor, d_raw: Tensor, d_firing: Tensor) -> None:
-        """Go back through the chunks. This turns `d_stream` into the gradient of x, and changes `d_latents` too."""
-        maps = self.interface
+    def backward(self, d_stream: Tensor, d_latents: Tensor, d_raw: Tensor, d_firing: Tensor) -> list[Any]:
+        """Give the gradients of the interface, of the circuit, and of each sublayer's weights.
+
+        This turns `d_stream` into the gradient of x, and changes `d_latents` too.
+        """
         circuit = self.circuit
+        precision = self.precision
         for arrays in self.sublayers:
-            arrays.prepare_gradients()
-        table = self._table()
-        d_view = torch.empty_like(circuit.view)
-        circuit.prepare_gradients(d_view=d_view, d_firing=d_firing)
-        self.d_latents = d_latents
-        self.d_narrow = torch.empty_like(self.narrow)
-        self.d_offsets = torch.zeros_like(self.pooled)
-        d_pooled = torch.zeros_like(self.pooled[0])
-        for chunk in range(self.drives, -1, -1):
-            d_offsets = self.d_offsets[chunk]
-            run("chunk_backward", d_stream, d_offsets, d_pooled, self.stream, table, self.rooms, self.shape, chunk)
-            if chunk == 0:
-                return
-            drive = chunk - 1
-            torch.mm(d_latents[drive].addmm_(d_offsets, maps.back), maps.read, out=d_view[:, drive])
-            circuit.backward(drive, chunk)
-            d_drive = circuit.d_raw[:, drive].add_(d_raw[:, drive])
-            d_pooled = torch.mm(d_drive, maps.up, out=self.d_narrow[drive]) @ maps.down
+            arrays.prepare_gradients(precision)
+        d_circuit = circuit.prepare_gradients(d_view=torch.empty_like(circuit.view), d_firing=d_firing)
+        d_pooled = torch.zeros_like(self.pooled)
+        d_offsets = torch.zeros_like(self.offsets)
+        d_narrow = torch.empty_like(self.narrow)
+        gradients = struct_of([d_circuit, d_stream, d_latents, d_raw, d_pooled, d_offsets, d_narrow])
+        run("hybrid_backward", self._struct(), gradients)
 
-    def gradients(self, precision: torch.dtype) -> list[Tensor | None]:
-        """Give the gradients of the interface, of the circuit, and of each sublayer's weights."""
         d_interface = Interface(
-            down=summed_products(self.d_narrow, self.pooled[:-1]),
-            down_bias=self.d_narrow.sum((0, 1)),
-            up=summed_products(self.circuit.d_raw, self.narrow.transpose(0, 1)),
-            read=summed_products(self.d_latents.transpose(0, 1), self.circuit.view),
-            back=summed_products(self.d_offsets[1:], self.latents),
-            first_offset=self.d_offsets[0].sum(0),
+            down=summed_products(d_narrow, self.pooled[:-1], precision),
+            down_bias=d_narrow.sum((0, 1)),
+            up=summed_products(circuit.d_raw, self.narrow.transpose(0, 1), precision),
+            read=summed_products(d_latents.transpose(0, 1), circuit.view, precision),
+            back=summed_products(d_offsets[1:], self.latents, precision),
+            first_offset=d_offsets[0].sum(0),
         )
         d_weights = [gradient for arrays in self.sublayers for gradient in arrays.gradients(precision)]
-        return [*d_interface, *self.circuit.gradients(), *d_weights]
+        return [*d_interface, *circuit.gradients(), *d_weights]
 
-    def _table(self) -> Tensor:
-        return torch.tensor([arrays.struct() for arrays in self.sublayers], device="cpu")
+    def _struct(self) -> Tensor:
+        """Give the struct `hybrid`."""
+        self._parts = (struct_of(arrays.struct() for arrays in self.sublayers), self.circuit.struct())
+        sizes = (*self.stream.shape, self.chunk, len(self.sublayers), self.rooms.shape[1])
+        arrays = (self.stream, self.pooled, self.offsets, self.narrow, self.latents, self.rooms)
+        return struct_of([sizes, self._parts, self.maps, arrays])
 
 
 class RunPass(torch.autograd.Function):
     """Gives a pass's stream, latents, raw drives and mean activity. `inputs` are all that it has gradients for."""
 
     @staticmethod
-    def forward(ctx: Any, own: HybridPass, precision: torch.dtype, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, own: HybridPass, *inputs: Tensor | None) -> tuple[Tensor, ...]:
         own.forward()
         ctx.own = own
-        ctx.precision = precision
-        return own.stream.clone(), own.latents.clone(), own.circuit.raw.clone(), own.circuit.firing()
+        return own.stream.clone(), own.latents.clone(), own.circuit.raw.detach(), own.circuit.firing()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_stream: Tensor, d_latents: Tensor, d_raw: Tensor, d_firing: Tensor) -> Any:
         d_stream, d_latents = (d.clone(memory_format=torch.contiguous_format) for d in (d_stream, d_latents))
         with torch.autocast("cpu", enabled=False):
-            ctx.own.backward(d_stream, d_latents, d_raw, d_firing)
-            return None, None, d_stream, *ctx.own.gradients(ctx.precision)
+            return None, d_stream, *ctx.own.backward(d_stream, d_latents, d_raw.contiguous(), d_firing)
 
 
 def run_in_chunks(x: Tensor, hybrid: Any, state: Any, context: Any) -> Any:
@@ -131,27 +128,27 @@ def run_in_chunks(x: Tensor, hybrid: Any, state: Any, context: Any) -> Any:
     may_need_states_gradient = torch.is_grad_enabled() and context.auxiliary is None
     if state is not None or context.start or may_need_states_gradient or not _fits(hybrid, x):
         return NotImplemented
-    precision = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
+    precision = product_precision()
     with torch.autocast("cpu", enabled=False):
         return _run_from_rest(x, hybrid, precision, wants_traces=context.auxiliary is not None)
 
 
 def _run_from_rest(x: Tensor, hybrid: Any, precision: torch.dtype, wants_traces: bool) -> Any:
-    """All is in fp32, but for the products that give the sublayers' weights their gradients."""
+    """All is in fp32, but for the operands of the dense products."""
     brain = hybrid.brain
     batch, length, _ = x.shape
     drives = (length - 1) // hybrid.chunk
     circuit = brain.circuit()
-    inputs = inputs_for((batch, drives, len(brain.driven)), x.dtype, circuit, brain.at_rest(batch), at_rest=True)
+    inputs = inputs_for(batch, len(brain.driven), circuit, brain.at_rest(batch), at_rest=True)
     if inputs is None:
         return NotImplemented
 
     interface = _interface_of(hybrid)
     weights = [weights_of(sublayer) for sublayer in hybrid.loop.sublayers]
     with torch.no_grad():
-        own = HybridPass(hybrid, x, interface, inputs, weights)
+        own = HybridPass(hybrid, x, interface, inputs, weights, precision)
     all_weights = [weight for of_sublayer in weights for weight in of_sublayer]
-    y, latents, raw, firing = RunPass.apply(own, precision, x, *interface, *inputs.trained, *all_weights)
+    y, latents, raw, firing = RunPass.apply(own, x, *interface, *inputs.trained, *all_weights)
 
     traces = []
     if wants_traces:

@@ -1,4 +1,4 @@
-"""A hybrid's sublayers as hybrid.c wants them: two matrices each, with attention or Kenyon cells between them."""
+"""A hybrid's sublayers as C wants them: two matrices each, with attention or Kenyon cells between them."""
 
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nightloop.kernels.native import WIDEST_VECTOR, dense
+from nightloop.kernels.packed import Packed, packed, room_for
 from nightloop.kernels.pointwise import _rotation_table
 
 ATTENTION, KENYON_CELLS = range(2)
-"""The kinds of sublayer, numbered as in hybrid.c."""
+"""The kinds of sublayer, numbered as in hybrid_sublayers.h."""
 
 
 class Weights(NamedTuple):
@@ -28,7 +29,7 @@ def is_ours(module: nn.Module | None, name: str) -> bool:
 
 
 def fits(sublayer: Any) -> bool:
-    """Tell whether hybrid.c computes just what this sublayer does."""
+    """Tell whether hybrid_sublayers.c computes just what this sublayer does."""
     drops = sublayer.dropout and sublayer.training
     if sublayer.post_norm or drops or not is_ours(sublayer.norm, "RmsNorm"):
         return False
@@ -61,15 +62,12 @@ def weights_of(sublayer: Any) -> Weights:
 
 @dataclass(kw_only=True)
 class Arrays:
-    """The struct `sublayer` of hybrid.c, field by field."""
+    """The struct `sublayer` of hybrid_sublayers.h, field by field."""
 
     kind: int
-    inner: int
-    mixed_width: int
-    into: Tensor
-    into_turned: Tensor
-    out: Tensor
-    out_turned: Tensor
+    length: int
+    into: Packed
+    out: Packed
     normed: Tensor
     scales: Tensor
     hidden: Tensor
@@ -80,10 +78,11 @@ class Arrays:
     heads: int = 0
     pairs: int = 0
     stride: int = 0
+    head_room: int = 0
     cos: Any = None
     sin: Any = None
-    cache: Any = None
-    turned: Any = None
+    head_rooms: Any = None
+    log_sums: Any = None
     d_cache: Any = None
 
     cells: int = 0
@@ -93,53 +92,54 @@ class Arrays:
     d_vectors: Any = None
     won: Any = None
 
-    def struct(self) -> list[int]:
-        values = [getattr(self, field.name) for field in fields(self)]
-        return [value.data_ptr() if isinstance(value, Tensor) else int(value or 0) for value in values]
+    def struct(self) -> list[Any]:
+        return [getattr(self, field.name) for field in fields(self)]
 
     def room(self, chunk: int) -> int:
         """Count the floats of scratch space that a row of the batch needs."""
-        width = self.into.shape[1]
-        return chunk * (self.mixed_width + 2 * self.stride + width) + 2 * self.inner + width
+        inner = self.into.rows
+        width = self.into.columns
+        return chunk * (inner + self.out.columns + 2 * self.stride + width) + 2 * inner + width
 
     def state(self) -> list[Tensor] | None:
         """Give the state that the plain module would have left."""
-        return list(self.cache.unbind(2)) if self.kind == ATTENTION else None
+        if self.kind != ATTENTION:
+            return None
+        _, keys, values = self.hidden.unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        return [keys, values]
 
-    def prepare_gradients(self) -> None:
-        self.d_hidden = torch.empty_like(self.hidden)
-        self.d_output = torch.empty_like(self.normed)
+    def prepare_gradients(self, precision: torch.dtype) -> None:
+        batch = len(self.hidden)
+        self.d_hidden = torch.empty_like(self.hidden, dtype=precision)
+        self.d_output = torch.empty_like(self.normed, dtype=precision)
         if self.kind == ATTENTION:
-            self.d_cache = torch.zeros_like(self.cache)
+            self.d_cache = self.hidden.new_zeros(batch, self.heads, 2, self.length, self.out.columns // self.heads)
         else:
-            self.d_vectors = self.vectors.new_zeros(len(self.hidden), *self.vectors.shape)
+            self.d_vectors = self.vectors.new_zeros(batch, *self.vectors.shape)
 
     def gradients(self, precision: torch.dtype) -> Weights:
         return Weights(
-            into=summed_products(self.d_hidden.to(precision), self.normed.to(precision)).float(),
-            out=summed_products(self.d_output.to(precision), self.mixed.to(precision)).float(),
+            into=summed_products(self.d_hidden, self.normed, precision),
+            out=summed_products(self.d_output, self.mixed, precision),
             vectors=None if self.kind == ATTENTION else self.d_vectors.sum(0),
         )
 
 
-def summed_products(d_outputs: Tensor, inputs: Tensor) -> Tensor:
+def summed_products(d_outputs: Tensor, inputs: Tensor, precision: torch.dtype) -> Tensor:
     """Give the gradient of a linear map's weight, from all its uses [B, T, ...]."""
-    return d_outputs.flatten(0, 1).T @ inputs.flatten(0, 1)
+    return (d_outputs.to(precision).flatten(0, 1).T @ inputs.to(precision).flatten(0, 1)).float()
 
 
-def arrays_for(branch: Any, weights: Weights, x: Tensor) -> Arrays:
+def arrays_for(branch: Any, weights: Weights, x: Tensor, precision: torch.dtype) -> Arrays:
     """Make room for all that a sublayer keeps of x [B, T, d]."""
     batch, length, width = x.shape
     inner = len(weights.into)
     mixed_width = weights.out.shape[1]
     arrays = Arrays(
         kind=ATTENTION if weights.vectors is None else KENYON_CELLS,
-        inner=inner,
-        mixed_width=mixed_width,
-        into=dense(weights.into, inner, width),
-        into_turned=dense(weights.into.T),
-        out=dense(weights.out, width, mixed_width),
-        out_turned=dense(weights.out.T),
+        length=length,
+        into=packed(weights.into, inner, width, precision),
+        out=packed(weights.out, width, mixed_width, precision),
         normed=x.new_empty(batch, length, width),
         scales=x.new_empty(batch, length),
         hidden=x.new_empty(batch, length, inner),
@@ -151,8 +151,9 @@ def arrays_for(branch: Any, weights: Weights, x: Tensor) -> Arrays:
         arrays.cos, arrays.sin = _rotation_table(0, 1, length, arrays.pairs, branch.rope_theta)
         # An odd number of vectors, or a column's entries would all compete for one set of the cache.
         arrays.stride = WIDEST_VECTOR * ((length // WIDEST_VECTOR + 1) | 1)
-        arrays.cache = x.new_empty(batch, arrays.heads, 2, length, branch.head_dim)
-        arrays.turned = x.new_zeros(batch, arrays.heads, 2, branch.head_dim, arrays.stride)
+        arrays.head_room = room_for(length, branch.head_dim)
+        arrays.head_rooms = x.new_empty(batch, arrays.heads, 3, arrays.head_room)
+        arrays.log_sums = x.new_empty(batch, length, arrays.heads)
     else:
         arrays.cells = len(branch.apl)
         arrays.winners = branch.n_winners

@@ -1,4 +1,4 @@
-/* The cells of modules/neurons.py, n at a time. */
+/* The cells of modules/neurons.py. Where `cells` is a constant, a loop over these functions becomes vector code. */
 #pragma once
 #include "scalar.h"
 
@@ -8,15 +8,17 @@
 
 enum { RATE_CELLS, SPIKING_CELLS, INTEGRATING_CELLS };
 
-/* Gives the cells' activity at these levels, and returns its sum. A NaN is no spike, as in torch. */
-static float fire(float *restrict activity, const float *restrict level, int cells, float leak, int64_t n) {
-    float sum = 0, scale = cells == SPIKING_CELLS ? leak : 1;
-    if (cells == RATE_CELLS) {
-        SIMD_SUM(sum) EACH_CELL sum += activity[i] = sigmoid(level[i] - THRESHOLD);
-    } else {
-        SIMD_SUM(sum) EACH_CELL sum += activity[i] = level[i] * scale > THRESHOLD ? 1.0f : 0.0f;
-    }
-    return sum;
+/* One copy of an inlined loop for each kind of cells, so that no loop has to ask. */
+#define WITH_CELLS(cells, loop, ...)                               \
+    ((cells) == RATE_CELLS      ? loop(RATE_CELLS, __VA_ARGS__)    \
+     : (cells) == SPIKING_CELLS ? loop(SPIKING_CELLS, __VA_ARGS__) \
+                                : loop(INTEGRATING_CELLS, __VA_ARGS__))
+
+/* A NaN is no spike, as in torch. */
+INLINE float activity_at(int cells, float level, float leak) {
+    if (cells == RATE_CELLS) return sigmoid(level - THRESHOLD);
+    float potential = cells == SPIKING_CELLS ? level * leak : level;
+    return potential > THRESHOLD ? 1.0f : 0.0f;
 }
 
 INLINE float surrogate(float potential) {
@@ -24,18 +26,13 @@ INLINE float surrogate(float potential) {
     return 1 / (root * root);
 }
 
-/* For cells that carry nothing, adds to `d` what reaches the level through the activity. Gives the leak's gradient. */
-static float through_cells(float *restrict d, const float *d_activity, const float *activity, const float *level,
-                           float d_firing, int cells, float leak, int64_t n) {
-    float d_leak = 0;
-    if (cells == RATE_CELLS) {
-        SIMD EACH_CELL d[i] += (d_activity[i] + d_firing) * activity[i] * (1 - activity[i]);
-        return 0;
-    }
-    SIMD_SUM(d_leak) EACH_CELL {
-        float d_potential = (d_activity[i] + d_firing) * surrogate(level[i] * leak);
-        d[i] += d_potential * leak;
-        d_leak += d_potential * level[i];
-    }
-    return d_leak;
+typedef struct {
+    float level, leak;
+} cell_gradients;
+
+/* The gradients that follow from that of the activity, for a cell that carries nothing. */
+INLINE cell_gradients through_cell(int cells, float d_activity, float activity, float level, float leak) {
+    if (cells == RATE_CELLS) return (cell_gradients){.level = d_activity * activity * (1 - activity)};
+    float d_potential = d_activity * surrogate(level * leak);
+    return (cell_gradients){.level = d_potential * leak, .leak = d_potential * level};
 }

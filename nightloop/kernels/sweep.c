@@ -10,13 +10,13 @@
  * Each sum has one order, whatever the threads and the other rows of the batch.
  */
 #include "sweep.h"
-#include "vector.h"
+#include "threads.h"
 
 enum { WIDE = 32, NARROW = 16, BLOCK = 64, TILE_BITS = 12, TILE = 1 << TILE_BITS };
 enum { AHEAD = 48, SPIKES_AHEAD = 16, STREAM_AHEAD = 256, NEAR_SPIKERS = 8192 };
 
 typedef struct {
-    uint16_t fired[2];
+    uint32_t fired; /* a bit for each row */
     float gain;
 } spiker;
 
@@ -62,6 +62,14 @@ INLINE void from_panel(float *restrict y, const float *restrict panel, int64_t n
         for (int row = 0; row < rows; row++) y[row * n + first + i] = panel[i * width + row];
 }
 
+/* A block's sums go to many rows at once, which the processor does not foresee. Each of its targets fetches a part. */
+INLINE void fetch_part_of_block(const float *block, int64_t n, int64_t rows, int64_t target) {
+    enum { LINE = 16, TARGETS_A_ROW = BLOCK / WIDE };
+    const float *row = block + least(target / TARGETS_A_ROW, rows - 1) * n;
+    for (int64_t i = target % TARGETS_A_ROW * LINE; i <= BLOCK; i += TARGETS_A_ROW * LINE)
+        __builtin_prefetch(row + i, 1);
+}
+
 static void fill_panel(float *panel, const float *x, const float *gain, int64_t n, int64_t rows, int width) {
 #pragma omp for
     for (int64_t first = 0; first < n; first += BLOCK) {
@@ -80,6 +88,7 @@ INLINE void gather_rows(float *y, const float *panel, const int32_t *starts, con
     for (int64_t i = 0; i < count; i++) {
         vector even[WIDE / LANES] = {0}, odd[WIDE / LANES] = {0};
         int64_t edge = starts[first + i], end = starts[first + i + 1];
+        fetch_part_of_block(y + first, n, rows, i);
         for (; edge + 1 < end; edge += 2)
             for (int k = 0; k < vectors; k++) {
                 even[k] += weights[edge] * neurons[sources[edge] * vectors + k];
@@ -108,15 +117,14 @@ static void sweep_rows(float *y, const float *x, const float *gain, const int32_
 
 INLINE void add_spikes(vector *sums, const spiker *source, float weight) {
 #if LANES == 16
-    /* Straight from memory. A compiler would go through a general register, on the port that the sums need. */
-    for (int k = 0; k < WIDE / LANES; k++)
-        __asm__("kmovw %1, %%k7; vfmadd231ps %2, %3, %0%{%%k7%}"
-                : "+v"(sums[k])
-                : "m"(source->fired[k]), "v"(_mm512_set1_ps(weight)), "v"(_mm512_set1_ps(source->gain))
-                : "k7");
+    const integers lane_bits = 1 << (integers){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    for (int k = 0; k < WIDE / LANES; k++) {
+        __mmask16 fired = _mm512_test_epi32_mask(_mm512_set1_epi32(source->fired), (__m512i)(lane_bits << k * LANES));
+        sums[k] = _mm512_mask3_fmadd_ps(_mm512_set1_ps(weight), _mm512_set1_ps(source->gain), sums[k], fired);
+    }
 #else
     for (int k = 0; k < WIDE / LANES; k++) {
-        int bits = source->fired[k * LANES / 16] >> (k * LANES % 16) & ((1 << LANES) - 1);
+        int bits = source->fired >> k * LANES & ((1 << LANES) - 1);
         sums[k] += weight * source->gain * ones_at[bits];
     }
 #endif
@@ -141,7 +149,7 @@ static void sweep_spikes(float *y, const float *x, const float *gain, const int3
             for (int bit = 0; bit < rows; bit++)
                 for (int64_t i = 0; i < count; i++) fired[i] |= (uint32_t)(x[(row + bit) * n + first + i] != 0) << bit;
             for (int64_t i = 0; i < count; i++)
-                neurons[first + i] = (spiker){{fired[i], fired[i] >> 16}, gain ? gain[first + i] : 1.0f};
+                neurons[first + i] = (spiker){fired[i], gain ? gain[first + i] : 1.0f};
         }
 #pragma omp for schedule(dynamic)
         for (int64_t first = 0; first < n; first += BLOCK) {
@@ -150,6 +158,7 @@ static void sweep_spikes(float *y, const float *x, const float *gain, const int3
             for (int64_t i = 0; i < count; i++) {
                 vector even[WIDE / LANES] = {0}, odd[WIDE / LANES] = {0};
                 int64_t edge = starts[first + i], end = starts[first + i + 1];
+                fetch_part_of_block(y + row * n + first, n, rows, i);
                 for (; edge + 1 < end; edge += 2) {
                     __builtin_prefetch(sources + edge + STREAM_AHEAD);
                     __builtin_prefetch(weights + edge + STREAM_AHEAD);
@@ -202,50 +211,92 @@ static void sweep_tiles(float *y, const float *x, const float *gain, const int32
 }
 
 enum { SLICE = 8 };
-typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
-typedef double two_pairs __attribute__((vector_size(16)));
 typedef double pair __attribute__((aligned(4), may_alias)); /* two floats, fetched as one */
 
-/* Adds one edge to each of a slice's targets. */
-INLINE void add_line(quad *sums, const pair *neurons, const uint16_t *sources, const float *weights) {
+/* Loads are what limits this method, so four sources take one. The processor is little-endian. */
+INLINE void read_four(uint64_t *four, const uint16_t *sources) {
+    uint64_t packed;
+    memcpy(&packed, sources, sizeof packed);
+    uint32_t low = packed, high = packed >> 32;
+    four[0] = low & 0xffff, four[1] = low >> 16, four[2] = high & 0xffff, four[3] = high >> 16;
+}
+
+#if LANES == 16
+typedef vector line_part;
+enum { LINE_PARTS = 1 };
+
+INLINE vector gather_line(const pair *neurons, const uint16_t *sources) {
+    uint64_t source[SLICE];
+    read_four(source, sources);
+    read_four(source + 4, sources + 4);
+    __m512d line = _mm512_set1_pd(neurons[source[0]]);
+#pragma GCC unroll 8
+    for (int k = 1; k < SLICE; k++) line = _mm512_mask_mov_pd(line, 1 << k, _mm512_set1_pd(neurons[source[k]]));
+    return (vector)line;
+}
+
+/* Adds two edges to each of a slice's targets. */
+INLINE void add_lines(line_part *even, line_part *odd, const pair *neurons, const uint16_t *sources,
+                      const float *weights) {
+    vector both = *(const vector *)weights;
+    *even += SHUFFLE(both, both, ZIP(0)) * gather_line(neurons, sources);
+    *odd += SHUFFLE(both, both, ZIP(SLICE)) * gather_line(neurons, sources + SLICE);
+}
+#else
+typedef float line_part __attribute__((vector_size(16), aligned(4), may_alias));
+typedef double two_pairs __attribute__((vector_size(16)));
+enum { LINE_PARTS = SLICE / 2 };
+
+INLINE void add_line(line_part *sums, const pair *neurons, const uint16_t *sources, const float *weights) {
     for (int k = 0; k < SLICE; k += 4) {
-        quad four = *(const quad *)(weights + k);
-        uint64_t packed; /* loads are what limits this, so four sources take one; the processor is little-endian */
-        memcpy(&packed, sources + k, sizeof packed);
-        two_pairs first = {neurons[packed & 0xffff], neurons[packed >> 16 & 0xffff]};
-        two_pairs second = {neurons[packed >> 32 & 0xffff], neurons[packed >> 48]};
-        sums[k / 2] += (quad){four[0], four[0], four[1], four[1]} * (quad)first;
-        sums[k / 2 + 1] += (quad){four[2], four[2], four[3], four[3]} * (quad)second;
+        line_part four = *(const line_part *)(weights + k);
+        uint64_t source[4];
+        read_four(source, sources + k);
+        two_pairs first = {neurons[source[0]], neurons[source[1]]};
+        two_pairs second = {neurons[source[2]], neurons[source[3]]};
+        sums[k / 2] += (line_part){four[0], four[0], four[1], four[1]} * (line_part)first;
+        sums[k / 2 + 1] += (line_part){four[2], four[2], four[3], four[3]} * (line_part)second;
     }
 }
 
+INLINE void add_lines(line_part *even, line_part *odd, const pair *neurons, const uint16_t *sources,
+                      const float *weights) {
+    add_line(even, neurons, sources, weights);
+    add_line(odd, neurons, sources + SLICE, weights + SLICE);
+}
+#endif
+
 /* A slice is SLICE targets of about equal degree. Its first line lists them, and each further line has a source for
  * each. Neuron n, which is 0, fills the gaps. Even and odd lines have a sum each, as the edges in `gather_rows` do. */
+static void sum_slices(float *sums, const float *panel, const int32_t *starts, const uint16_t *lines,
+                       const float *weights, int64_t n, int64_t thread, int64_t threads) {
+    for (int64_t slice = thread; slice < blocks_of(SLICE, n); slice += threads) {
+        line_part even[LINE_PARTS] = {0}, odd[LINE_PARTS] = {0};
+        for (int64_t line = starts[slice] + 1; line < starts[slice + 1]; line += 2)
+            add_lines(even, odd, (const pair *)panel, lines + line * SLICE, weights + line * SLICE);
+        for (int k = 0; k < LINE_PARTS; k++) ((line_part *)sums)[slice * LINE_PARTS + k] = even[k] + odd[k];
+    }
+}
+
+/* The sums go to their targets only afterwards, or they would push the panel out of the innermost cache. */
 static void sweep_pairs(float *y, const float *x, const float *gain, const int32_t *starts, const uint16_t *lines,
                         const float *weights, float *panel, int64_t n, int64_t batch, int64_t threads) {
+    float *sums = panel + 2 * SLICE * blocks_of(SLICE, n + 1);
     for (int64_t row = 0; row < batch; row += 2) {
         int64_t other = least(row + 1, batch - 1);
-#pragma omp simd
-        for (int64_t i = 0; i < n; i++) {
+        SIMD for (int64_t i = 0; i < n; i++) {
             panel[2 * i] = x[row * n + i] * (gain ? gain[i] : 1.0f);
             panel[2 * i + 1] = x[other * n + i] * (gain ? gain[i] : 1.0f);
         }
         panel[2 * n] = panel[2 * n + 1] = 0;
-#pragma omp parallel for num_threads(threads) schedule(static, 4)
-        for (int64_t slice = 0; slice < (n + SLICE - 1) / SLICE; slice++) {
-            quad even[SLICE / 2] = {0}, odd[SLICE / 2] = {0};
-            for (int64_t line = starts[slice] + 1; line < starts[slice + 1]; line += 2) {
-                add_line(even, (const pair *)panel, lines + line * SLICE, weights + line * SLICE);
-                add_line(odd, (const pair *)panel, lines + (line + 1) * SLICE, weights + (line + 1) * SLICE);
-            }
+        ON_EACH_THREAD(sum_slices(sums, panel, starts, lines, weights, n, thread, threads));
+        for (int64_t slice = 0; slice < blocks_of(SLICE, n); slice++) {
             const uint16_t *targets = lines + (int64_t)starts[slice] * SLICE;
-#pragma GCC unroll 8
-            for (int k = 0; k < SLICE; k++) {
-                if (targets[k] == n) break;
-                quad sums = even[k / 2] + odd[k / 2];
-                y[other * n + targets[k]] = sums[k % 2 * 2 + 1];
-                y[row * n + targets[k]] = sums[k % 2 * 2];
-            }
+            for (int k = 0; k < SLICE; k++) ((pair *)panel)[targets[k]] = ((pair *)sums)[slice * SLICE + k];
+        }
+        SIMD for (int64_t i = 0; i < n; i++) {
+            y[other * n + i] = panel[2 * i + 1];
+            y[row * n + i] = panel[2 * i];
         }
     }
 }

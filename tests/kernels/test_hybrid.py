@@ -26,9 +26,10 @@ def counting_passes():
     return patch.object(hybrid.HybridPass, "forward", autospec=True, side_effect=hybrid.HybridPass.forward)
 
 
-def trained_once(model, ids):
+def trained_once(model, ids, autocast=False):
     auxiliary = []
-    logits = model(ids, auxiliary=auxiliary)
+    with torch.autocast("cpu", enabled=autocast):
+        logits = model(ids, auxiliary=auxiliary)
     pull = torch.arange(logits.numel()).view_as(logits).sin()
     sum(auxiliary, (logits * pull).sum() / 100).backward()
     return [logits, *auxiliary, *(weight.grad for weight in model.parameters())]
@@ -57,6 +58,26 @@ def test_logits_penalties_and_every_gradient(monkeypatch, build, setting, batch,
     assert passes.call_count == 1
 
 
+@pytest.mark.parametrize("build", native.usable_builds())
+@pytest.mark.parametrize(("head_dim", "chunk", "batch", "length"), [(16, 3, 2, 41), (48, 19, 3, 530)])
+def test_under_autocast_it_is_as_exact_as_the_plain_modules(monkeypatch, build, head_dim, chunk, batch, length):
+    smooth_body = BODY | {"neuron": "rate", "sparsity": 1}  # rounding would change the spikes and the winners
+    setting = setting_of(ATTENTION | {"head_dim": head_dim}, smooth_body, neuron="rate", chunk=chunk)
+    ids = torch.randint(50, (batch, length), generator=torch.manual_seed(0))
+    exact = trained_once(redrawn(setting), ids)
+
+    def errors_with(kernels):
+        monkeypatch.setenv("NIGHTLOOP_KERNELS", kernels)
+        results = trained_once(redrawn(setting).float(), ids, autocast=True)
+        pairs = [(own, true) for own, true in zip(results, exact, strict=True) if true.ndim]  # one number may be lucky
+        return torch.stack([(own - true).norm() / true.norm() for own, true in pairs])
+
+    with counting_passes() as passes:
+        errors = errors_with(build)
+    assert passes.call_count == 1
+    assert (errors < 2 * errors_with("off") + 0.02).all()
+
+
 @pytest.mark.parametrize("cut", [7, 8])
 def test_decoding_carries_on_from_its_state(cut):
     setting = setting_of(neuron="integrating")
@@ -69,10 +90,11 @@ def test_decoding_carries_on_from_its_state(cut):
     assert passes.call_count == 1
 
 
-def test_the_future_and_other_rows_change_no_bit_and_threads_nothing_but_rounding():
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_future_and_other_rows_change_no_bit_and_threads_nothing_but_rounding(autocast):
     model = redrawn(setting_of()).float()
     ids = torch.randint(50, (3, 14))
-    with torch.no_grad():
+    with torch.no_grad(), torch.autocast("cpu", enabled=autocast):
         logits = model(ids)
         for cut in (3, 4, 5, 13):
             changed = ids.clone()
@@ -108,16 +130,16 @@ def test_what_it_does_not_compute_is_left_to_the_plain_modules(setting):
 def test_a_pass_is_freed_with_its_outputs():
     passes = []
 
-    def remember(own, *arguments):
+    def remember(own):
         passes.append(weakref.ref(own))
-        return forward(own, *arguments)
+        return struct(own)
 
-    forward = circuit.CircuitPass.forward
+    struct = circuit.CircuitPass.struct
     gc.disable()
     try:
-        with patch.object(circuit.CircuitPass, "forward", remember):
+        with patch.object(circuit.CircuitPass, "struct", remember):
             for body in (BODY, MLP):  # through this operator, and through the circuit's own
                 trained_once(redrawn(setting_of(body=body, **PENALTIES)).float(), torch.zeros(3, 9, dtype=torch.long))
-        assert [own() for own in passes] == [None] * 4
+        assert [own() for own in passes] == [None] * 6  # one for each way of three passes
     finally:
         gc.enable()
