@@ -8,7 +8,7 @@ from dataclasses import replace
 from nightloop.runs.mirror.script_runs import read_script_runs
 from nightloop.runs.secrets import Mask
 from nightloop.tasks.command import program
-from nightloop.tasks.command.mlflow_runs import MOST_POINTS, runs_among
+from nightloop.tasks.command.mlflow_runs import MOST_METRICS, MOST_POINTS, runs_among
 from nightloop.tasks.command.runner import send_back
 from nightloop.tasks.command.trial import run_command
 from nightloop.training.job import Progress
@@ -39,6 +39,27 @@ def test_a_killed_programs_long_curve_is_thinned_and_keeps_its_last_whole_value(
     [run] = runs_among(files, 0, Mask())
     assert MOST_POINTS / 2 < len(run.metrics) <= MOST_POINTS
     assert run.metrics[-1] == ("val/loss", 1249.5, 2499, 2499)
+
+
+def test_of_many_metrics_those_with_the_shortest_names_are_kept_from_either_kind_of_store(tmp_path):
+    keys = [f"grad_norm/layers.{layer}" for layer in range(150)] + ["val_loss"]
+    with closing(sqlite3.connect(tmp_path / "mlflow.db")) as store, store:
+        store.executescript("""
+            CREATE TABLE runs (run_uuid, status, start_time, end_time, lifecycle_stage);
+            INSERT INTO runs VALUES ('b', 'FINISHED', 5, 6, 'active');
+            CREATE TABLE tags (run_uuid, key, value);
+            CREATE TABLE params (run_uuid, key, value);
+            CREATE TABLE metrics (run_uuid, key, value, timestamp, step, is_nan);
+        """)
+        points = [(key, step, step) for step in (1, 0) for key in keys]
+        store.executemany("INSERT INTO metrics VALUES ('b', ?, 0.5, ?, ?, 0)", points)
+    texts = {f"mlruns/0/{RUN}/metrics/{key}": "1 0.5 1\n0 0.5 0\n" for key in keys}
+    texts |= {f"mlruns/0/{RUN}/meta.yaml": META}
+    in_database, in_folder = runs_among(written(tmp_path, texts), 0, Mask())
+
+    kept = ["val_loss", *keys[: MOST_METRICS - 1]]
+    expected = sorted((key, 0.5, step, step) for key in kept for step in (0, 1))
+    assert sorted(in_database.metrics) == sorted(in_folder.metrics) == expected
 
 
 def test_a_command_reports_its_curve_while_it_runs_and_a_node_sends_its_runs_back(tmp_path, monkeypatch):
