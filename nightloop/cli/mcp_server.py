@@ -44,8 +44,9 @@ class Tools:
 
     def leaderboard(self, top: int = 10) -> object:
         """The champion, then the other candidates by their mean score."""
-        history = read_search(self._workspace()).history
-        return [asdict(row) for row in leaderboard(history, top=max(1, min(top, MOST_ROWS)))]
+        top = max(1, min(top, MOST_ROWS))
+        history = read_search(self._workspace(), top).history
+        return [asdict(row) for row in leaderboard(history, top)]
 
     def show(self, candidate: str = "champion") -> object:
         """One candidate, by id or name: its setting, trials, verdicts, lineage, and diff from its parent."""

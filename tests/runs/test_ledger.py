@@ -15,6 +15,7 @@ from nightloop.config.objective import Objective
 from nightloop.errors import InputError, NightloopError
 from nightloop.hooks.rounds import count_submissions
 from nightloop.runs.backup import Backups
+from nightloop.runs.ledger.costs import measured_cost
 from nightloop.runs.ledger.errors import DamagedError, backup_of
 from nightloop.runs.ledger.ledger import open_ledger
 from nightloop.runs.ledger.migrations import FORMAT, MIGRATIONS
@@ -169,6 +170,7 @@ RESULTS = st.sampled_from(
     ["done"] * 8 + ["diverged", "lost", "starved", "starved", "foul", "running", "queued", "elsewhere", "pruned"]
 )
 
+BUDGETS = st.sampled_from([1, 1, 1, 4, 16])
 CONSTRAINTS = st.builds(
     Constraint,
     metric=st.sampled_from(['a."b"', "seconds", "loss", "tokens_per_second"]),
@@ -179,20 +181,24 @@ CONSTRAINTS = st.builds(
 
 @settings(max_examples=60)
 @given(
-    st.lists(st.tuples(st.integers(0, 30), RESULTS, st.integers(0, 40)), max_size=80),
+    st.lists(st.tuples(st.integers(0, 60), RESULTS, st.integers(0, 40), BUDGETS), max_size=120),
+    st.sampled_from([None, 4, 16]),
     st.booleans(),
     st.booleans(),
     st.lists(CONSTRAINTS, max_size=2),
     st.data(),
 )
-def test_an_excerpt_shows_what_the_whole_history_does(tmp_path_factory, results, maximize, timed, constraints, data):
+def test_an_excerpt_shows_what_the_whole_history_does(
+    tmp_path_factory, results, final, maximize, timed, constraints, data
+):
     with open_ledger(tmp_path_factory.mktemp("excerpt") / "ledger.db", create=True) as ledger:
         ledger._db.execute("PRAGMA synchronous = OFF")
         objective = Objective(metric="loss", maximize=maximize, constraints=tuple(constraints))
-        ledger.update_metadata(objective=objective, hardware_key="here" if timed else None)
-        for number, (name, result, score) in enumerate(results, 1):
+        ledger.update_metadata(objective=objective, hardware_key="here" if timed else None, final_budget=final)
+        for number, (name, result, score, budget) in enumerate(results, 1):
             metrics = {'a."b"': number % 5} if number % 7 else {}
             trial = Trial(number, str(name), number, "random", tokens=number % 4, seconds=number % 3, metrics=metrics)
+            trial = replace(trial, budget=budget, started=number, ended=number + score)
             ledger.add_trial(Candidate(str(name), str(name), "", {}, {}, 0, "random", None, ""), trial, None, {})
             ending = {
                 "diverged": {"state": State.FAILED, "at_fault": True},
@@ -216,6 +222,31 @@ def test_an_excerpt_shows_what_the_whole_history_does(tmp_path_factory, results,
         part, rows = ledger.excerpt(top=3)
     assert leaderboard(part, 3) == leaderboard(whole, 3)
     assert (+part.counts, rows) == (+whole.counts, len(leaderboard(whole)))
+    if final:
+        assert (part.rungs, part.finished_by_budget) == (whole.rungs, whole.finished_by_budget)
+        assert measured_cost(part, is_timed=False) == measured_cost(whole, is_timed=False)
+
+
+@pytest.mark.parametrize("last_rerun_repeats", [True, False])
+def test_an_excerpt_of_a_long_ladder_is_short_and_knows_its_rungs_costs_and_repeats(tmp_path, last_rerun_repeats):
+    runs = [(name, 1, name) for name in range(200)]
+    runs[100:100] = [(90, 1, 90), (91, 1, 91), (92, 1, 92 if last_rerun_repeats else 93), (50, 4, 5), (50, 16, 4)]
+    runs[110:110] = [(name, 4, name / 100) for name in range(30)] + [(80, 2, 80)]
+    with open_ledger(tmp_path / "ledger.db", create=True) as ledger:
+        ledger._db.execute("PRAGMA synchronous = OFF")
+        ledger.update_metadata(kind="command", final_budget=16)
+        for number, (name, budget, score) in enumerate(runs, 1):
+            trial = Trial(number, str(name), number, "random", budget=budget, started=1, ended=number, seconds=number)
+            ledger.add_trial(Candidate(str(name), str(name), "", {}, {}, 0, "random", None, ""), trial, None, {})
+            ledger.update_trial(replace(trial, state=State.DONE, score=score), elapsed=0)
+        whole = ledger.history()
+        part, rows = ledger.excerpt(top=3)
+    assert len(part.candidates) < 50
+    assert leaderboard(part, 3) == leaderboard(whole, 3)
+    assert [(row.name, row.budget) for row in leaderboard(part, 3)] == [("50", 16), ("0", 4), ("1", 4)]
+    assert (rows, part.rungs, part.finished_by_budget) == (200, [1, 2, 4, 16], {1: 203, 2: 1, 4: 31, 16: 1})
+    assert measured_cost(part, is_timed=False) == measured_cost(whole, is_timed=False)
+    assert part.repeats("0") is last_rerun_repeats
 
 
 @given(st.integers(1, 400), st.floats(0.5, 0.9999))

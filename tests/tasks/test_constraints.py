@@ -12,9 +12,9 @@ from nightloop.config.constraints import MOST_METRICS, Constraint
 from nightloop.errors import InputError
 from nightloop.models.parse import parse
 from nightloop.orchestrator.engine.plan import search_plan
+from nightloop.runs.ledger.excerpts import ranked_candidates
 from nightloop.runs.ledger.ledger import open_ledger
 from nightloop.runs.ledger.records import State
-from nightloop.runs.ledger.sql_ranking import ranked_candidates
 from nightloop.runs.workspace import Workspace
 from nightloop.training.job import Outcome
 from nightloop.training.sizes import sizes_of_setting
@@ -164,4 +164,4 @@ def test_a_new_bound_on_the_parameters_unseats_a_champion_whose_memory_breaks_it
     assert with_memory.name == "memory"
     assert "memory_rows" not in champion_under({"parameters": {"max": "100k"}}).setting
     with open_ledger(Workspace(tmp_path).ledger) as ledger:
-        assert ranked_candidates(ledger._db, ledger.metadata().objective)[-1] == with_memory.id
+        assert ranked_candidates(ledger._db, ledger.metadata())[-1] == with_memory.id

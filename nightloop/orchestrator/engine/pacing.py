@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 
 from nightloop.config.budget import Budget
 from nightloop.runs.ledger.costs import Cost, measured_cost
+from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.recorder import Recorder
 from nightloop.runs.ledger.records import State, Trial
 
@@ -49,6 +50,14 @@ class TimeLeft(NamedTuple):
     """On the worker that is free first."""
 
 
+class _MeasuredCost(NamedTuple):
+    """A cost, with the history that showed it and how many trials that had finished."""
+
+    cost: Cost
+    history: History
+    finished: int
+
+
 class Pacing:
     """Keeps the search's clock, and answers what still fits into its limits."""
 
@@ -57,6 +66,7 @@ class Pacing:
         self._recorder = recorder
         self._budget = budget
         self._clock_zero: float | None = None
+        self._measured: _MeasuredCost | None = None
         self._has_fixed_lengths = budget.is_timed and not budget_is_deadline
         """Whether a trial is known beforehand to take its budget."""
 
@@ -111,7 +121,13 @@ class Pacing:
         return not keeps_to_a_time and self.elapsed > self.limits.seconds
 
     def cost(self) -> Cost:
-        return measured_cost(self._recorder.history, self._budget.is_timed)
+        """What a trial takes. It is asked for many times a turn, and changes only with a result or the conditions."""
+        history = self._recorder.history
+        known = self._measured
+        if known is None or known.history is not history or known.finished != history.finished:
+            cost = measured_cost(history, self._budget.is_timed)
+            known = self._measured = _MeasuredCost(cost=cost, history=history, finished=history.finished)
+        return known.cost
 
     def time_left(self, workers: int, queued: Iterable[Trial], cost: Cost) -> TimeLeft:
         """The time that a ladder has yet to share out."""

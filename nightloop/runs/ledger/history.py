@@ -103,10 +103,12 @@ class History:
         # The rest is derived from the records, and kept current as they change.
         self.counts: Counter[State] = Counter()
         """How many trials are in each state."""
+        self.finished_by_budget: Counter[float | None] = Counter()
         self.trials_by_proposer: Counter[str] = Counter()
         self.fouls: dict[str, Trial] = {}
         """The candidates that are disqualified, each with the trial that showed its foul play."""
         self._trial_ids: dict[str, list[int]] = defaultdict(list)
+        self._unfinished: dict[int, Trial] = {}
         self._starved_ranking = Ranking()
         self._rungs: dict[float | None, _Rung] = defaultdict(_Rung)
         self._rung = self._rungs[final_budget]
@@ -178,6 +180,11 @@ class History:
             self.trials_by_proposer[trial.proposer] += 1
         self.counts[trial.state] += 1
         self.trials[trial.id] = trial
+        if trial.state.finished:
+            self._unfinished.pop(trial.id, None)
+            self.finished_by_budget[trial.budget] += 1
+        else:
+            self._unfinished[trial.id] = trial
 
         if trial.foul:
             self.fouls.setdefault(trial.candidate, trial)
@@ -272,7 +279,8 @@ class History:
         return self._rung.spoiled
 
     def trials_in(self, state: State) -> list[Trial]:
-        return [trial for trial in self.trials.values() if trial.state is state]
+        trials = self.trials if state.finished else self._unfinished
+        return [trial for trial in trials.values() if trial.state is state]
 
     def trials_of(self, candidate: str) -> list[Trial]:
         """All of a candidate's trials, at every rung."""

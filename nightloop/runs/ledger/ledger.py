@@ -13,27 +13,14 @@ from nightloop.config.recipe import Params
 from nightloop.errors import NightloopError
 from nightloop.runs.ledger import rows
 from nightloop.runs.ledger.errors import backup_of, explain, explaining_errors
+from nightloop.runs.ledger.excerpts import candidates_of_an_excerpt, ranked_candidates
 from nightloop.runs.ledger.exchanges import USAGE, Exchange, Usage, exchange_from_row, exchange_to_row
 from nightloop.runs.ledger.history import History, hardware_key
 from nightloop.runs.ledger.metadata import Metadata, ProposerState, from_stored, to_stored
 from nightloop.runs.ledger.migrations import FORMAT, format_of, migrate
 from nightloop.runs.ledger.records import Candidate, ImportedTrial, Point, State, Submission, Trial, Verdict
-from nightloop.runs.ledger.sql_ranking import ranked_candidates
 
 LOCK_WAIT_SECONDS = 30
-NEAR_TIES = 8
-"""An excerpt loads this many more candidates than it shows, since SQL and Python may round near ties apart."""
-
-# The best candidates and their parents, those that are running, every champion, and the latest challenger.
-_CANDIDATES_OF_AN_EXCERPT = """
-    WITH best AS (SELECT value FROM json_each(?))
-    SELECT value FROM best
-    UNION SELECT parent FROM candidates
-        WHERE id IN best OR id IN (SELECT challenger FROM verdicts WHERE ruling IN ('first', 'better'))
-    UNION SELECT candidate FROM trials WHERE state = 'running'
-    UNION SELECT candidate FROM (SELECT candidate FROM trials WHERE proposer = 'screen' ORDER BY id LIMIT 4)
-    UNION SELECT challenger FROM verdicts WHERE ruling IN ('first', 'better') OR id = (SELECT max(id) FROM verdicts)
-"""
 
 
 class Ledger:
@@ -59,19 +46,19 @@ class Ledger:
         """Enough of the history for its counts and its best `top` rows, and the length of the whole leaderboard."""
         with self._snapshot():
             metadata = self.metadata()
-            if self._has_incomparable_trials(metadata):  # the ranking in SQL knows no conditions, and no rungs
+            if self._has_other_conditions(metadata):  # the ranking in SQL knows none
                 history = self._whole_history(metadata)
                 return history, len(history.in_order())
 
-            ranked = ranked_candidates(self._db, metadata.objective)
-            best = json.dumps(ranked[: top + NEAR_TIES])
+            ranked = ranked_candidates(self._db, metadata)
+            chosen = json.dumps(candidates_of_an_excerpt(self._db, metadata, ranked, top))
+            is_chosen = "IN (SELECT value FROM json_each(?))"
             history = self._history_of(
                 metadata,
-                candidates=self._select(f"candidates WHERE id IN ({_CANDIDATES_OF_AN_EXCERPT}) ORDER BY rowid", best),
-                trials=self._select(f"trials WHERE candidate IN ({_CANDIDATES_OF_AN_EXCERPT}) ORDER BY id", best),
+                candidates=self._select(f"candidates WHERE id {is_chosen} ORDER BY rowid", chosen),
+                trials=self._select(f"trials WHERE candidate {is_chosen} ORDER BY id", chosen),
             )
-            counts = self._db.execute("SELECT state, count(*) FROM trials GROUP BY state")
-            history.counts = Counter({State(state): count for state, count in counts})
+            self._count_all_trials(history)
             return history, len(ranked)
 
     def metadata(self) -> Metadata:
@@ -300,8 +287,17 @@ class Ledger:
         history.submissions = self.submissions()
         return history
 
-    def _has_incomparable_trials(self, metadata: Metadata) -> bool:
-        if metadata.input_change or metadata.final_budget:
+    def _count_all_trials(self, excerpt: History) -> None:
+        excerpt.counts = Counter()
+        excerpt.finished_by_budget = Counter()
+        for state, budget, count in self._db.execute("SELECT state, budget, count(*) FROM trials GROUP BY 1, 2"):
+            excerpt.counts[State(state)] += count
+            if State(state).finished:
+                excerpt.finished_by_budget[budget] += count
+
+    def _has_other_conditions(self, metadata: Metadata) -> bool:
+        """Whether some trial may have run on other inputs or other hardware than the present."""
+        if metadata.input_change:
             return True
         if not metadata.hardware_key:
             return False

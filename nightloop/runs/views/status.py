@@ -1,6 +1,5 @@
 """A search and its loop, at a glance."""
 
-from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -138,8 +137,7 @@ def is_the_loops_search(workspace: Workspace, switch: Switch) -> bool:
 
 
 def _rungs(history: History) -> list[RungStatus]:
-    finished = Counter(trial.budget for trial in history.trials.values() if trial.state.finished)
-    return [RungStatus(budget=rung, trials=finished[rung]) for rung in history.rungs]
+    return [RungStatus(budget=rung, trials=history.finished_by_budget[rung]) for rung in history.rungs]
 
 
 def _last_verdict(history: History) -> VerdictView | None:
