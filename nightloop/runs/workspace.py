@@ -47,7 +47,7 @@ class Workspace:
         self.corpora = self.storage / ".cache" / "corpora"
         self.downloads = self.storage / ".cache" / "downloads"
         self.mlflow = self.storage / "mlflow.db"
-        self.store = Store(self.storage / ".code")
+        self.store = Store(self.storage / ".code", normalised=self.storage / ".cache" / "normalised.json")
 
         self.kept_corpus: str | None = None
         """The id of the token files to carry on with, as long as the text stays the same."""

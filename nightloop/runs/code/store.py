@@ -75,8 +75,10 @@ def _remove_docstrings(tree: ast.Module) -> None:
 class Store:
     """A folder of files that are named by their digests. Nothing in it is ever changed."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, normalised: Path | None = None) -> None:
         self.folder = folder
+        self.normalised = normalised
+        """The cache of `normalised_digests`, if there is to be one."""
 
     def put(self, content: bytes) -> str:
         """Store some content, and return its digest."""

@@ -3,14 +3,14 @@
 import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from stat import S_IXUSR
 
 from nightloop.errors import InputError
 from nightloop.runs.code.names import expand_pattern
-from nightloop.runs.code.store import Code, Entry, Files, Store, digest_of, normalised_source
+from nightloop.runs.code.normalised import normalised_digests
+from nightloop.runs.code.store import Code, Entry, Files, Store, digest_of
 from nightloop.runs.code.survey import Survey, take_survey
 
 # The limits of one snapshot.
@@ -153,16 +153,13 @@ def _store_all(paths: dict[str, Path], store: Store) -> dict[str, Entry]:
 
 def _id_of(files: Files, attempt: int, store: Store) -> str:
     """Return the id of a snapshot. Ledgers hold these ids, so the text that is hashed must never change."""
-    rows = [(name, _normalised_digest(name, entry, store), entry.kind) for name, entry in files.items()]
+    python_files = {name: entry.digest for name, entry in files.items() if name.endswith(".py")}
+    normalised = normalised_digests(python_files.values(), store)
+    rows = [
+        (name, normalised[entry.digest] if name in python_files else entry.digest, entry.kind)
+        for name, entry in files.items()
+    ]
     return digest_of(repr((rows, attempt)).encode())[:_ID_DIGITS]
-
-
-def _normalised_digest(name: str, entry: Entry, store: Store) -> str:
-    """Return a file's digest, which for valid Python ignores comments, docstrings and layout."""
-    if name.endswith(".py"):
-        with suppress(SyntaxError):
-            return digest_of(normalised_source(store.get(entry.digest)))
-    return entry.digest
 
 
 def _is_state(path: Path) -> bool:
