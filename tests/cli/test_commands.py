@@ -121,11 +121,11 @@ def test_bad_input_is_one_message_and_status_2(tmp_path, changes, arguments, mes
     assert (done.stdout.strip(), done.stderr.count("\n")) == ("", 1)
 
 
-@pytest.mark.parametrize("command", ["status", "leaderboard", "--help", "setting check llama"])
+@pytest.mark.parametrize("command", ["status", "leaderboard", "--help", "setting check llama", "setting show llama"])
 def test_quick_commands_import_nothing_heavy(searched, command):
     script = (
         "import sys; from nightloop.cli.main import app; app(sys.argv[1:], standalone_mode=False);"
-        "sys.exit(', '.join({'torch', 'ray', 'mlflow', 'optuna'} & set(sys.modules)) or 0)"
+        "sys.exit(', '.join({'torch', 'ray', 'mlflow', 'optuna', 'scipy'} & set(sys.modules)) or 0)"
     )
     done = subprocess.run(
         [sys.executable, "-c", script, *command.split()], cwd=searched, capture_output=True, text=True

@@ -18,13 +18,14 @@ from nightloop.models.anchors import ANCHORS
 from nightloop.models.files import load
 from nightloop.models.parse import parse
 from nightloop.orchestrator.commands import submit as intake
-from nightloop.orchestrator.engine.plan import comparison_plan, read_moves
+from nightloop.orchestrator.engine.plan import comparison_plan
 from nightloop.report import findings
 from nightloop.report.linking import linked
 from nightloop.rounding import format_estimate
 from nightloop.runs.ledger.records import Ruling, State
 from nightloop.runs.workspace import Workspace
 from nightloop.search.design import Design
+from nightloop.tasks.registry import read_moves
 from nightloop.training.job import Outcome
 from tests.fake_search import landscape, search
 from tests.report.nights import Night, ladder, with_crashes

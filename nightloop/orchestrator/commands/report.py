@@ -6,7 +6,7 @@ from pathlib import Path
 from nightloop.errors import InputError, NightloopError
 from nightloop.orchestrator.commands.guard import started_by_the_agent
 from nightloop.orchestrator.commands.submit import is_attended
-from nightloop.orchestrator.engine.plan import comparison_plan, read_moves
+from nightloop.orchestrator.engine.plan import comparison_plan
 from nightloop.orchestrator.engine.session import run_search
 from nightloop.orchestrator.engine.status import Display
 from nightloop.report.page import HeldOutScore, is_a_report, render
@@ -17,6 +17,7 @@ from nightloop.search.design import Design
 from nightloop.search.verdicts.comparison import results
 from nightloop.system.files import replacing
 from nightloop.tasks.fingerprint import has_another_final_budget, require_same_task
+from nightloop.tasks.registry import read_moves
 
 TEST_SEEDS = 3
 

@@ -79,8 +79,8 @@ def anchor_distances() -> dict[str, list[int]]:
 def lock_groups(setting: Setting, folder: Path) -> dict[str, dict[str, Any]]:
     """List the setting's fields in each lock group: those of the folder's search, or else the built-in ones."""
     # These load the whole search, which the other commands on settings do without.
-    from nightloop.orchestrator.engine.plan import read_moves
     from nightloop.search.walk.locks import BUILTIN, bound_paths
+    from nightloop.tasks.registry import read_moves
 
     workspace = _workspace_around(folder)
     if workspace is None:

@@ -217,7 +217,8 @@ def leave_note(workspace: Workspace, text: str) -> None:
     workspace.create_storage()
     with open_ledger(workspace.ledger, create=True) as ledger:
         ledger.add_note(note)
-    write_brief(workspace)
+    if switches.read(workspace.root).enabled:
+        write_brief(workspace)
 
 
 def _printable(note: str) -> str:

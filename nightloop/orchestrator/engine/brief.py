@@ -2,12 +2,12 @@
 
 from nightloop.hooks.brief.advice import Tools
 from nightloop.hooks.brief.text import Sources, brief
-from nightloop.orchestrator.engine.plan import read_moves
 from nightloop.runs import switch as switches
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.ledger import open_ledger
 from nightloop.runs.views.read import read_search
 from nightloop.runs.workspace import Workspace
+from nightloop.tasks.registry import read_moves
 
 
 def write_brief(workspace: Workspace, history: History | None = None) -> str:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from nightloop.config.fields import BadKeyError, sentence
 from nightloop.runs.workspace import Workspace
 from nightloop.search import strategy
 from nightloop.search.design import Design
@@ -13,7 +12,7 @@ from nightloop.search.proposal import Proposer
 from nightloop.search.verdicts import comparison
 from nightloop.search.walk.moves import Moves
 from nightloop.tasks.base import Report
-from nightloop.tasks.registry import task_of
+from nightloop.tasks.registry import read_moves, task_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,14 +59,6 @@ def comparison_plan(
         propose=partial(comparison.next_trial, seeds),
         split=split,
     )
-
-
-def read_moves(workspace: Workspace, starts: Sequence[Design]) -> Moves:
-    """Return the random walk's moves. An error in `search.locks` is reported with its line in loop.yaml."""
-    try:
-        return task_of(workspace).moves(starts)
-    except BadKeyError as error:
-        raise workspace.file.error(error.key, sentence(error)) from None
 
 
 def _comparison_name(workspace: Workspace, designs: Iterable[Design], split: str, report: Report) -> str:

@@ -1,5 +1,6 @@
 """The one source of truth: a SQLite file in which every change is one transaction."""
 
+import gc
 import json
 import sqlite3
 from collections import Counter
@@ -265,11 +266,12 @@ class Ledger:
             raise explain(error, self._path) from error
 
     def _whole_history(self, metadata: Metadata) -> History:
-        return self._history_of(
-            metadata,
-            candidates=self._select("candidates ORDER BY rowid"),
-            trials=self._select("trials ORDER BY id"),
-        )
+        with _collector_paused():
+            return self._history_of(
+                metadata,
+                candidates=self._select("candidates ORDER BY rowid"),
+                trials=self._select("trials ORDER BY id"),
+            )
 
     def _history_of(self, metadata: Metadata, candidates: Iterator[rows.Row], trials: Iterator[rows.Row]) -> History:
         history = History(
@@ -356,6 +358,18 @@ def open_ledger(path: Path, *, create: bool = False) -> Iterator[Ledger]:
                 migrate(connection)
             connection.execute("PRAGMA foreign_keys = ON")
         yield ledger
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Records hold no cycles, and looking for some would take a third of the time in which a long search loads."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _require_file_if_backed_up(path: Path) -> None:
