@@ -116,16 +116,17 @@ class CircuitPass:
         return struct_of([self.raw.shape, options, sweepers, given, outputs, self._rooms])
 
     def prepare_gradients(
-        self, *, d_view: Tensor, d_firing: Tensor, d_drive: Any = None, d_activity: Any = None, d_membrane: Any = None
+        self, *, d_view: Tensor, d_firing: Any, d_drive: Any = None, d_activity: Any = None, d_membrane: Any = None
     ) -> Tensor:
-        """Take the gradients of the outputs, and give the struct `circuit_gradients`."""
+        """Take the gradients of the outputs, where None stands for zeros. Give the struct `circuit_gradients`."""
         self.d_raw = torch.empty_like(self.raw)
         batch, _, neurons = self.raw.shape
         d_gains = self.notes.new_zeros(math.ceil(batch / ROWS_A_BAND), neurons)
         d_factors = self.notes.new_zeros(batch, len(self.inputs.trained.factors))
         self._d_trained = Trained(self._own(d_activity), self._own(d_membrane), d_gains, d_factors)
         d_currents = torch.empty_like(self.last_drive)
-        d_others = (self._own(d_drive), d_firing / self.levels.numel(), d_currents)
+        d_each_activity = self.notes.new_zeros(()) if d_firing is None else d_firing / self.levels.numel()
+        d_others = (self._own(d_drive), d_each_activity, d_currents)
         self._gradients = (self.d_raw, d_view, *self._d_trained, *d_others)
         return struct_of(self._gradients)
 
@@ -149,18 +150,18 @@ class Respond(torch.autograd.Function):
     def forward(ctx: Any, own: CircuitPass, raw: Tensor, *trained: Tensor | None) -> tuple[Tensor | None, ...]:
         run("circuit_forward", own.struct(), 0, raw.shape[1])
         ctx.own = own
+        ctx.set_materialize_grads(False)
         # Aliases are returned, or the outputs and `ctx` would keep each other alive.
         membrane = None if own.membrane is None else own.membrane.detach()
         return own.view.detach(), own.last_drive.detach(), own.firing(), own.activity.detach(), membrane
 
     @staticmethod
     @once_differentiable
-    def backward(
-        ctx: Any, d_view: Tensor, d_drive: Tensor, d_firing: Tensor, d_activity: Tensor, d_membrane: Any
-    ) -> Any:
+    def backward(ctx: Any, d_view: Any, d_drive: Any, d_firing: Any, d_activity: Any, d_membrane: Any) -> Any:
         own = ctx.own
+        d_view = torch.zeros_like(own.view) if d_view is None else d_view.contiguous()
         gradients = own.prepare_gradients(
-            d_view=d_view.contiguous(), d_firing=d_firing, d_drive=d_drive, d_activity=d_activity, d_membrane=d_membrane
+            d_view=d_view, d_firing=d_firing, d_drive=d_drive, d_activity=d_activity, d_membrane=d_membrane
         )
         run("circuit_backward", own.struct(), gradients, 0, d_view.shape[1])
         return None, own.d_raw, *own.gradients()

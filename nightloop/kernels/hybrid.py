@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from nightloop.kernels.circuit import CircuitPass, Inputs, inputs_for
 from nightloop.kernels.hybrid_sublayers import Arrays, Weights, arrays_for, fits, is_ours, summed_products, weights_of
-from nightloop.kernels.native import WIDEST_VECTOR, dense, has_hooks, product_precision, run
+from nightloop.kernels.native import WIDEST_VECTOR, has_hooks, product_precision, run
 from nightloop.kernels.packed import packed
 from nightloop.kernels.structs import struct_of
 

@@ -40,6 +40,12 @@ def participation_ratio(vectors: Tensor) -> Tensor:
     return ratio.clamp(1, len(vectors))
 
 
+@tuned("thin")
+def thin_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Map x [..., inputs] by a weight [outputs, inputs], of which one side is the cells and the other the rank."""
+    return F.linear(x, weight)
+
+
 class Penalties(nn.Module):
     """A brain's auxiliary losses. Without them firing dies down, and the interfaces collapse to a few directions.
 
@@ -143,7 +149,7 @@ class Brain(nn.Module):
 
     def run(self, normed: Tensor, state: State) -> tuple[Trace, State]:
         """Drive the brain with each of normed [B, T, d] in turn. Return the trace, and the state after it."""
-        drives = self.up(self.down(normed))  # [B, T, neurons]
+        drives = thin_linear(self.down(normed), self.up.weight)  # [B, T, neurons]
         before = Excitation(*state) if state else self.at_rest(len(drives))
         response = Response(*respond(drives, self.circuit(), before, at_rest=not state))  # a kernel gives a plain tuple
         latent = self.latent(response.view)
@@ -152,7 +158,7 @@ class Brain(nn.Module):
 
     def latent(self, view: Tensor) -> Tensor:
         """Read the watched cells of view [..., neurons] into [..., rank]."""
-        return exact(F.linear(view, self.read.weight * self.watched))
+        return exact(thin_linear(view, self.read.weight * self.watched))
 
     def at_rest(self, batch: int) -> Excitation:
         shape = (batch, len(self.driven))
