@@ -43,7 +43,8 @@ INLINE void divide_lines_backward(int64_t n, vector *d, vector *m, const vector 
 #define WITH_SIZE(n, loop, ...) (n == USUAL_STREAMS ? loop(USUAL_STREAMS, __VA_ARGS__) : loop(n, __VA_ARGS__))
 
 /* Takes `count` tokens' raw logits to the sigmoids of the first two parts, and the softmax of each row of the third. */
-static void squash(vector *squashed, const float *raw, const float *scale, const float *bias, int64_t count, int64_t n) {
+static void squash(vector *squashed, const float *raw, const float *scale, const float *bias, int64_t count,
+                   int64_t n) {
     int64_t logits = (2 + n) * n;
     copy_turned((float *)squashed, LANES, raw, logits, count, logits);
     for (int64_t e = 0; e < logits; e++) squashed[e] = scale[part_of(e, n)] * squashed[e] + bias[e];

@@ -113,9 +113,11 @@ def routed_experts(
     counts = expert_loads(chosen, len(up)).tolist()
     by_expert = chosen.flatten().argsort(stable=True)
     sorted_x = x.index_select(0, by_expert // chosen.shape[1])
-    outputs = expert_mlp(
-        sorted_x, lambda rows, weight: grouped_linear(rows, weight, counts), up, gate, down, act, clamp
-    )
+
+    def project(rows: Tensor, weight: Tensor) -> Tensor:
+        return grouped_linear(rows, weight, counts)
+
+    outputs = expert_mlp(sorted_x, project, up, gate, down, act, clamp)
     return blend(outputs.index_select(0, by_expert.argsort()).unflatten(0, chosen.shape), weights)
 
 

@@ -143,6 +143,7 @@ class HyperConnections(Loop):
     def join(self, x: Tensor, run: RunSublayer) -> Tensor:
         streams = x[:, :, None].expand(-1, -1, self.streams, -1).contiguous()  # [B, T, n, d]
         for index, mixer in enumerate(self.mixers):
+            assert isinstance(mixer, StreamLogits)
             logits = (mixer(streams), mixer.scale, mixer.bias)
             read, write, matrix = mixing_weights(*logits, self.streams, self.sinkhorn_iters, MIX_FLOOR)
             y = run(index, blend(streams, read))
