@@ -6,7 +6,7 @@ The steps are real ones, on the built-in corpus, and the clock is one thread's C
 import time
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -90,6 +90,9 @@ def with_and_without(name: str, mechanism: Mechanism) -> tuple[Json, Json]:
 class Training:
     """A model in the middle of a trial."""
 
+    _filled_entries: ClassVar[dict[int, torch.Tensor]] = {}
+    """For each size of memory, so that it is filled only once."""
+
     def __init__(self, document: Json, recipe: Recipe, task: ReadyLm) -> None:
         self.setting = parse(document, vocab_size=task.corpus.vocab_size)
         self._text = task.corpus.tokens("train")
@@ -97,21 +100,24 @@ class Training:
         torch.manual_seed(0)
         model = build(self.setting)
         self._learner = LocalLearner.following(recipe, model, Hardware.take(threads=1), task.corpus.vocab_size)
-        if self.setting.root["memory_rows"]:
-            self._fill_memory(model.recall)
+        if rows := self.setting.root["memory_rows"]:
+            if rows not in self._filled_entries:
+                self._fill_memory(model.recall)
+                self._filled_entries[rows] = model.recall.memory.entries.clone()
+            model.recall.memory.entries.copy_(self._filled_entries[rows])
 
-    def _windows(self, count: int, length: int) -> torch.Tensor:
-        starts = self._rng.integers(len(self._text) - length, size=count)
+    def _windows(self, count: int, length: int, rng: np.random.Generator) -> torch.Tensor:
+        starts = rng.integers(len(self._text) - length, size=count)
         return torch.from_numpy(windows_at(self._text, starts, length))
 
     @torch.no_grad()
     def _fill_memory(self, recall: torch.nn.Module) -> None:
-        for ids in self._windows(REMEMBERED_TOKENS // 512, 512).split(8):
+        for ids in self._windows(REMEMBERED_TOKENS // 512, 512, np.random.default_rng(1)).split(8):
             recall(torch.zeros(*ids.shape, self.setting.root["d_model"]), None, Context(ids=ids, start=0, auxiliary=[]))
 
     def steps(self, shape: StepShape) -> Callable[[], None]:
         def take_steps() -> None:
-            for windows in self._windows(STEPS * shape.windows, shape.inputs + 1).chunk(STEPS):
+            for windows in self._windows(STEPS * shape.windows, shape.inputs + 1, self._rng).chunk(STEPS):
                 self._learner.step(windows, shape.learned, rate=0.3)
 
         return take_steps
