@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Any
 
 import typer
 
@@ -10,6 +10,9 @@ from nightloop.cli.anesthesia import Batches, Delta, Kappas, Neighbour, Parts, S
 from nightloop.cli.generate import Folder, Last, RunCode
 from nightloop.cli.output import AsJson, complain, print_facts, print_json, say, working
 from nightloop.errors import InputError
+
+if TYPE_CHECKING:
+    from nightloop.training.long.evaluation import Score
 
 commands = typer.Typer()
 
@@ -71,18 +74,22 @@ def evaluate(
     with working("Loading the model") as progress:
         trained = load_model(here / folder, last=last, run_code=run_code, window=window)
         score, report = evaluate_model(trained, here / folder, here, options, progress)
-        progress("Logging to MLflow")
+    if as_json:
+        print_json(asdict(score) | report)
+    else:
+        _print_results(trained.card.name, score, report)
+    with working("Logging to MLflow"):  # which takes seconds to load, so the results come first
         unusual = {"last": last, f"window_{window}": window}
         remarks = [remark for remark, applies in unusual.items() if applies]
         mlflow_fault = log_evaluation(trained.card, here, options, remarks, score, report)
     if mlflow_fault:
         complain(f"These results are not in MLflow ({mlflow_fault}).")
-    if as_json:
-        print_json(asdict(score) | report)
-        return
+
+
+def _print_results(name: str, score: "Score", report: dict[str, Any]) -> None:
     print_facts(
         {
-            "Model": f"{trained.card.name}, at a context of {report['context']:,}",
+            "Model": f"{name}, at a context of {report['context']:,}",
             "Wiring": report.get("wiring"),
             "Text": f"{report['text']}: {score.tokens:,} tokens, {score.bytes:,} bytes",
             "Perplexity": f"{score.perplexity:.2f}",
@@ -90,9 +97,9 @@ def evaluate(
             "Heat maps": ", ".join(report.get("heat_maps", ())) or None,
         }
     )
-    if diagnostics:
+    if "diagnostics" in report:
         _print_diagnostics(report["diagnostics"])
-    if options.anesthesia:
+    if "anesthesia" in report:
         print_anesthesia(report["anesthesia"])
 
 

@@ -84,18 +84,52 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 def print_table_with_notes(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """Print a table whose last column is long. If the terminal leaves that no room, each note stands under its row."""
-    figures = [[" ".join(_cell_text(cell).split()) for cell in row] for row in [headers, *rows]]
-    widths = [max(map(cell_len, column)) + COLUMN_GAP for column in zip(*figures, strict=True)]
-    room = console.width - sum(widths[:-1])
-    if room >= min(NARROWEST_NOTE, widths[-1]):
-        print_table(headers, rows)
-        return
-    heading, *lines = _drawn_lines(table(headers[:-1], [row[:-1] for row in figures[1:]]), width=sum(widths))
-    print(heading)
-    for line, (*_, note) in zip(lines, figures[1:], strict=True):
-        print(line)
-        if note:
-            print(*_drawn_lines(Padding.indent(Text(note, style="dim"), NOTE_INDENT)), sep="\n")
+    # Rich takes longer over a row than all else that a list of trials needs, so it gets only the notes that wrap.
+    heading, *lines = _aligned(headers[:-1], [row[:-1] for row in rows])
+    notes = [_cell_text(row[-1]) for row in rows]
+    indent = cell_len(heading)
+    room = console.width - indent
+    longest = max(cell_len(_on_one_line(note)) for note in [headers[-1], *notes])
+    if room >= min(NARROWEST_NOTE, longest):
+        drawn = [_bold(heading + headers[-1])]
+        for line, note in zip(lines, notes, strict=True):
+            first, *others = _wrapped(note, room)
+            drawn += [line + first, *(" " * indent + other for other in others)]
+    else:
+        drawn = [_bold(heading)]
+        for line, note in zip(lines, map(_on_one_line, notes), strict=True):
+            drawn.append(line)
+            if note:
+                drawn += _drawn_lines(Padding.indent(Text(note, style="dim"), NOTE_INDENT))
+    print("\n".join(line.rstrip() for line in drawn))
+
+
+def _aligned(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+    """Lay columns out as `table` does, with a gap after each. The first line is the heading."""
+    columns = []
+    for place, header in enumerate(headers):
+        cells = [header.lstrip(">"), *(_on_one_line(_cell_text(row[place])) for row in rows)]
+        width = max(map(cell_len, cells))
+        spaces = (" " * (width - cell_len(cell)) for cell in cells)
+        sides = (spaces, cells) if header.startswith(">") else (cells, spaces)
+        columns.append([left + right + " " * COLUMN_GAP for left, right in zip(*sides, strict=True)])
+    return ["".join(cells) for cells in zip(*columns, strict=True)]
+
+
+def _on_one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _wrapped(note: str, width: int) -> list[str]:
+    if note.isprintable() and cell_len(note) <= width:
+        return [note]
+    return _drawn_lines(Text(note, overflow="fold"), width) or [""]
+
+
+def _bold(line: str) -> str:
+    with console.capture() as drawn:
+        say(line.rstrip(), style="bold")
+    return drawn.get().rstrip()
 
 
 def _drawn_lines(drawing: RenderableType, width: int | None = None) -> list[str]:

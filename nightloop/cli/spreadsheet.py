@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 from nightloop.config.space import is_number
 from nightloop.models.flat import Scalar, flatten
@@ -12,6 +13,8 @@ from nightloop.models.parse import parse
 from nightloop.runs.ledger.records import Candidate
 from nightloop.runs.views.leaderboard import Row
 
+TEXTS_CACHED = 1024
+"""Most cells hold one of a few words."""
 _BEFORE_PARAMS = ("seeds", "failed_seeds", "standing", "parameters", "tokens_per_second", "proposer", "edit")
 _AFTER_PARAMS = ("starved_seeds", "seeded")
 """Newer columns come last, so that none that a sheet refers to has moved."""
@@ -23,7 +26,7 @@ def as_csv(rows: Sequence[Row], candidates: Mapping[str, Candidate]) -> str:
     """Write a header, and a line for each row. Each parameter, metric and field of a setting gets a column."""
     params = list(dict.fromkeys(name for row in rows for name in row.params))
     metrics = list(dict.fromkeys(name for row in rows for name in row.metrics))
-    architectures = [_architecture(candidates[row.candidate]) for row in rows]
+    architectures = _architectures([candidates[row.candidate] for row in rows])
     fields = list(dict.fromkeys(name for architecture in architectures for name in architecture))
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
@@ -38,8 +41,11 @@ def as_csv(rows: Sequence[Row], candidates: Mapping[str, Candidate]) -> str:
     return text.getvalue()
 
 
-def _architecture(candidate: Candidate) -> dict[str, Scalar]:
-    return {} if candidate.code else flatten(parse(candidate.setting))
+def _architectures(candidates: Sequence[Candidate]) -> list[dict[str, Scalar]]:
+    """The fields of each one's setting. Many differ only in their recipes, so each setting is read once."""
+    settings = {candidate.setting_id: candidate.setting for candidate in candidates if not candidate.code}
+    fields = {key: flatten(parse(setting)) for key, setting in settings.items()}
+    return [fields.get(candidate.setting_id, {}) for candidate in candidates]
 
 
 def _cells(row: Row, params: Sequence[str], metrics: Sequence[str]) -> list[object]:
@@ -56,5 +62,11 @@ def _safe_cell(value: object) -> object:
     """Keep a number as it is, and put an apostrophe before any text that a spreadsheet would evaluate."""
     if is_number(value):
         return value
-    text = str(value) if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str):
+        return _safe_text(str(value))
+    return _safe_text(json.dumps(value, ensure_ascii=False))
+
+
+@lru_cache(maxsize=TEXTS_CACHED)
+def _safe_text(text: str) -> str:
     return _BEFORE_A_FORMULA.sub(r"\1'", text)

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterable
-from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -55,7 +54,7 @@ def list_candidates(
     history = read_search(workspace, top).history
     rows = leaderboard(history, top)
     if as_json:
-        print_json([asdict(row) for row in rows])
+        print_json([vars(row) for row in rows])
     else:
         # As bytes, so that it is UTF-8 on every system and its line ends are not translated.
         sys.stdout.buffer.write(as_csv(rows, history.candidates).encode(errors="replace"))

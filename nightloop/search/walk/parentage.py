@@ -3,15 +3,19 @@
 It is read from the two records. The edit that the ledger stores lacks the old values, and may be only a sender's note.
 """
 
+import json
 import re
+from functools import lru_cache
 
 from nightloop.config.recipe import PREFIX, Params
 from nightloop.config.space import same_value
 from nightloop.models.parse import parse
+from nightloop.models.setting import Setting
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Candidate, Role
 from nightloop.search.walk.wording import setting_edit
 
+SETTINGS_CACHED = 128
 _DONOR = re.compile(r" \(as in [^()]+\)$")
 
 
@@ -58,7 +62,13 @@ def _design_changes(before: Candidate, after: Candidate) -> list[str]:
         return ["edited code" if before.code else "a model file"]
     if before.code:
         return ["a setting in place of its model file"]
-    return setting_edit(parse(before.setting), parse(after.setting))
+    return setting_edit(_parsed(json.dumps(before.setting)), _parsed(json.dumps(after.setting)))
+
+
+@lru_cache(maxsize=SETTINGS_CACHED)
+def _parsed(setting: str) -> Setting:
+    """A list of trials names the same few parents again and again."""
+    return parse(json.loads(setting))
 
 
 def _parameter_changes(before: Params, after: Params, prefix: str) -> list[str]:
