@@ -1,13 +1,18 @@
-"""Whole training steps under the Q protocol: beside transformers, beside `llama`, and beside the machine's limit."""
+"""Whole training steps under the Q protocol: beside transformers, beside `llama`, and beside the machine's limit.
 
+python -m benchmarks.speed.training [--fp32] [ANCHOR ...]    # the named anchors beside their twins, or else everything
+"""
+
+import argparse
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
 import torch
+from benchmarks.speed.flops import useful_flops
 
 from benchmarks.timing import interleaved, print_table, ratio
 from benchmarks.twins import TWINS, Peer
@@ -17,15 +22,14 @@ from nightloop.connectome.synthetic import synthetic
 from nightloop.models.anchors import ANCHORS
 from nightloop.models.compiler import build
 from nightloop.models.files import load
-from nightloop.models.layout import positions
-from nightloop.models.setting import Setting
-from nightloop.models.size import position_size, size
 from nightloop.training.device import Hardware
 from nightloop.training.learner import LocalLearner
 from nightloop.training.optimizer import make_optimizers
 
 VOCABULARY, READ, SCORED = 1024, 511, 256
 ROUNDS, MOST_SECONDS = 21, 8
+CHOOSING_ROUNDS = 8
+"""Eager attention takes some steps to reach its speed, while the heap grows to hold its weights."""
 Steps = Callable[[], object]
 
 
@@ -53,18 +57,18 @@ def peer_learner(name: str, hardware: Hardware, rate: float = 1e-3, **changes: o
     return learner
 
 
-def best_peer(name: str, hardware: Hardware, batch: int, count: int = 1) -> tuple[Steps, Hardware, dict[str, str]]:
+def best_peer(name: str, hardware: Hardware, batch: int, count: int = 1) -> Steps:
     """With the quickest of its attentions, and of this machine's native precisions."""
-    ways = [
-        (replace(hardware, precision=precision), changes)
+    attentions = [{}] if name == "mamba" else [{}, {"attn_implementation": "eager"}]
+    peers = [
+        peer_learner(name, replace(hardware, precision=precision), **attention)
         for precision in {torch.float32, hardware.precision}
-        for changes in ({}, {"attn_implementation": "eager"})[: 1 + (name != "mamba")]
+        for attention in attentions
     ]
-    peers = [peer_learner(name, own, **changes) for own, changes in ways]
-    trials = [with_every_attention(steps_of(peer, batch, 1)) for peer in peers]
-    seconds = list(map(min, interleaved(trials, rounds=2))) if peers[1:] else [0]
-    best = seconds.index(min(seconds))
-    return with_every_attention(steps_of(peers[best], batch, count)), *ways[best]
+    single_steps = [with_every_attention(steps_of(peer, batch, 1)) for peer in peers]
+    seconds = list(map(min, interleaved(single_steps, CHOOSING_ROUNDS, MOST_SECONDS)))
+    best = peers[seconds.index(min(seconds))]
+    return with_every_attention(steps_of(best, batch, count))
 
 
 def with_every_attention(steps: Steps) -> Steps:
@@ -81,50 +85,71 @@ def with_every_attention(steps: Steps) -> Steps:
     return run
 
 
-def against_twins(hardware: Hardware, batch: int, count: int, most_seconds: float) -> Iterator[list[str]]:
+def against_twins(
+    names: Sequence[str], hardware: Hardware, batch: int, count: int, most_seconds: float
+) -> Iterator[list[str]]:
     gains = {}
-    for name in TWINS:
-        own, theirs = interleaved(
-            [ours(name, hardware, batch, count), best_peer(name, hardware, batch, count)[0]], ROUNDS, most_seconds
-        )
-        gains[name], speeds = ratio(theirs, own), (count * batch * READ / median(one) for one in (own, theirs))
+    for name in names:
+        contestants = [ours(name, hardware, batch, count), best_peer(name, hardware, batch, count)]
+        own, theirs = interleaved(contestants, ROUNDS, most_seconds)
+        gains[name] = ratio(theirs, own)
+        speeds = [count * batch * READ / median(seconds) for seconds in (own, theirs)]
         yield [f"`{name}`", *(f"{speed:,.0f}" for speed in speeds), f"{gains[name]:.2f}"]
-    for apart in (["llama"], ["llama", "mamba"]):  # transformers has no parallel scan for a CPU
-        mean = geometric_mean(gain for name, gain in gains.items() if name not in apart)
-        yield [f"Geometric mean, without `{'`, `'.join(apart)}`", "", "", f"{mean:.2f}"]
+    if gains.keys() == TWINS.keys():
+        for apart in (["llama"], ["llama", "mamba"]):  # transformers has no parallel scan for a CPU
+            mean = geometric_mean(gain for name, gain in gains.items() if name not in apart)
+            yield [f"Geometric mean, without `{'`, `'.join(apart)}`", "", "", f"{mean:.2f}"]
 
 
-def useful_flops(setting: Setting) -> float:
-    """For each token read, forward and backward. Not the optimiser's, nor the head's and last MLP's on the prefix."""
-    last = positions(setting.loops[-1], setting.root)[-1]
-    unread = 2 * setting.head_width * VOCABULARY
-    unread += position_size(last, setting.root, READ).flops * (last.item.spec.slot == "M")
-    return 3 * (size(setting, READ).flops - unread * (1 - SCORED / READ))
+def step_flops(name: str, batch: int) -> float:
+    return batch * READ * useful_flops(load(ANCHORS[name].path), READ, SCORED)
 
 
 def against_llama(hardware: Hardware, batch: int) -> Iterator[list[str]]:
     square = torch.randn(1024, 1024).to(hardware.precision)
-    llama, work = ours("llama", hardware, batch), {name: useful_flops(load(own.path)) for name, own in ANCHORS.items()}
+    product_flops = 2 * len(square) ** 3
+    llama = ours("llama", hardware, batch)
     with tempfile.TemporaryDirectory() as folder:
-        write_graph(synthetic(), graph := Path(folder, "larva-sized.graph"))
+        graph = Path(folder, "larva-sized.graph")
+        write_graph(synthetic(), graph)
         for name in ANCHORS:
             contestants = [ours(name, hardware, batch, graph=graph), llama, partial(torch.mm, square, square)]
             own, llamas, products = interleaved(contestants, ROUNDS, MOST_SECONDS / 2)
-            flops, limit = work[name] * batch * READ, 2 * len(square) ** 3
-            shares = work[name] / work["llama"] * ratio(llamas, own), flops / limit * ratio(products, own)
-            speeds = f"{batch * READ / median(own):,.0f}", f"{flops / median(own) / 1e9:.1f}"
-            yield [f"`{name}`", *speeds, f"{shares[0]:.2f}", f"{shares[1]:.0%}"]
+            flops = step_flops(name, batch)
+            yield [
+                f"`{name}`",
+                f"{batch * READ / median(own):,.0f}",
+                f"{flops / median(own) / 1e9:.0f}",
+                f"{flops / step_flops('llama', batch) * ratio(llamas, own):.2f}",
+                f"{flops / product_flops * ratio(products, own):.0%}",
+            ]
 
 
-def print_twins(hardware: Hardware, batch: int, count: int = 1, most_seconds: float = MOST_SECONDS) -> None:
+def print_twins(
+    hardware: Hardware,
+    batch: int,
+    count: int = 1,
+    most_seconds: float = MOST_SECONDS,
+    names: Sequence[str] = tuple(TWINS),
+) -> None:
     title = f"Training tokens/s at batch {batch}: ours with Muon, transformers with fused AdamW."
-    print_table(
-        title, ["Anchor", "Ours", "transformers", "Times faster"], against_twins(hardware, batch, count, most_seconds)
-    )
+    rows = against_twins(names, hardware, batch, count, most_seconds)
+    print_table(title, ["Anchor", "Ours", "transformers", "Times faster"], rows)
 
 
-def main() -> None:
-    hardware, batch = Hardware.take(threads=1), Recipe().batch
-    print_twins(hardware, batch)
-    headers = ["Anchor", "Tokens/s", "Useful GFLOP/s", "Of `llama`'s", "Of a large matrix product's"]
-    print_table("Useful work.", headers, against_llama(hardware, batch))
+def main(names: Sequence[str] = (), fp32: bool = False) -> None:
+    hardware = Hardware.take(threads=1)
+    if fp32:
+        hardware = replace(hardware, precision=torch.float32)
+    batch = Recipe().batch
+    print_twins(hardware, batch, names=names or list(TWINS))
+    if not names:
+        headers = ["Anchor", "Tokens/s", "Useful GFLOP/s", "Of `llama`'s", "Of a large matrix product's"]
+        print_table("Useful work.", headers, against_llama(hardware, batch))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="ANCHOR")
+    parser.add_argument("--fp32", action="store_true", help="even where the processor has bf16")
+    main(**vars(parser.parse_args()))
