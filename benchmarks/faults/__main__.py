@@ -1,6 +1,6 @@
 """A fault campaign against the real background loop, with Ray and MLflow. Linux only.
 
-python -m benchmarks.faults [--faults 200] [--seed 0] [--task command|lm]
+python -m benchmarks.faults [--faults 500] [--seed 0] [--task command|lm]
 
 It runs in namespaces of its own, with no network, a private process table and a small disk that it can fill. The seed
 fixes the order of the faults and the pauses between them. It ends with status 1 at the first broken promise.
@@ -54,7 +54,7 @@ def campaign(victim: Victim, faults: int, rng: random.Random) -> Counter[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--faults", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--task", choices=list(SEARCHES), default="command")
     options = parser.parse_args()

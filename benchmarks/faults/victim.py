@@ -148,8 +148,9 @@ class Victim:
 
     def require_progress(self) -> None:
         """Another trial gets a score, under one service and one engine."""
-        before = self._count_scores()
-        until(lambda: self._count_scores() > before, "the search has not gone on")
+        self.require_nothing_lost()
+        until(self._has_a_new_score, "the search has not gone on")
+        self.require_nothing_lost()
         for role in ("service", "engine"):
             require(len(self.processes(role)) <= 1, f"the loop's {role} runs twice")
 
@@ -190,11 +191,13 @@ class Victim:
             is_champions = champion is not None and run.data.tags["candidate"] == champion.id
             require((run.data.tags["standing"] == "champion") == is_champions, "MLflow has another champion")
 
-    def _count_scores(self) -> int:
-        self.require_nothing_lost()
+    def _has_a_new_score(self) -> bool:
+        """Since the last check. It is asked ten times a second, so it loads only the new trials."""
         switch = self.switch
         require(switch.enabled, f"the loop went off: {switch.why}")
-        return sum(1 for trial in self.finished.values() if trial.score is not None)
+        with open_ledger(self.workspace.ledger) as ledger:
+            new = [ledger.finished_trial(number) for number, _ in ledger.finished() if number not in self.finished]
+        return any(trial.score is not None for _, trial, _ in new)
 
     def _read_log(self) -> str:
         return Path(switches.path_in(self.root, "loop.log")).read_text()

@@ -1,7 +1,7 @@
-"""Every speed target beside its peer, from interleaved repeats in one run. Some 25 minutes on two cores.
+"""Every speed target beside its peer, from interleaved repeats in one run. Some 45 minutes on two cores.
 
-python -m benchmarks.speed [training] [fly] [learning] [trial] [generation] [serving] [mirror]
-    [engine] [workers] [commands]
+python -m benchmarks.speed [training] [mechanisms] [fly] [learning] [trial] [threads] [generation] [serving] [mirror]
+    [commands] [engine] [workers]
 """
 
 import argparse
@@ -11,20 +11,42 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.speed import commands, engine, fly, generation, learning, mirror, serving, training, trial, workers
+from benchmarks.speed import (
+    commands,
+    engine,
+    fly,
+    generation,
+    learning,
+    mechanisms,
+    mirror,
+    serving,
+    threads,
+    training,
+    trial,
+    workers,
+)
 from nightloop.orchestrator.workers.allocation import usable_cores
 from nightloop.training.device import Hardware
 
+
+def time_commands() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        commands.main(Path(folder))
+
+
 ALONE = {
     "training": training.main,
+    "mechanisms": mechanisms.main,
     "fly": fly.main,
     "learning": learning.main,
     "trial": trial.main,
+    "threads": threads.main,
     "generation": generation.main,
     "serving": serving.main,
     "mirror": mirror.main,
+    "commands": time_commands,
 }
-ON_A_LONG_SEARCH = {"engine": None, "commands": commands.main, "workers": workers.main}
+ON_A_LONG_SEARCH = ("engine", "workers")
 
 
 def main() -> None:
@@ -41,12 +63,11 @@ def main() -> None:
     for name, part in ALONE.items():
         if name in options.parts:
             part()
-    if ON_A_LONG_SEARCH.keys() & set(options.parts):
+    if set(ON_A_LONG_SEARCH) & set(options.parts):
         with tempfile.TemporaryDirectory() as folder:
             engine.long_search(Path(folder), options.trials, hardware)
-            for name, part in ON_A_LONG_SEARCH.items():
-                if part and name in options.parts:
-                    part(Path(folder))
+            if "workers" in options.parts:
+                workers.main(Path(folder))
 
 
 if __name__ == "__main__":

@@ -1,16 +1,17 @@
-"""How long training steps take beside one busy process: on the free cores, as in `train`, on every core, and on one.
+"""How long training steps take, alone and beside one busy process: on the free cores, as in `train`, on every core, and on one.
 
-python -m benchmarks.speed.threads [--steps 50] [--rounds 7]
+python -m benchmarks.speed threads
 """
 
-import argparse
 import subprocess
 import sys
 import time
-from statistics import median
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
+from benchmarks.timing import print_table, ratio
 from nightloop.config.recipe import Recipe
 from nightloop.models.anchors import ANCHORS
 from nightloop.models.compiler import build
@@ -23,6 +24,8 @@ from nightloop.training.threads import ThreadGovernor
 VOCAB_SIZE = 1024
 CONTEXT = 511
 RECIPE = Recipe(batch=2)
+STEPS = 50
+ROUNDS = 7
 
 
 def seconds_for(learner: LocalLearner, steps: int, threads: int | None) -> float:
@@ -38,31 +41,32 @@ def seconds_for(learner: LocalLearner, steps: int, threads: int | None) -> float
     return time.monotonic() - began
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=50)
-    parser.add_argument("--rounds", type=int, default=7)
-    arguments = parser.parse_args()
+@contextmanager
+def one_busy_process() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            yield
+        finally:
+            busy.kill()
 
+
+def against_one_thread(learner: LocalLearner) -> list[str]:
+    """The time on the free cores and on every core, each over that on one."""
+    rounds = [[seconds_for(learner, STEPS, threads) for threads in (1, None, usable_cores())] for _ in range(ROUNDS)]
+    single, *others = zip(*rounds, strict=True)
+    return [f"{ratio(seconds, single):.2f}" for seconds in others]
+
+
+def main() -> None:
     model = build(load(ANCHORS["llama"].path, vocab_size=VOCAB_SIZE, context=CONTEXT))
     learner = LocalLearner.following(RECIPE, model, Hardware.take(threads=1), VOCAB_SIZE)
     seconds_for(learner, steps=2, threads=1)  # to warm up
 
-    contestants = {"One": 1, "The free cores": None, "Every core": usable_cores()}
-    seconds: dict[str, list[float]] = {name: [] for name in contestants}
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
-        try:
-            for _ in range(arguments.rounds):
-                for name, threads in contestants.items():
-                    seconds[name].append(seconds_for(learner, arguments.steps, threads))
-        finally:
-            busy.kill()
-
-    print("| Threads | Time over one thread's, median | In each round |\n|---|--:|---|")
-    for name, own in seconds.items():
-        ratios = [mine / single for mine, single in zip(own, seconds["One"], strict=True)]
-        print(f"| {name} | {median(ratios):.2f} | {', '.join(f'{ratio:.2f}' for ratio in ratios)} |")
-
-
-if __name__ == "__main__":
-    main()
+    alone = against_one_thread(learner)
+    with one_busy_process():
+        beside = against_one_thread(learner)
+    print_table(
+        f"The time of {STEPS} steps of `llama`, over that on one thread.",
+        ["Machine", "On the free cores", "On every core"],
+        [["Idle", *alone], ["With one busy process", *beside]],
+    )

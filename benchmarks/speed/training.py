@@ -12,8 +12,8 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 import torch
-from benchmarks.speed.flops import useful_flops
 
+from benchmarks.speed.flops import useful_flops
 from benchmarks.timing import interleaved, print_table, ratio
 from benchmarks.twins import TWINS, Peer
 from nightloop.config.recipe import Recipe
