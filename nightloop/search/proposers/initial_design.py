@@ -21,5 +21,12 @@ def initial_points(situation: Situation) -> Iterator[Params]:
     parts = rng.random(shape).argsort(axis=0)
     hypercube = (parts + rng.random(shape)) / rows
     middle = np.full(len(encoding.space), 0.5)
-    for coordinates in encoding.from_shares(np.vstack([middle, hypercube])):
+    shares = hypercube if _starts_in_the_middle(situation) else np.vstack([middle, hypercube])
+    for coordinates in encoding.from_shares(shares):
         yield situation.within_space(encoding.params(coordinates))
+
+
+def _starts_in_the_middle(situation: Situation) -> bool:
+    """Whether the start is the middle. It has fewer digits than a proposal, so the middle would pass for untried."""
+    middle = situation.within_space({name: dimension.at(0.5) for name, dimension in situation.config.space.items()})
+    return any(start.params == middle for _, start in situation.starts)

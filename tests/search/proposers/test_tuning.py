@@ -26,10 +26,10 @@ learning = pytest.mark.parametrize("name", ["auto", "optuna"])
 class Tuner:
     """A search over x, y and z in which one proposer has every turn after the start."""
 
-    def __init__(self, name="auto", space=None, constraints=None, seed=0):
+    def __init__(self, name="auto", space=None, constraints=None, seed=0, start=0.1):
         task = TASK | {"constraints": constraints or {}}
         self.config = Config(task=task, space=space or dict.fromkeys("xyz", UNIT), search={"seed": seed})
-        self.start = Design(CODE, {name: dimension.at(0.1) for name, dimension in self.config.space.items()})
+        self.start = Design(CODE, {name: dimension.at(start) for name, dimension in self.config.space.items()})
         self.moves = Moves(self.config.search.locks, [self.start], context=0, space=self.config.space)
         self.history = History(objective=self.config.objective)
         self.state = {}
@@ -204,3 +204,10 @@ def test_nothing_is_learnt_of_a_bound_from_noise(seed):
     tuner = Tuner(seed=seed)
     tuner.run(30, lambda x, y, z: rng.gauss(0, 1))
     assert not [sentence for sentence in learnt(tuner.history, tuner.config.space) if "bound" in sentence]
+
+
+def test_a_start_in_the_middle_is_not_tried_again_with_one_more_digit():
+    tuner = Tuner(space={"x": {"low": 1e-5, "high": 1e-2, "log": True}}, start=0.5)
+    start, *others = (point["x"] for point in tuner.run(4, lambda x: x))
+    assert start == 0.000316
+    assert [x for x in others if x == pytest.approx(start, rel=0.01)] == []
