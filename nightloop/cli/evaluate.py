@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
