@@ -1,4 +1,4 @@
-"""How long training steps take, alone and beside one busy process: on the free cores, as in `train`, on every core, and on one.
+"""How long training steps take on the free cores, as in `train`, and on every core: alone, and beside a busy process.
 
 python -m benchmarks.speed threads
 """
