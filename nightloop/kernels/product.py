@@ -6,14 +6,14 @@ from nightloop.system.cpu import cpu_info
 
 # Larger matrices leave a core's cache, and BLAS does better.
 LONGEST_SHORT_SIDE = 256
-LONGEST_LONG_SIDE = 1024
+MOST_ENTRIES = 256 * 1024
 
 
 def suits_product(rows: int, columns: int, is_bf16: bool) -> bool:
     """Tell whether C should multiply by a matrix of this shape, in this precision."""
     if is_bf16 and _has_matrix_units():
         return False
-    return min(rows, columns) <= LONGEST_SHORT_SIDE and max(rows, columns) <= LONGEST_LONG_SIDE
+    return min(rows, columns) <= LONGEST_SHORT_SIDE and rows * columns <= MOST_ENTRIES
 
 
 @cache
