@@ -91,3 +91,12 @@ def test_a_long_text_is_sampled_from_end_to_end_in_bounded_memory(monkeypatch):
     tracemalloc.stop()
     assert scores["ngram"] < 0.01  # it has seen the text's last eighth
     assert peak < text.nbytes / 4
+
+
+@pytest.mark.parametrize("bits", [3, 55, 56, 57, 62])
+def test_keys_are_numbered_as_numpy_does_whether_or_not_they_leave_room_for_their_places(bits):
+    keys = 2**bits - 1 - np.random.default_rng(bits).choice([0, 1, 5, 2 ** (bits - 1)], 100)
+    distinct, numbers, places = ngrams._numbered(keys)
+    expected, inverse = np.unique(keys, return_inverse=True)
+    assert distinct.tolist() == keys[places].tolist() == expected.tolist()
+    assert numbers.tolist() == inverse.tolist()

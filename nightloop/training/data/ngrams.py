@@ -69,15 +69,37 @@ def with_cache(probabilities: Probabilities, window: Tokens) -> Probabilities:
 
 def _tables(text: Tokens, vocab_size: int) -> Iterator[_Table]:
     """The table of each order. Below the highest, an n-gram's count is of the distinct tokens that came before it."""
-    keys, numbers = np.unique(text.astype(np.int64), return_inverse=True)
+    keys, numbers, _ = _numbered(text.astype(np.int64))
     for length in range(1, min(ORDER, len(text))):
-        longer_keys, longer_numbers = np.unique(numbers[:-1] * vocab_size + text[length:], return_inverse=True)
-        suffixes = np.empty(len(longer_keys), np.int64)
-        suffixes[longer_numbers] = numbers[1:]
+        longer_keys, longer_numbers, places = _numbered(numbers[:-1] * vocab_size + text[length:])
+        suffixes = numbers[1:][places]
         yield _Table(keys=keys, counts=np.bincount(suffixes, minlength=len(keys)))
         keys = longer_keys
         numbers = longer_numbers
     yield _Table(keys=keys, counts=np.bincount(numbers))
+
+
+def _numbered(keys: Numbers) -> tuple[Numbers, Numbers, Numbers]:
+    """The distinct keys in ascending order, each key's number among them, and one place of each of them."""
+    order, ascending = _sorted(keys)
+    is_new = np.ones(len(keys), bool)
+    is_new[1:] = ascending[1:] != ascending[:-1]
+    firsts = np.flatnonzero(is_new)
+    numbers = np.empty(len(keys), np.int64)
+    numbers[order] = np.arange(len(firsts)).repeat(np.diff(firsts, append=len(keys)))
+    return ascending[firsts], numbers, order[firsts]
+
+
+def _sorted(keys: Numbers) -> tuple[Numbers, Numbers]:
+    """The order that sorts the keys, and the keys in it. Where a key leaves room for its place, one sort gives both."""
+    place_bits = len(keys).bit_length()
+    if int(keys.max(initial=0)).bit_length() + place_bits >= 64:
+        order = np.argsort(keys)
+        return order, keys[order]
+    packed = keys << place_bits
+    packed |= np.arange(len(keys))
+    packed.sort()  # several times quicker than argsort
+    return packed & (2**place_bits - 1), packed >> place_bits
 
 
 def _discounts(counts: Numbers) -> Probabilities:
