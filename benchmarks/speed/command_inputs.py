@@ -52,7 +52,7 @@ def nightloop(folder: Path, *words: str) -> None:
 
 
 def search(folder: Path, scale: int, budget: dict[str, str]) -> None:
-    """A language model's search of 1,000 trials, with a backup and the loop's log."""
+    """A language model's search of 1,000 trials, with the loop's log."""
     proposed = folder.with_name("-".join(["proposed", *budget]))
     if not proposed.exists():
         _run_search(proposed, budget)
@@ -126,6 +126,13 @@ def project(folder: Path, scale: int) -> None:
         path.write_text("".join(f"def step{line}(x):\n    return x * {number} + {line}\n" for line in range(100)))
 
 
+def edited_project(folder: Path, scale: int) -> None:
+    """The same, with one file changed since it was last submitted."""
+    project(folder, scale)
+    nightloop(folder, "submit")
+    (folder / "train.py").write_text("print('loss: 0.5')\n")
+
+
 def earlier_trials(folder: Path, scale: int) -> None:
     """A command's search, beside 1,000 trials as a table and as Optuna's database."""
     project(folder, scale=0)
@@ -197,6 +204,7 @@ MAKERS: dict[str, Callable[[Path, int], None]] = {
     "flat": partial(search, budget={"trial": "15s"}),
     "ladder": partial(search, budget={"trial": "15s", "final": "4m"}),
     "project": project,
+    "edited": edited_project,
     "trials": earlier_trials,
     "sweep": sweep,
     "setting": setting,
@@ -211,6 +219,9 @@ def folder_of(root: Path, kind: str, scale: int) -> Path:
     """The folder of that input, which is made unless it is there already."""
     folder = root / f"{kind}-{scale}"
     if not folder.exists():
-        folder.mkdir(parents=True)
-        MAKERS[kind](folder, scale)
+        draft = root / f"{kind}-{scale}.draft"  # so that one that was cut short is never taken for whole
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        MAKERS[kind](draft, scale)
+        draft.rename(folder)
     return folder

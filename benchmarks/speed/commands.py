@@ -2,7 +2,7 @@
 
 python -m benchmarks.speed.commands [WORD ...] [--cpu-time] [--keep DIR]
 
-Each runs as a user runs it, in a process of its own, and the slowest come first. Some three minutes.
+Each runs as a user runs it, in a process of its own, and the slowest come first. Under four minutes.
 """
 
 import argparse
@@ -25,12 +25,13 @@ from nightloop.runs.mirror.client import NO_OUTSIDE_CONTACT
 
 SCALES = (1, 10)
 ROUNDS = 3
-ENOUGH_SECONDS = 1.2
+ENOUGH_SECONDS = 0.6
 """A command that has taken so long in all gets no further round."""
 USUAL_INPUTS = {
     "flat": "1,000 trials",
     "ladder": "1,000 on a ladder",
-    "project": "100 files",
+    "project": "100 new files",
+    "edited": "100 files, one changed",
     "trials": "1,000 trials",
     "sweep": "10 parameters",
     "setting": "4 layers",
@@ -91,7 +92,7 @@ COMMANDS = [
     python("search.leaderboard()", "flat"),
     python("search.trials()", "flat"),
     python("search.curve(1)", "flat"),
-    cli("submit", "project", changes_it=True),
+    *(cli("submit", project, changes_it=True) for project in ("project", "edited")),
     cli("import trials.csv", "trials", changes_it=True),
     cli("import study.db", "trials", changes_it=True),
     cli("init --from sweep.yaml", "sweep", changes_it=True),

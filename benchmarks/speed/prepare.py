@@ -1,7 +1,8 @@
-"""`nightloop data prepare` against the batch encoding of `tokenizers` alone. About three minutes on two cores.
+"""`nightloop data prepare` against the batch encoding of `tokenizers` alone. About a minute on two cores.
 
 python -m benchmarks.speed.prepare
 
+The command is timed whole: it reads, splits, trains a tokenizer, encodes, and counts the baselines with their 5-gram.
 The text is made of short runs of words from the standard library's source, drawn at random. One word in
 sixteen is from a list of half a million made-up ones, so that rare words keep coming as they do in real text.
 """
@@ -16,12 +17,14 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 
 import numpy as np
+import psutil
 from tokenizers import Tokenizer
 
 from benchmarks.timing import print_table, ratio
@@ -30,6 +33,7 @@ WORDS_PER_RUN = 3
 RARE_WORDS = 500_000
 RUNS_PER_RARE_WORD = 5
 BATCH_BYTES = 2**22
+WATCH_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,17 @@ class Seconds:
 
     wall: float
     cpu: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Round:
+    """One round of the race."""
+
+    whole: Seconds
+    again: Seconds
+    """With the token files in the cache, so that only the baselines are counted."""
+    library: Seconds
+    peak_memory: int
 
 
 def documents(total_bytes: int, usual_bytes: int, copies: int) -> Iterator[str]:
@@ -67,11 +82,26 @@ def timed(work: Callable[[], object]) -> Seconds:
     return Seconds(wall=time.perf_counter() - began, cpu=sum(os.times()[:4]) - cpu_before)
 
 
-def race(folder: Path, texts: list[str], options: argparse.Namespace) -> tuple[Seconds, Seconds]:
+def peak_memory_of(command: list[str]) -> int:
+    """Run a command, and give the most bytes that were seen resident in it."""
+    peak = 0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, process.memory_info().rss)
+            time.sleep(WATCH_SECONDS)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return peak
+
+
+def race(folder: Path, texts: list[str], options: argparse.Namespace) -> Round:
     """Time the whole command from an empty cache, then the library on the same documents with the same tokenizer."""
     shutil.rmtree(folder / "runs", ignore_errors=True)
     command = [sys.executable, "-m", "nightloop", "-C", str(folder), "data", "prepare"]
-    ours = timed(lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL))
+    peaks: list[int] = []
+    whole = timed(lambda: peaks.append(peak_memory_of(command)))
+    again = timed(lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL))
 
     tokenizer = Tokenizer.from_file(str(next(folder.glob("runs/.cache/corpora/*/tokenizer.json"))))
     batch = max(1, BATCH_BYTES // options.document_bytes)
@@ -80,12 +110,12 @@ def race(folder: Path, texts: list[str], options: argparse.Namespace) -> tuple[S
         for start in range(0, len(texts), batch):
             tokenizer.encode_batch_fast(texts[start : start + batch], add_special_tokens=False)
 
-    return ours, timed(encode)
+    return Round(whole=whole, again=again, library=timed(encode), peak_memory=peaks[0])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--megabytes", type=int, default=300)
+    parser.add_argument("--megabytes", type=int, default=100)
     parser.add_argument("--document-bytes", type=int, default=1500, help="their median length")
     parser.add_argument("--copies", type=int, default=1, help="near-copies of each document")
     parser.add_argument("--plain", action="store_true", help="one text file without marks, in place of JSON Lines")
@@ -100,8 +130,10 @@ def main() -> None:
             for text in texts:
                 print(text if options.plain else json.dumps({"text": text}), file=file)
         path.with_name("loop.yaml").write_text(f"task: {{kind: lm, data: {path.name}}}\nworkers: {{gpus: 0}}\n")
-        ours, library = zip(*(race(path.parent, texts, options) for _ in range(options.rounds)), strict=True)
+        rounds = [race(path.parent, texts, options) for _ in range(options.rounds)]
 
+    ours = [one.whole for one in rounds]
+    library = [one.library for one in rounds]
     rows = []
     for title, laps in {"`encode_batch_fast` alone": library, "`nightloop data prepare`": ours}.items():
         wall = [lap.wall for lap in laps]
@@ -112,6 +144,10 @@ def main() -> None:
         f"{megabytes:.0f} MB in {len(texts):,} documents; {os.cpu_count()} cores; tokenizers {version('tokenizers')}."
     )
     print_table(heading, ["Work", "MB a second", "Of the library's rate", "The same by CPU time"], rows)
+    print(f"\nIts peak resident size was {max(one.peak_memory for one in rounds) / 1e6:.0f} MB.")
+    again_wall = median(one.again.wall for one in rounds)
+    again_cpu = median(one.again.cpu for one in rounds)
+    print(f"Run again, it only counts the baselines, in {again_wall:.1f} s ({again_cpu:.1f} s of CPU time).")
 
 
 if __name__ == "__main__":
