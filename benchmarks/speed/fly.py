@@ -9,7 +9,8 @@ from pathlib import Path
 from statistics import median
 from unittest.mock import patch
 
-from benchmarks.speed.training import READ, ours, useful_flops
+from benchmarks.speed.flops import useful_flops
+from benchmarks.speed.training import READ, SCORED, ours
 from benchmarks.sweep import EDGES, NEURONS, training_step
 from benchmarks.timing import interleaved, print_table, ratio
 from nightloop.config.recipe import Recipe
@@ -32,7 +33,7 @@ def against_llama(hardware: Hardware, graph: Path) -> Iterator[list[str]]:
     names = ("llama", *MODELS)
     steps = [ours(name, hardware, batch, graph=graph) for name in names]
     seconds = dict(zip(names, interleaved(steps, ROUNDS, clock=time.process_time), strict=True))
-    work = {name: useful_flops(load(ANCHORS[name].path)) * batch * READ for name in names}
+    work = {name: useful_flops(load(ANCHORS[name].path), READ, SCORED) * batch * READ for name in names}
     for name in names:
         step = median(seconds[name])
         share = work[name] / work["llama"] * ratio(seconds["llama"], seconds[name])

@@ -83,7 +83,10 @@ def build_graph(path: Path, options: Options, report: Callable[[str], None] = la
 def no_edges(path: Path, tables: list[Table]) -> InputError:
     headers = [", ".join(table.columns[:12]) for table in _tables_of(path, tables) if table.columns]
     found = "; ".join(headers[:3])[:300] or "no table"
-    return InputError(f"{path} holds no edges, only: {found}. Name the two columns with --pre and --post.")
+    return InputError(
+        f"{path} holds no edges, only: {found}. Name the two columns with --pre and --post. "
+        "The first row of a matrix needs an empty cell, and then a number for each neuron."
+    )
 
 
 def _is_wholebrain(path: Path) -> bool:

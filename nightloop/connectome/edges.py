@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -129,10 +130,7 @@ def _list_batches(table: Table, columns: Columns, ids: Ids) -> Iterator[Rows]:
     transmitter = table.column(*EDGE_TRANSMITTERS)
     if not found.weight:
         _require_no_counts(table, columns.weight, known=(found.pre, found.post, transmitter))
-    for batch in table.batches([name for name in (found.pre, found.post, found.weight, transmitter) if name]):
-        is_empty = np.logical_and.reduce([is_blank(column) for column in batch.columns])
-        if is_empty.any():
-            batch = batch.filter(pa.array(~is_empty))
+    for batch in _filled_batches(table, [name for name in (found.pre, found.post, found.weight, transmitter) if name]):
         rows = Rows(
             pre=ids.read(batch[found.pre], f"{table.name}, column {found.pre}"),
             post=ids.read(batch[found.post], f"{table.name}, column {found.post}"),
@@ -143,6 +141,17 @@ def _list_batches(table: Table, columns: Columns, ids: Ids) -> Iterator[Rows]:
         if transmitter:
             rows.signs = signs_of(batch[transmitter])
         yield rows
+
+
+def _filled_batches(table: Table, columns: list[str]) -> Iterator[Any]:
+    """Read these columns, without the rows in which all of them are empty."""
+    for batch in table.batches(columns):
+        is_empty = np.ones(len(batch), bool)
+        for column in batch.columns:
+            is_empty &= is_blank(column)
+            if not is_empty.any():
+                break
+        yield batch.filter(pa.array(~is_empty)) if is_empty.any() else batch
 
 
 def _require_no_counts(table: Table, named_weight: str | None, known: tuple[str | None, ...]) -> None:
@@ -160,12 +169,16 @@ def _matrix_rows(table: Table, ids: Ids) -> Rows:
     """Read a dense matrix, each of whose rows is a presynaptic cell."""
     if len(table.columns) > MOST_MATRIX_NEURONS:
         raise InputError(f"{table.name} has over {MOST_MATRIX_NEURONS:,} columns. Save it as a list of edges.")
-    targets = ids.read(pa.array(table.columns[1:]), f"{table.name}, first row")
+    names = list(filter(None, table.columns[1:]))
+    targets = ids.read(pa.array(names), f"{table.name}, first row")
     neurons = [targets]
     batches = []
-    for batch in table.batches(table.columns):
+    for batch in _filled_batches(table, table.columns):
+        if not table.columns[-1] and not is_blank(batch.columns[-1]).all():
+            raise InputError(f"{table.name}: the last column has counts, but no id in the first row. Fill it in.")
         sources = ids.read(batch[MATRIX], f"{table.name}, first column")
-        counts = read_counts(pa.concat_arrays(batch.columns[1:]), table.name).reshape(len(targets), len(sources))
+        cells = pa.concat_arrays(batch.columns[1 : 1 + len(targets)])
+        counts = read_counts(cells, table.name).reshape(len(targets), len(sources))
         post, pre = np.nonzero(counts)
         batches.append(Rows(pre=sources[pre], post=targets[post], counts=counts[post, pre]))
         neurons.append(sources)

@@ -42,7 +42,7 @@ class Table:
 
     name: str
     columns: list[str]
-    """For a dense matrix, MATRIX and then the ids."""
+    """For a dense matrix, MATRIX and then the ids. A last name is empty if the lines end with a separator."""
     _read: Callable[[list[str]], Iterator[Any]]
 
     @property
@@ -218,7 +218,8 @@ def _find_layout(lines: list[str], known: set[str]) -> _Layout:
         as_header = _Layout(lines_above=number + 1, separator=separator, columns=cells)
         if _is_header(cells, separator, known):
             return as_header
-        if not cells[0] and all(map(_NUMBER.fullmatch, cells[1:])):
+        ids = cells[1:] if cells[-1] else cells[1:-1]  # a line may end with a separator
+        if not cells[0] and all(map(_NUMBER.fullmatch, ids)):
             return replace(as_header, columns=[MATRIX, *cells[1:]])
         if all(map(_NUMBER.fullmatch, cells)):  # the rows have begun
             has_header = len(widest.columns) == len(cells)

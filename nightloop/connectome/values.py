@@ -16,6 +16,7 @@ LARGEST_COUNT = 1e30
 EXACT_IN_FLOAT32 = 2**24
 EXACT_IN_FLOAT64 = 2**53
 _ROUNDED = "has been rounded, as a spreadsheet or a float column does to long ids. Export the ids again, as text."
+_MEND_MISSING_COUNT = "Write the count, or 0 if there are none."
 
 
 def as_text(column: Any) -> Any:
@@ -69,6 +70,8 @@ class Ids:
             raise InputError(f"{where}: {text} {_ROUNDED}")
         if re.fullmatch(r"[-+\d.,\s']+", text):
             raise InputError(f"{where}: {text[:40]!r} is not a plain 64-bit whole number. Write digits alone.")
+        if re.search(r"[\x00-\x1f]", text):  # it would look like another neuron's name, and not be the same
+            raise InputError(f"{where}: the name {text[:40]!r} has a control character. Remove that.")
         self._note_name(text, where)
         return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], signed=True)
 
@@ -102,9 +105,8 @@ def read_counts(column: Any, where: str) -> Array:
     counts = column.to_numpy(zero_copy_only=False)
     impossible = counts[~((counts >= 0) & (counts < LARGEST_COUNT))]
     if len(impossible):
-        raise InputError(
-            f"{where}: {impossible[0]:g} is no count of synapses. Give signs in a column `sign` or `nt_type`."
-        )
+        mend = "Give signs in a column `sign` or `nt_type`." if impossible[0] < 0 else _MEND_MISSING_COUNT
+        raise InputError(f"{where}: {impossible[0]:g} is no count of synapses. {mend}")
     return counts.astype(np.float32)
 
 
@@ -137,5 +139,7 @@ def _as_numbers(texts: Any, where: str) -> Any:
     try:
         return texts.cast(pa.float64())
     except pa.ArrowInvalid as error:
+        if is_blank(texts).any():
+            raise InputError(f"{where}: a count is empty. {_MEND_MISSING_COUNT}") from None
         cause, _, _ = str(error).partition(" as a")
         raise InputError(f"{where}: {cause[:100]}. {mend}") from None

@@ -163,6 +163,8 @@ def test_every_format_gives_one_graph_and_pairs_are_summed_before_the_threshold(
         (CLEAN + "Total,,17\n", "is a name|is empty"),
         (CLEAN + f"{A},{B},-1\n", "no count of synapses"),
         (CLEAN + f"{A},{B},many\n", "'many'"),
+        (CLEAN + f"{A},{B},\n", "a count is empty"),
+        (CLEAN + f"{A},{B},NaN\n", "nan is no count of synapses. Write the count"),
         (CLEAN + f"{A},{B},1.234\n", "1.234 may be thousands"),
         (CLEAN + f"{A},{B}\n", "Expected 3 columns"),
         ("pre,post,strength\n1,2,3\n", "Name it with --weight"),
@@ -171,6 +173,9 @@ def test_every_format_gives_one_graph_and_pairs_are_summed_before_the_threshold(
         (CLEAN.encode("utf-16"), "not UTF-8"),
         ("", "no edges"),
         (",1,2\n", "has no rows"),
+        (",1,2,\n1,0,3,\n2,4,0,5\n", "the last column has counts, but no id"),
+        (",1,n/a\n1,0,3\n2,4,0\n", "a number for each neuron"),
+        ("pre,post\nAVAL,AVBR\nAVBR,AVAL\0\n", "has a control character"),
         ("pre,post\nAVAL,AVBR\nAVBR,Aval\n", "'AVAL' and 'Aval' differ only in letter case"),
         ("pre,post\nPN\u00e9,KC\nKC,PNe\u0301\n", r"'PN\\xe9' and 'PNe\\u0301' differ only in their Unicode form"),
         ("pre,post\nKC\u00b5,PN\nKC\u03bc,PN\n", "differ only in their Unicode form"),
@@ -179,6 +184,13 @@ def test_every_format_gives_one_graph_and_pairs_are_summed_before_the_threshold(
 def test_what_is_wrong_is_named(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         built(tmp_path / "edges.csv", content)
+
+
+@pytest.mark.parametrize(
+    "content", [",1,2\n1,0,3\n2,4,0\n", ",1,2,\n1,0,3,\n2,4,0,\n", ",1,2\n1,0,3\n,,\n2,4,0\n,,\n"]
+)
+def test_a_matrix_may_have_empty_rows_and_a_last_separator(tmp_path, content):
+    assert edges_of(built(tmp_path / "matrix.csv", content)) == {(1, 2, 3), (2, 1, 4)}
 
 
 @pytest.mark.parametrize("counts", [("1.234", "5.000"), ("1.234", "0.5", "2"), ("0.125", "3")])
