@@ -47,8 +47,20 @@ static place place_of(const circuit *c, int64_t b, int64_t step) {
     };
 }
 
-static void sweep(const circuit *c, const sweeper *by, float *y, const float *x, const float *gain, int64_t threads) {
-    sweep_by(by->method, y, x, gain, by->starts, by->edges, by->weights, c->sweep_room, c->n, c->batch, threads);
+static void sweep(const circuit *c, const sweeper *by, const upcoming *next, float *y, const float *x,
+                  const float *gain, int64_t threads) {
+    sweep_before(next, by->method, y, x, gain, by->starts, by->edges, by->weights, c->sweep_room, c->n, c->batch,
+                 threads);
+}
+
+static upcoming levels_of(const circuit *c, int64_t step) {
+    return (upcoming){c->levels + step * c->batch * c->n, c->n * sizeof(float), sizeof(float)};
+}
+
+/* A step's part of an array [batch, length, n]. */
+static upcoming part_of(const circuit *c, const void *array, int64_t step) {
+    int64_t size = c->is_bf16 ? sizeof(uint16_t) : sizeof(float);
+    return (upcoming){(const char *)array + step / c->sweeps * c->n * size, c->length * c->n * size, size};
 }
 
 /* Of the n entries of x from `offset` on. */
@@ -129,7 +141,9 @@ static void rows_forward(const circuit *c, int64_t step, int64_t thread, int64_t
 
 void circuit_forward(const circuit *c, int64_t begin, int64_t end, int64_t threads) {
     for (int64_t step = begin * c->sweeps; step < end * c->sweeps; step++) {
-        sweep(c, step ? &c->later : &c->first, c->levels + step * c->batch * c->n, c->activities, c->gain, threads);
+        upcoming next[] = {levels_of(c, step), part_of(c, c->raw, step), part_of(c, c->views, step), {NULL}};
+        float *currents = c->levels + step * c->batch * c->n;
+        sweep(c, step ? &c->later : &c->first, next, currents, c->activities, c->gain, threads);
         ON_EACH_THREAD(rows_forward(c, step, thread, threads));
     }
 }
@@ -283,7 +297,15 @@ static void through_first_gains(const circuit *c, const circuit_gradients *d, in
 void circuit_backward(const circuit *c, const circuit_gradients *d, int64_t begin, int64_t end, int64_t threads) {
     for (int64_t step = end * c->sweeps - 1; step >= begin * c->sweeps; step--) {
         ON_EACH_THREAD(rows_backward(c, d, step, thread, threads));
-        sweep(c, &c->back, d->activities, d->currents, NULL, threads);
+        int64_t earlier = greatest(step - 1, 0);
+        upcoming next[] = {
+            levels_of(c, earlier),
+            part_of(c, c->raw, earlier),
+            part_of(c, d->views, earlier),
+            part_of(c, d->raw, earlier),
+            {NULL},
+        };
+        sweep(c, &c->back, next, d->activities, d->currents, NULL, threads);
     }
     if (!c->gain || begin > 0) return;
     ON_EACH_THREAD(through_first_gains(c, d, thread, threads));

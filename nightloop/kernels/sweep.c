@@ -62,12 +62,19 @@ INLINE void from_panel(float *restrict y, const float *restrict panel, int64_t n
         for (int row = 0; row < rows; row++) y[row * n + first + i] = panel[i * width + row];
 }
 
-/* A block's sums go to many rows at once, which the processor does not foresee. Each of its targets fetches a part. */
-INLINE void fetch_part_of_block(const float *block, int64_t n, int64_t rows, int64_t target) {
-    enum { LINE = 16, TARGETS_A_ROW = BLOCK / WIDE };
-    const float *row = block + least(target / TARGETS_A_ROW, rows - 1) * n;
-    for (int64_t i = target % TARGETS_A_ROW * LINE; i <= BLOCK; i += TARGETS_A_ROW * LINE)
-        __builtin_prefetch(row + i, 1);
+/* A hint, so the cell may lie outside the array. */
+INLINE void fetch_cell(const upcoming *array, int64_t row, int64_t cell) {
+    __builtin_prefetch((const char *)array->at + row * array->row_bytes + cell * array->cell_bytes);
+}
+
+/* Each of a block's targets fetches a part of its cells, in the panel that begins at `row`. */
+INLINE void fetch_part_of_block(const upcoming *next, int64_t row, int64_t rows, int64_t first, int64_t target) {
+    enum { PARTS = BLOCK / WIDE, PART = BLOCK / PARTS };
+    int64_t own_row = row + least(target / PARTS, rows - 1), cell = first + target % PARTS * PART;
+    for (; next->at; next++) {
+        fetch_cell(next, own_row, cell);
+        if (next->cell_bytes == sizeof(float)) fetch_cell(next, own_row, cell + PART / 2);
+    }
 }
 
 static void fill_panel(float *panel, const float *x, const float *gain, int64_t n, int64_t rows, int width) {
@@ -80,15 +87,16 @@ static void fill_panel(float *panel, const float *x, const float *gain, int64_t 
 }
 
 /* Even and odd edges have a sum each, so that one addition need not wait for the last. */
-INLINE void gather_rows(float *y, const float *panel, const int32_t *starts, const int32_t *sources,
-                        const float *weights, int64_t n, int64_t first, int64_t rows, int width) {
+INLINE void gather_rows(const upcoming *next, float *y, const float *panel, const int32_t *starts,
+                        const int32_t *sources, const float *weights, int64_t n, int64_t first, int64_t row,
+                        int64_t rows, int width) {
     vector sums[BLOCK * WIDE / LANES];
     int64_t count = least(BLOCK, n - first), vectors = width / LANES;
     const vector *neurons = (const vector *)panel;
     for (int64_t i = 0; i < count; i++) {
         vector even[WIDE / LANES] = {0}, odd[WIDE / LANES] = {0};
         int64_t edge = starts[first + i], end = starts[first + i + 1];
-        fetch_part_of_block(y + first, n, rows, i);
+        fetch_part_of_block(next, row, rows, first, i);
         for (; edge + 1 < end; edge += 2)
             for (int k = 0; k < vectors; k++) {
                 even[k] += weights[edge] * neurons[sources[edge] * vectors + k];
@@ -99,19 +107,20 @@ INLINE void gather_rows(float *y, const float *panel, const int32_t *starts, con
             sums[i * vectors + k] = even[k] + odd[k];
         }
     }
-    from_panel(y, (float *)sums, n, first, count, rows, width);
+    from_panel(y + row * n, (float *)sums, n, first, count, rows, width);
 }
 
-static void sweep_rows(float *y, const float *x, const float *gain, const int32_t *starts, const int32_t *sources,
-                       const float *weights, float *panel, int64_t n, int64_t batch, int64_t threads) {
+static void sweep_rows(const upcoming *next, float *y, const float *x, const float *gain, const int32_t *starts,
+                       const int32_t *sources, const float *weights, float *panel, int64_t n, int64_t batch,
+                       int64_t threads) {
 #pragma omp parallel num_threads(threads)
     for (int64_t row = 0; row < batch; row += WIDE) {
         int64_t rows = least(WIDE, batch - row);
         fill_panel(panel, x + row * n, gain, n, rows, rows > NARROW ? WIDE : NARROW);
 #pragma omp for schedule(dynamic)
         for (int64_t first = 0; first < n; first += BLOCK)
-            if (rows > NARROW) gather_rows(y + row * n, panel, starts, sources, weights, n, first, rows, WIDE);
-            else gather_rows(y + row * n, panel, starts, sources, weights, n, first, rows, NARROW);
+            if (rows > NARROW) gather_rows(next, y, panel, starts, sources, weights, n, first, row, rows, WIDE);
+            else gather_rows(next, y, panel, starts, sources, weights, n, first, row, rows, NARROW);
     }
 }
 
@@ -137,8 +146,9 @@ INLINE void fetch_pair(const spiker *neurons, const int32_t *pair, int64_t n) {
     __builtin_prefetch(neurons + pair[1]);
 }
 
-static void sweep_spikes(float *y, const float *x, const float *gain, const int32_t *starts, const int32_t *sources,
-                         const float *weights, spiker *neurons, int64_t n, int64_t batch, int64_t threads) {
+static void sweep_spikes(const upcoming *next, float *y, const float *x, const float *gain, const int32_t *starts,
+                         const int32_t *sources, const float *weights, spiker *neurons, int64_t n, int64_t batch,
+                         int64_t threads) {
 #pragma omp parallel num_threads(threads)
     for (int64_t row = 0; row < batch; row += WIDE) {
         int64_t rows = least(WIDE, batch - row), edges = starts[n];
@@ -158,7 +168,7 @@ static void sweep_spikes(float *y, const float *x, const float *gain, const int3
             for (int64_t i = 0; i < count; i++) {
                 vector even[WIDE / LANES] = {0}, odd[WIDE / LANES] = {0};
                 int64_t edge = starts[first + i], end = starts[first + i + 1];
-                fetch_part_of_block(y + row * n + first, n, rows, i);
+                fetch_part_of_block(next, row, rows, first, i);
                 for (; edge + 1 < end; edge += 2) {
                     __builtin_prefetch(sources + edge + STREAM_AHEAD);
                     __builtin_prefetch(weights + edge + STREAM_AHEAD);
@@ -268,9 +278,10 @@ INLINE void add_lines(line_part *even, line_part *odd, const pair *neurons, cons
 
 /* A slice is SLICE targets of about equal degree. Its first line lists them, and each further line has a source for
  * each. Neuron n, which is 0, fills the gaps. Even and odd lines have a sum each, as the edges in `gather_rows` do. */
-static void sum_slices(float *sums, const float *panel, const int32_t *starts, const uint16_t *lines,
-                       const float *weights, int64_t n, int64_t thread, int64_t threads) {
+static void sum_slices(const upcoming *next, int64_t row, float *sums, const float *panel, const int32_t *starts,
+                       const uint16_t *lines, const float *weights, int64_t n, int64_t thread, int64_t threads) {
     for (int64_t slice = thread; slice < blocks_of(SLICE, n); slice += threads) {
+        for (const upcoming *array = next; array->at; array++) fetch_cell(array, row + slice % 2, slice * SLICE);
         line_part even[LINE_PARTS] = {0}, odd[LINE_PARTS] = {0};
         for (int64_t line = starts[slice] + 1; line < starts[slice + 1]; line += 2)
             add_lines(even, odd, (const pair *)panel, lines + line * SLICE, weights + line * SLICE);
@@ -279,8 +290,9 @@ static void sum_slices(float *sums, const float *panel, const int32_t *starts, c
 }
 
 /* The sums go to their targets only afterwards, or they would push the panel out of the innermost cache. */
-static void sweep_pairs(float *y, const float *x, const float *gain, const int32_t *starts, const uint16_t *lines,
-                        const float *weights, float *panel, int64_t n, int64_t batch, int64_t threads) {
+static void sweep_pairs(const upcoming *next, float *y, const float *x, const float *gain, const int32_t *starts,
+                        const uint16_t *lines, const float *weights, float *panel, int64_t n, int64_t batch,
+                        int64_t threads) {
     float *sums = panel + 2 * SLICE * blocks_of(SLICE, n + 1);
     for (int64_t row = 0; row < batch; row += 2) {
         int64_t other = least(row + 1, batch - 1);
@@ -289,7 +301,7 @@ static void sweep_pairs(float *y, const float *x, const float *gain, const int32
             panel[2 * i + 1] = x[other * n + i] * (gain ? gain[i] : 1.0f);
         }
         panel[2 * n] = panel[2 * n + 1] = 0;
-        ON_EACH_THREAD(sum_slices(sums, panel, starts, lines, weights, n, thread, threads));
+        ON_EACH_THREAD(sum_slices(next, row, sums, panel, starts, lines, weights, n, thread, threads));
         for (int64_t slice = 0; slice < blocks_of(SLICE, n); slice++) {
             const uint16_t *targets = lines + (int64_t)starts[slice] * SLICE;
             for (int k = 0; k < SLICE; k++) ((pair *)panel)[targets[k]] = ((pair *)sums)[slice * SLICE + k];
@@ -301,11 +313,18 @@ static void sweep_pairs(float *y, const float *x, const float *gain, const int32
     }
 }
 
-void sweep_by(int64_t method, float *y, const float *x, const float *gain, EDGES(), float *room, int64_t n,
-              int64_t batch, int64_t threads) {
-    if (method == BY_PAIRS) sweep_pairs(y, x, gain, starts, edges, weights, room, n, batch, threads);
-    else if (method == BY_ROWS) sweep_rows(y, x, gain, starts, edges, weights, room, n, batch, threads);
-    else if (method == BY_SPIKES) sweep_spikes(y, x, gain, starts, edges, weights, (spiker *)room, n, batch, threads);
+void sweep_before(const upcoming *next, int64_t method, float *y, const float *x, const float *gain, EDGES(),
+                  float *room, int64_t n, int64_t batch, int64_t threads) {
+    if (method == BY_PAIRS) sweep_pairs(next, y, x, gain, starts, edges, weights, room, n, batch, threads);
+    else if (method == BY_ROWS) sweep_rows(next, y, x, gain, starts, edges, weights, room, n, batch, threads);
+    else if (method == BY_SPIKES)
+        sweep_spikes(next, y, x, gain, starts, edges, weights, (spiker *)room, n, batch, threads);
     else if (method == BY_TILES) sweep_tiles(y, x, gain, starts, edges, weights, room, n, batch, threads);
     else memset(y, 0, batch * n * sizeof(float));
+}
+
+void sweep_by(int64_t method, float *y, const float *x, const float *gain, EDGES(), float *room, int64_t n,
+              int64_t batch, int64_t threads) {
+    upcoming next[] = {{y, n * sizeof(float), sizeof(float)}, {NULL}};
+    sweep_before(next, method, y, x, gain, starts, edges, weights, room, n, batch, threads);
 }
