@@ -123,13 +123,20 @@ def test_bad_input_is_one_message_and_status_2(tmp_path, changes, arguments, mes
 
 @pytest.mark.parametrize("command", ["status", "leaderboard", "--help", "setting check llama", "setting show llama"])
 def test_quick_commands_import_nothing_heavy(searched, command):
+    assert_nothing_heavy_is_imported(searched, command)
+
+
+def test_a_ladders_status_imports_nothing_heavy(tmp_path):
+    (tmp_path / "loop.yaml").write_text("task: {kind: lm}\nbudget: {trial: 15s, final: 4m, total: 8h}")
+    assert_nothing_heavy_is_imported(tmp_path, "status")
+
+
+def assert_nothing_heavy_is_imported(folder, command):
     script = (
         "import sys; from nightloop.cli.main import app; app(sys.argv[1:], standalone_mode=False);"
         "sys.exit(', '.join({'torch', 'ray', 'mlflow', 'optuna', 'scipy'} & set(sys.modules)) or 0)"
     )
-    done = subprocess.run(
-        [sys.executable, "-c", script, *command.split()], cwd=searched, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-c", script, *command.split()], cwd=folder, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
 
 

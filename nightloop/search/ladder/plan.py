@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from nightloop.config.budget import Budget
-from nightloop.search.verdicts.closing import MOST_RESERVED, SHORTEST_TEST
+from nightloop.search.verdicts.paired_test import MOST_RESERVED, SHORTEST_TEST
 
 RUNG_FACTOR = 4
 """Each rung is about so many times the one below."""

@@ -15,18 +15,16 @@ from nightloop.search.verdicts.noise import Noise, noise_of
 from nightloop.search.verdicts.paired_test import (
     FEWEST_PAIRS,
     MOST_PAIRS,
-    TRIALS_PER_PAIR,
+    MOST_RESERVED,
+    SHORTEST_TEST,
     begin_test,
     seeds_to_borrow,
     trials_for_pairs,
 )
 from nightloop.search.verdicts.screen import MARGIN, Lead, best_guess, screening_trial
 
-SHORTEST_TEST = FEWEST_PAIRS * TRIALS_PER_PAIR
 SHORTEST_SEARCH = 10
 """A search of fewer trials sets none aside, as a test would leave it hardly a candidate to choose from."""
-MOST_RESERVED = 24
-"""The closing takes at most so many trials, and at most half of a search's."""
 ROOM_TO_SCREEN = 16
 """With fewer trials left, the best guess goes straight to its test."""
 ROOM_TO_SETTLE = 8

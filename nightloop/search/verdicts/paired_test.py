@@ -21,6 +21,9 @@ BORROWING_TURNS = (1, 2, 4, 5, 7, 8)
 """Which of a test's pairs are borrowed, if the champion has trials to lend."""
 BORROWING_AGE = 32
 """A champion lends only trials that are among so many of the search's latest."""
+SHORTEST_TEST = FEWEST_PAIRS * TRIALS_PER_PAIR
+MOST_RESERVED = 24
+"""The closing takes at most so many trials, and at most half of a search's."""
 
 
 @dataclass(frozen=True, kw_only=True)
