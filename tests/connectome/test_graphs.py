@@ -186,9 +186,7 @@ def test_what_is_wrong_is_named(tmp_path, content, message):
         built(tmp_path / "edges.csv", content)
 
 
-@pytest.mark.parametrize(
-    "content", [",1,2\n1,0,3\n2,4,0\n", ",1,2,\n1,0,3,\n2,4,0,\n", ",1,2\n1,0,3\n,,\n2,4,0\n,,\n"]
-)
+@pytest.mark.parametrize("content", [",1,2\n1,0,3\n2,4,0\n", ",1,2,\n1,0,3,\n2,4,0,\n", ",1,2\n1,0,3\n,,\n2,4,0\n,,\n"])
 def test_a_matrix_may_have_empty_rows_and_a_last_separator(tmp_path, content):
     assert edges_of(built(tmp_path / "matrix.csv", content)) == {(1, 2, 3), (2, 1, 4)}
 
