@@ -168,7 +168,7 @@ static void sweep_spikes(const upcoming *next, float *y, const float *x, const f
             for (int64_t i = 0; i < count; i++) {
                 vector even[WIDE / LANES] = {0}, odd[WIDE / LANES] = {0};
                 int64_t edge = starts[first + i], end = starts[first + i + 1];
-                fetch_part_of_block(next, row, rows, first, i);
+                if (n <= NEAR_SPIKERS) fetch_part_of_block(next, row, rows, first, i); /* more would not stay cached */
                 for (; edge + 1 < end; edge += 2) {
                     __builtin_prefetch(sources + edge + STREAM_AHEAD);
                     __builtin_prefetch(weights + edge + STREAM_AHEAD);
