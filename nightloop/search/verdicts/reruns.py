@@ -19,7 +19,6 @@ from nightloop.search.proposal import Proposal, Situation
 from nightloop.search.verdicts.accounts import tuners_trials
 from nightloop.search.verdicts.champion import crowned_champion, measurement, telling_trials
 from nightloop.search.verdicts.closing import (
-    MOST_RESERVED,
     SHORTEST_SEARCH,
     closing_trial,
     has_room_for_a_test,
@@ -27,7 +26,7 @@ from nightloop.search.verdicts.closing import (
     trials_left,
 )
 from nightloop.search.verdicts.noise import noise_of
-from nightloop.search.verdicts.paired_test import BORROWING_AGE, begin_test, continue_test
+from nightloop.search.verdicts.paired_test import BORROWING_AGE, MOST_RESERVED, begin_test, continue_test
 from nightloop.search.verdicts.repeat_check import may_repeat, repeat_check
 from nightloop.search.verdicts.screen import HUGE_LEAD, MARGIN, SCREEN_SEEDS, best_guess, screening_trial
 from nightloop.search.verdicts.submissions import has_senders
