@@ -110,6 +110,7 @@ def test_state_keeps_itself_out_of_git(searched):
         ({"storage": "."}, ["run"], "storage: state needs a folder of its own"),
         ({}, ["run", "--for", "soon"], "--for: 'soon' is not a duration"),
         ({}, ["show", "nobody"], "no candidate 'nobody'"),
+        ({}, ["show", "champion"], "no champion yet"),
         ({}, ["ui"], "has no trials yet"),
     ],
 )

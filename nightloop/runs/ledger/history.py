@@ -521,8 +521,8 @@ class History:
         matches = self.matching(text)
         if len(matches) > 1:
             raise InputError(f"{text!r} could be {matches[0].id} or {matches[1].id}. Give more of the id.")
-        if not matches and text.lower() == "champion" and (absence := self.why_no_final_score()):
-            raise InputError(absence)
+        if not matches and text.lower() == "champion":
+            raise InputError(self.why_no_final_score() or "This search has no champion yet. See `nightloop status`.")
         if not matches:
             raise InputError(f"This search has no candidate {text!r}. See `nightloop trials` for their ids.")
         return matches[0]
