@@ -122,7 +122,7 @@ class Defer(torch.autograd.Function):
 
 @contextmanager
 def deferring() -> Iterator[None]:
-    """Within this, `favour_followers` gives `DeferredLogits`."""
+    """Within this, `favour_followers` gives `DeferredLogits` wherever gradients are enabled."""
     token = _IS_DEFERRING.set(True)
     try:
         yield
@@ -132,6 +132,7 @@ def deferring() -> Iterator[None]:
 
 def favour_followers(logits: Tensor, trust: Tensor, followers: Tensor, groups: Tensor, first_seen: Tensor) -> Tensor:
     lookups = Lookups(followers=followers.contiguous(), groups=groups, first_seen=first_seen.int())
-    if _IS_DEFERRING.get():
+    # A reentrant checkpoint runs without gradients, and then gives the logits a place in the graph but not their parts.
+    if _IS_DEFERRING.get() and torch.is_grad_enabled():
         return Defer.apply(logits.contiguous(), dense(trust), lookups)
     return _mix(logits, dense(trust), lookups)

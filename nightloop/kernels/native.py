@@ -25,6 +25,7 @@ WIDEST_VECTOR = 16
 """The floats in a vector of the best build, as in vector.h."""
 P = ParamSpec("P")
 R = TypeVar("R")
+_PLAIN_TYPES = (Tensor, nn.Parameter)
 _C_TYPES = {torch.float32, torch.bfloat16, torch.int64, torch.int32, torch.int16, torch.bool}
 _SILU, _GELU, _GELU_NEW, _TANH, _RELU2 = range(5)
 """The activations, numbered as in scalar.h."""
@@ -106,6 +107,8 @@ def dense(x: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
     Given a shape, the tensor is broadcast to it or refused, because C would read past one that is too small.
     """
+    if type(x) not in _PLAIN_TYPES:  # a subclass, such as that of deferred logits, may have no memory behind it
+        x = x.clone()
     if shape and x.shape != shape:
         x = x.expand(shape)
     return x.to(dtype).contiguous()
@@ -156,7 +159,7 @@ def tuned(file: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
         cpu_kernel = getattr(import_module(f"{__package__}.{file}"), plain.__name__, None)
 
         def kernel_for(x: Any) -> Callable[P, R] | None:
-            if torch.compiler.is_compiling() or type(x) not in (Tensor, nn.Parameter) or not x.numel():
+            if torch.compiler.is_compiling() or type(x) not in _PLAIN_TYPES or not x.numel():
                 return None
             if _suits_c(x) and build_in_use() != OFF:
                 return cpu_kernel

@@ -32,9 +32,10 @@ class Route(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_weights: Tensor, d_imbalance: Tensor | None) -> Any:
-        *_, logits = ctx.saved_tensors
+        saved = ctx.saved_tensors
+        *_, logits = saved
         d_logits = torch.zeros_like(logits)
-        run("route_backward", d_logits, dense(d_weights), d_imbalance, *ctx.saved_tensors, *ctx.scalars)
+        run("route_backward", d_logits, dense(d_weights), d_imbalance, *saved, *ctx.scalars)
         return d_logits, None, None, None, None, None
 
 

@@ -33,8 +33,9 @@ class Mix(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> Any:
-        gradients = tuple(None if x is None else torch.empty_like(x) for x in ctx.saved_tensors)
-        run("mix_backward", *gradients, dense(d_y), *ctx.saved_tensors, *ctx.sizes)
+        saved = ctx.saved_tensors
+        gradients = tuple(None if x is None else torch.empty_like(x) for x in saved)
+        run("mix_backward", *gradients, dense(d_y), *saved, *ctx.sizes)
         return gradients
 
 
@@ -109,7 +110,9 @@ class AttendOverDepth(torch.autograd.Function):
 
 
 def attend_over_depth(query: Tensor, sources: Sequence[Tensor], keys: Sequence[Tensor]) -> Tensor:
-    """C scales each source's logit instead of reading its key, which halves the traffic to memory."""
+    """C scales each source's logit and makes no key, which halves the traffic to memory."""
+    if keys:  # an edited export may have made them in its own way
+        return NotImplemented
     shape = (*sources[0].shape[:-1], len(query))
     if query.ndim != 1 or not all(source.is_cpu and source.shape == shape for source in sources):
         return NotImplemented

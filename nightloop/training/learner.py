@@ -112,20 +112,23 @@ class LocalLearner:
 
     def _differentiate(self, windows: Tensor, output: int) -> Tensor:
         """Sets the weights' gradients, clipped, and returns the loss."""
-        losses = []
         for weight in self._weights:
             weight.grad = None
-        for rows in windows.chunk(self._passes):
-            auxiliary: list[Tensor] = []
-            with self._hardware.autocast(), deferring():
-                logits = self._forward(rows[:, :-1], output, auxiliary)
-            loss = self._nats(logits, rows).mean()
-            losses.append(loss.detach())
-            if loss.requires_grad:
-                (sum(auxiliary, loss) / self._passes).backward()
+        with deferring():  # also in the backward pass, where a model with checkpoints must repeat what it did
+            losses = [self._accumulate(rows, output) for rows in windows.chunk(self._passes)]
         if self._weights:
             clip_gradients(self._weights[0], self._weights, self._clip)
         return torch.stack(losses).mean()
+
+    def _accumulate(self, windows: Tensor, output: int) -> Tensor:
+        """Adds one pass's share to the weights' gradients, and returns its loss."""
+        auxiliary: list[Tensor] = []
+        with self._hardware.autocast():
+            logits = self._forward(windows[:, :-1], output, auxiliary)
+        loss = self._nats(logits, windows).mean()
+        if loss.requires_grad:
+            (sum(auxiliary, loss) / self._passes).backward()
+        return loss.detach()
 
     def _nats(self, logits: Tensor, windows: Tensor) -> Tensor:
         """The loss of each target, in fp32."""

@@ -1,11 +1,14 @@
 """The kernels from the logits to the clipped gradients, and the learned mixes, against the plain operators in fp64."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from nightloop.kernels.favour import DeferredLogits, deferring
 from nightloop.models.modules import recall
@@ -19,7 +22,7 @@ from nightloop.training.optimizer import clip_gradients
 from nightloop.training.scoring import cross_entropy
 from tests.kernels.test_operators import FEW, LENGTHS, WIDTHS, build, check, random, some  # noqa: F401
 from tests.models.drawn import redrawn
-from tests.support import stack
+from tests.support import ATTENTION, stack
 
 PRECISIONS = st.sampled_from([torch.float32, torch.bfloat16])
 
@@ -144,19 +147,42 @@ def double_the_gradient(model, ids, logits):
     logits.register_hook(lambda gradient: 2 * gradient)
 
 
-@pytest.mark.parametrize("edit", [lambda *_: None, lambda *call: call[2].tanh(), scale_in_place, double_the_gradient])
-def test_a_model_with_recall_learns_the_same_whatever_is_done_to_its_logits(edit):
-    setting = parse(stack(vocab_size=20, recall=3, memory_rows=64, head={"soft_cap": 2}))
+def hand_to_a_kernel(model, ids, logits):
+    return weighted_sum(logits.new_ones(logits.shape), None, logits, torch.tensor(0.5))
+
+
+def assert_learns_as_in_fp64(document, prepare):
+    """In fp64 no kernel runs. `prepare` changes a model as an edit of its export might."""
     windows = torch.randint(20, (4, 30), generator=torch.manual_seed(0))
     outcomes = []
     for dtype in (torch.float32, torch.float64):
-        model = redrawn(setting).to(dtype)
-        model.register_forward_hook(edit)
+        model = redrawn(parse(document)).to(dtype)
+        prepare(model)
         learner = LocalLearner(model, [], Hardware(torch.device("cpu"), torch.float32), 20, passes=2, clip=0.1)
         learner.step(windows, 17, rate=1)
         outcomes.append([torch.tensor(learner.mean_loss()).double(), *(weight.grad for weight in model.parameters())])
     for ours, expected in zip(*outcomes, strict=True):
         assert_near(ours, expected)
+
+
+@pytest.mark.parametrize(
+    "edit", [lambda *_: None, lambda *call: call[2].tanh(), scale_in_place, double_the_gradient, hand_to_a_kernel]
+)
+def test_a_model_with_recall_learns_the_same_whatever_is_done_to_its_logits(edit):
+    document = stack(vocab_size=20, recall=3, memory_rows=64, head={"soft_cap": 2})
+    assert_learns_as_in_fp64(document, lambda model: model.register_forward_hook(edit))
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_model_learns_the_same_through_checkpoints(is_reentrant):
+    def add_checkpoints(model):
+        [loop] = model.loops
+        loop.forward = partial(checkpoint, loop.forward, use_reentrant=False)
+        model.recall.mix = partial(checkpoint, model.recall.mix, use_reentrant=is_reentrant)
+
+    experts = {"type": "moe", "balance": "none"}
+    document = stack(ATTENTION, experts, depth=1, loop={"residual": "mhc"}, vocab_size=20, recall=3, memory_rows=64)
+    assert_learns_as_in_fp64(document, add_checkpoints)
 
 
 @pytest.mark.parametrize("scale", [0, 1e-4, 1, torch.nan])

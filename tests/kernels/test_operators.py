@@ -181,11 +181,11 @@ def test_the_logits_of_streams(batch, length, width, outputs, scale):
 @some
 @given(FEW, LENGTHS, WIDTHS, st.integers(1, 9), st.sampled_from([0, 1, 30]))
 def test_attention_over_depth(batch, length, width, count, sharpness):
-    def with_keys(operator):
-        return lambda query, *sources: operator(query, sources, [unit_rms(source) for source in sources])
+    def without_keys(operator):
+        return lambda query, *sources: operator(query, sources, [])
 
-    operator = with_keys(attend_over_depth)
-    operator.__wrapped__ = with_keys(attend_over_depth.__wrapped__)
+    operator = without_keys(attend_over_depth)
+    operator.__wrapped__ = without_keys(attend_over_depth.__wrapped__)
     query, *sources = random((width,), *[(batch, length, width)] * count)
     check(
         operator,
@@ -193,6 +193,12 @@ def test_attention_over_depth(batch, length, width, count, sharpness):
         *(source * 0.1**age for age, source in enumerate(sources)),
         tolerance=2e-4,
     )
+
+
+def test_attention_over_depth_reads_the_keys_that_it_is_given():
+    query, *sources = random((16,), (2, 5, 16), (2, 5, 16))
+    alike = [torch.ones(2, 5, 16)] * 2
+    torch.testing.assert_close(attend_over_depth(query, sources, alike), sum(sources) / 2)
 
 
 @some

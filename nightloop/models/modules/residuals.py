@@ -157,8 +157,9 @@ class HyperConnections(Loop):
 def attend_over_depth(query: Tensor, sources: list[Tensor], keys: list[Tensor]) -> Tensor:
     """Mix each token's sources [..., d], by the softmax of the dot products of their keys with the query [d].
 
-    Each key must be `unit_rms` of its source. The caller keeps them, since many queries read each.
+    Many queries read each key, so the caller keeps the list of `keys`, and this appends those that are missing.
     """
+    keys.extend([unit_rms(source) for source in sources[len(keys) :]])
     with without_autocast(query):
         weights = torch.stack([key @ query for key in keys]).softmax(0)[..., None]  # [sources, B, T, 1]
     first, *later = (weight * source for weight, source in zip(weights, sources, strict=True))
@@ -181,15 +182,14 @@ class AttentionResiduals(Loop):
 
     def join(self, x: Tensor, run: RunSublayer) -> Tensor:
         sources = [x]
-        keys = [unit_rms(x)]
+        keys: list[Tensor] = []
         for index, query in enumerate(self.queries * self.gains):
             y = run(index, x).to(x.dtype)
             sources = last_positions(sources, like=y)
             keys = last_positions(keys, like=y)
             if index % self.block_size:  # its block has begun already, so it adds to that block's sum
                 y = y + sources.pop()
-                keys.pop()
+                del keys[len(sources) :]
             sources.append(y)
-            keys.append(unit_rms(y))
             x = attend_over_depth(query, sources, keys)
         return x
