@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from nightloop.kernels.native import activation_kind, dense, in_whole_vectors, run
+from nightloop.kernels.native import activation_kind, are_indices, dense, in_whole_vectors, run
 from nightloop.kernels.product import suits_product
+from nightloop.kernels.structs import struct_of
 
 
 def _sorted_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -18,12 +19,6 @@ def _sorted_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Ten
     first_row = chosen.new_zeros(experts + 1)
     run("sort_choices", choice_of_row, row_of_choice, first_row, chosen, chosen.numel(), experts)
     return choice_of_row, row_of_choice, first_row
-
-
-def _mixture(tensors: tuple[Tensor | None, ...], numbers: tuple[int, ...]) -> Tensor:
-    """Fill in the `mixture` of experts.c, which holds the tensors' addresses and then the numbers."""
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-    return torch.tensor([*addresses, *numbers], dtype=torch.int64, device="cpu")
 
 
 class RoutedExperts(torch.autograd.Function):
@@ -51,7 +46,8 @@ class RoutedExperts(torch.autograd.Function):
         ctx.numbers = (*chosen.shape, experts, width, hidden, kind, precision == torch.bfloat16)
         ctx.limit = limit
         y = torch.empty_like(x)
-        run("experts_forward", y, x.new_empty(rows, width), _mixture(tensors, ctx.numbers), limit)
+        mixture = struct_of([tensors, ctx.numbers])  # as in experts.c
+        run("experts_forward", y, x.new_empty(rows, width), mixture, limit)
         ctx.save_for_backward(*tensors)
         return y
 
@@ -62,7 +58,7 @@ class RoutedExperts(torch.autograd.Function):
         x, weights, up, gate, down, *_ = tensors
         gradients = [None if one is None else torch.empty_like(one) for one in (x, weights, up, gate, down)]
         d_rows = x.new_empty(weights.numel(), x.shape[1])
-        run("experts_backward", *gradients, d_rows, dense(d_y), _mixture(tensors, ctx.numbers), ctx.limit)
+        run("experts_backward", *gradients, d_rows, dense(d_y), struct_of([tensors, ctx.numbers]), ctx.limit)
         return *gradients, None, None, None, None, None
 
 
@@ -80,7 +76,7 @@ def routed_experts(
     experts, hidden, _ = up.shape
     kind = activation_kind(act)
     is_bf16 = torch.is_autocast_enabled("cpu")
-    if kind is None or not suits_product(hidden, width, is_bf16) or not are_experts(chosen, experts):
+    if kind is None or not suits_product(hidden, width, is_bf16) or not are_indices(chosen, experts):
         return NotImplemented
 
     def padded(matrices: Tensor, rows: int, columns: int) -> Tensor:
@@ -100,14 +96,6 @@ def routed_experts(
         torch.is_grad_enabled(),
     )
     return y if y.shape == x.shape else y[:, :width]
-
-
-def are_experts(chosen: Tensor, experts: int) -> bool:
-    """Tell whether C may use these choices as indices of so many experts."""
-    if not chosen.numel():
-        return False
-    lowest, highest = chosen.aminmax()
-    return int(lowest) >= 0 and int(highest) < experts
 
 
 def _products(x: Tensor, matrices: Tensor, counts: list[int]) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from nightloop.kernels.native import dense, is_bf16, run
+from nightloop.kernels.native import are_indices, dense, is_bf16, run
 
 
 class Cap(torch.autograd.Function):
@@ -59,10 +59,7 @@ class Losses(torch.autograd.Function):
 
 def are_targets_of(logits: Tensor, targets: Tensor) -> bool:
     """Tell whether there is one target for each row of the logits, and each is a token that they have."""
-    if targets.shape != logits.shape[:-1]:
-        return False
-    lowest, highest = targets.aminmax()
-    return lowest.item() >= 0 and highest.item() < logits.shape[-1]
+    return targets.shape == logits.shape[:-1] and are_indices(targets, logits.shape[-1])
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

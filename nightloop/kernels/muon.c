@@ -4,6 +4,7 @@
  * are symmetric, so half of each is computed.
  */
 #include "product.h"
+#include "rows.h"
 
 enum { STRIP = 2 * LANES };
 
@@ -30,17 +31,7 @@ static void multiply(room r, float *c, const float *a, const float *b) {
     symmetric_product(r, c, (strided){a, r.down, 1}, b, r.n);
 }
 
-static float norm(const float *x, int64_t count) {
-    vector sums[4] = {0}; /* several, so that no addition waits for the last */
-    int64_t i = 0;
-    for (; i + 4 * LANES <= count; i += 4 * LANES)
-        for (int k = 0; k < 4; k++) sums[k] += ((const vector *)(x + i))[k] * ((const vector *)(x + i))[k];
-    vector sum = sums[0] + sums[1] + sums[2] + sums[3];
-    float squares = 0;
-    for (; i < count; i++) squares += x[i] * x[i];
-    for (int lane = 0; lane < LANES; lane++) squares += sum[lane];
-    return sqrtf(squares);
-}
+static float norm(const float *x, int64_t count) { return sqrtf(dot_product(x, x, count)); }
 
 INLINE void scale(float *to, const float *from, float by, int64_t count) {
     SIMD for (int64_t i = 0; i < count; i++) to[i] = by * from[i];

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nightloop.kernels.native import run
+from nightloop.kernels.native import is_dense, run
 from nightloop.kernels.product import suits_product
 
 
@@ -23,7 +23,8 @@ def muon_step(
     is_bf16 = precision == torch.bfloat16
     if not suits_product(rows, columns, is_bf16):
         return NotImplemented
-    if not all(_is_dense(weight) and _is_dense(weight.grad) for weight in weights):
+    gradients = [weight.grad for weight in weights if weight.grad is not None]
+    if not all(map(is_dense, [*weights, *gradients])):
         return NotImplemented
 
     matrices = []
@@ -37,11 +38,6 @@ def muon_step(
     scalars = (float(beta), float(kept), float(step), float(kept_growing))
     run("muon_step", momentum, table, coefficients, len(rounds), count, rows, columns, is_bf16, *scalars)
     return None
-
-
-def _is_dense(tensor: Tensor | None) -> bool:
-    """Tell whether C can work on a tensor in place. A missing gradient is no obstacle."""
-    return tensor is None or (tensor.is_cpu and tensor.is_contiguous() and tensor.dtype == torch.float32)
 
 
 def _matrices_in(weight: Tensor) -> list[tuple[int, int, bool]]:

@@ -23,6 +23,8 @@ BAND = 64
 """The rows that a thread takes at a time, as in scalar.h."""
 WIDEST_VECTOR = 16
 """The floats in a vector of the best build, as in vector.h."""
+NORM_EPS = 1e-5
+"""What `unit_rms` adds to a mean square by default."""
 P = ParamSpec("P")
 R = TypeVar("R")
 _PLAIN_TYPES = (Tensor, nn.Parameter)
@@ -112,6 +114,19 @@ def dense(x: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     if shape and x.shape != shape:
         x = x.expand(shape)
     return x.to(dtype).contiguous()
+
+
+def is_dense(x: Tensor) -> bool:
+    """Tell whether C can work on a tensor in place, as an array of floats."""
+    return x.layout == torch.strided and x.is_cpu and x.is_contiguous() and x.dtype == torch.float32
+
+
+def are_indices(integers: Tensor, size: int) -> bool:
+    """Tell whether there are any integers, and C may use each as an index of an array of that size."""
+    if not integers.numel():
+        return False
+    lowest, highest = integers.aminmax()
+    return int(lowest) >= 0 and int(highest) < size
 
 
 def is_bf16(x: Tensor) -> bool:

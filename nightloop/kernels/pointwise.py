@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from nightloop.kernels.native import BAND, activation_kind, dense, is_bf16, run
+from nightloop.kernels.native import BAND, NORM_EPS, activation_kind, dense, is_bf16, run
 
 
 class Normalise(torch.autograd.Function):
@@ -36,7 +36,7 @@ class Normalise(torch.autograd.Function):
         return d_x, d_weight_by_band.sum(0), None
 
 
-def unit_rms(x: Tensor, weight: Tensor | None = None, eps: float = 1e-5) -> Tensor:
+def unit_rms(x: Tensor, weight: Tensor | None = None, eps: float = NORM_EPS) -> Tensor:
     if weight is None:
         weight = x.new_ones(())
     weight = dense(weight, x.shape[-1])

@@ -1,4 +1,4 @@
-/* Recall's two narrow linear maps: from its evidence into the stream, and from the stream to its trust.
+/* Narrow linear maps: from recall's evidence into the stream, and from a normed stream to trust or to mHC's logits.
  *
  * Around so small a product, torch's casts, norm and sums take longer than the product. `width` is whole vectors.
  */
@@ -52,7 +52,7 @@ void project_normed_forward(float *y, float *inverses, const float *x, const flo
         int64_t count = least(BAND, rows - first);
         float products[BAND * padded];
         for (int64_t row = first; row < first + count; row++)
-            inverses[row] = 1 / sqrtf(dot_product(x + row * width, x + row * width, width) / width + eps);
+            inverses[row] = inverse_rms(x + row * width, width, eps);
         product(products, padded, (strided){x + first * width, width, 1}, turned, padded, count, padded, width, 0);
         for (int64_t row = first; row < first + count; row++) {
             const float *own = products + (row - first) * padded, inverse = inverses[row];

@@ -1,4 +1,4 @@
-"""Recall's two narrow linear maps, from projections.c."""
+"""The narrow linear maps of recall and of mHC, from projections.c."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from nightloop.kernels.native import WIDEST_VECTOR, dense, run
+from nightloop.kernels.native import NORM_EPS, WIDEST_VECTOR, dense, run
 
 WIDEST_NARROW = 128
 """A block's products are kept on the stack."""
@@ -62,8 +62,12 @@ class ProjectNormed(torch.autograd.Function):
         return *gradients, None
 
 
-def project_normed(x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
+def project_normed(x: Tensor, weight: Tensor, bias: Tensor, eps: float = NORM_EPS) -> Tensor:
     narrow, width = len(weight), x.shape[-1]
     if width % WIDEST_VECTOR or narrow > WIDEST_NARROW:
         return NotImplemented
     return ProjectNormed.apply(dense(x), dense(weight, narrow, width), dense(bias, narrow), float(eps))
+
+
+def normed_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return project_normed(x, weight, bias=weight.new_zeros(len(weight)))

@@ -1,14 +1,8 @@
 /* A mixture's routing: from each token's logits to its experts and their weights. It is too little work for threads. */
-#include "scalar.h"
+#include "rows.h"
 
 enum { BY_SOFTMAX, BY_SIGMOID, BY_SQRT_SOFTPLUS };
 static const float LEAST_SOFTPLUS = 1e-20f, LEAST_SUM = 1e-20f;
-
-INLINE float sum_of(const float *values, int64_t count) {
-    float sum = 0;
-    for (int64_t i = 0; i < count; i++) sum += values[i];
-    return sum;
-}
 
 static void softmax(float *scores, const float *logits, int64_t tokens, int64_t experts) {
     for (int64_t first = 0; first < tokens * experts; first += experts) {

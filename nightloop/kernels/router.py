@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from nightloop.kernels.experts import are_experts
-from nightloop.kernels.native import dense, run
+from nightloop.kernels.native import are_indices, dense, run
 
 SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
 """In the order of router.c."""
@@ -47,7 +46,7 @@ def route(
         return NotImplemented
     if assigned is None:
         chosen = logits.new_empty(tokens, count, dtype=torch.long)
-    elif assigned.shape == (tokens, count) and are_experts(assigned, experts):
+    elif assigned.shape == (tokens, count) and are_indices(assigned, experts):
         chosen = assigned.long().contiguous()
     else:
         return NotImplemented

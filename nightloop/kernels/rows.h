@@ -37,6 +37,10 @@ INLINE float dot_product(const float *a, const float *b, int64_t count) {
     return sum;
 }
 
+INLINE float inverse_rms(const float *x, int64_t width, float eps) {
+    return 1 / sqrtf(dot_product(x, x, width) / width + eps);
+}
+
 /* Writes e to the power of each value - `top`, and returns their sum. */
 INLINE float exponentiate(float *powers, const float *values, float top, int64_t count) {
     SIMD for (int64_t i = 0; i < count; i++) powers[i] = exponential(values[i] - top);

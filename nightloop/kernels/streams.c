@@ -1,18 +1,6 @@
-/* What is done to each token's streams: reading logits from them, and mixing them. */
+/* The mixing of each token's streams, and attention over depth. */
 #include "product.h"
-
-INLINE float dot(const float *a, const float *b, int64_t width) {
-    vector sums = {0};
-    int64_t j = 0;
-    for (; j + LANES <= width; j += LANES) sums += *(const vector *)(a + j) * *(const vector *)(b + j);
-    for (int half = LANES / 2; half; half /= 2)
-        sums = SHUFFLE(sums, sums, ZIP(0)) + SHUFFLE(sums, sums, ZIP(LANES / 2));
-    float sum = sums[0];
-    for (; j < width; j++) sum += a[j] * b[j];
-    return sum;
-}
-
-INLINE float inverse_rms(const float *x, int64_t width, float eps) { return 1 / sqrtf(dot(x, x, width) / width + eps); }
+#include "rows.h"
 
 /* to = share * from, plus `to` if `add`. */
 INLINE void take_share(float *to, float share, const float *from, int64_t width, int add) {
@@ -45,61 +33,22 @@ void mix_forward(float *y, const float *matrix, const float *x, const float *wri
 }
 
 /* What the forward pass kept has left the cache by the time of the backward pass. */
-enum { TOKENS_AHEAD = 2, CACHE_LINE = 16 };
-
-INLINE void prefetch(const float *from, int64_t count) {
-    for (int64_t i = 0; i < count; i += CACHE_LINE) __builtin_prefetch(from + i);
-}
+enum { TOKENS_AHEAD = 2 };
 
 void mix_backward(float *d_matrix, float *d_x, float *d_write, float *d_fresh, const float *d_y, const float *matrix,
                   const float *x, const float *write, const float *fresh, int64_t tokens, int64_t outs, int64_t ins,
                   int64_t width, int64_t threads) {
     PARALLEL_ROWS for (int64_t token = 0; token < tokens; token++) {
         int64_t first = token * outs, streams = token * ins * width;
-        if (token + TOKENS_AHEAD < tokens) prefetch(x + streams + TOKENS_AHEAD * ins * width, ins * width);
+        if (token + TOKENS_AHEAD < tokens) prefetch_row(x, token + TOKENS_AHEAD, sizeof *x * ins * width);
         mix(d_x + streams, (strided){matrix + first * ins, outs, 1}, d_y + first * width, ins, outs, width);
         if (fresh) mix(d_fresh + token * width, (strided){write + first, 0, 1}, d_y + first * width, 1, outs, width);
         for (int64_t o = 0; o < outs; o++) {
             const float *d = d_y + (first + o) * width;
             for (int64_t i = 0; i < ins; i++)
-                d_matrix[first * ins + i * outs + o] = dot(d, x + streams + i * width, width);
-            if (fresh) d_write[first + o] = dot(d, fresh + token * width, width);
+                d_matrix[first * ins + i * outs + o] = dot_product(d, x + streams + i * width, width);
+            if (fresh) d_write[first + o] = dot_product(d, fresh + token * width, width);
         }
-    }
-}
-
-/* A product takes this many tokens, which are still in the innermost cache for what follows it. */
-enum { FEW_TOKENS = 2 * TALL };
-
-/* y [tokens, outs] = x [tokens, width] turned [width, outs], over each token's root mean square. `outs` is whole
- * vectors. The norm is applied to the few outputs, so no normed copy of x is ever made. */
-void normed_linear_forward(float *y, float *inverses, const float *x, const float *turned, int64_t tokens,
-                           int64_t width, int64_t outs, float eps, int64_t threads) {
-    PARALLEL_ROWS for (int64_t first = 0; first < tokens; first += FEW_TOKENS) {
-        int64_t count = least(FEW_TOKENS, tokens - first);
-        for (int64_t token = first; token < first + count; token++)
-            inverses[token] = inverse_rms(x + token * width, width, eps);
-        product(y + first * outs, outs, (strided){x + first * width, width, 1}, turned, outs, count, outs, width, 0);
-        for (int64_t token = first; token < first + count; token++)
-            take_share(y + token * outs, inverses[token], y + token * outs, outs, 0);
-    }
-}
-
-/* Here y and weight [outs, width] are not padded, and `width` is whole vectors. `d_weights` is [bands, outs, width]. */
-void normed_linear_backward(float *d_x, float *d_weights, const float *d_y, const float *y, const float *inverses,
-                            const float *x, const float *weight, int64_t tokens, int64_t width, int64_t outs,
-                            int64_t threads) {
-    PARALLEL_ROWS for (int64_t first = 0; first < tokens; first += BAND) {
-        int64_t count = least(BAND, tokens - first);
-        float *d_raw = scratch(count * outs), *d_weight = d_weights + first / BAND * outs * width;
-        for (int64_t token = first; token < first + count; token++) {
-            float inverse = inverses[token], along = dot(d_y + token * outs, y + token * outs, outs) / width;
-            take_share(d_raw + (token - first) * outs, inverse, d_y + token * outs, outs, 0);
-            take_share(d_x + token * width, -along * inverse * inverse, x + token * width, width, 0);
-        }
-        product(d_x + first * width, width, (strided){d_raw, outs, 1}, weight, width, count, width, outs, 1);
-        product(d_weight, width, (strided){d_raw, 1, outs}, x + first * width, width, outs, width, count, 0);
-        free(d_raw);
     }
 }
 
@@ -117,7 +66,7 @@ void depth_forward(float *y, term *terms, const float *query, const float *const
         float top = -INFINITY, sum = 0;
         for (int64_t s = 0; s < count; s++) {
             of[s].inverse = inverse_rms(sources[s] + own, width, eps);
-            of[s].logit = of[s].inverse * dot(sources[s] + own, query, width);
+            of[s].logit = of[s].inverse * dot_product(sources[s] + own, query, width);
             top = of[s].logit > top ? of[s].logit : top;
         }
         for (int64_t s = 0; s < count; s++) sum += of[s].share = exponential(of[s].logit - top);
@@ -137,7 +86,7 @@ void depth_backward(float *d_queries, float *const *d_sources, const float *d_y,
             const term *of = terms + token * count;
             float *d_query = d_queries + first / BAND * width, d_share[count], mean = 0;
             for (int64_t s = 0; s < count; s++) {
-                d_share[s] = dot(d_y + own, sources[s] + own, width);
+                d_share[s] = dot_product(d_y + own, sources[s] + own, width);
                 mean += of[s].share * d_share[s];
             }
             for (int64_t s = 0; s < count; s++) {

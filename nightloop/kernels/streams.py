@@ -1,4 +1,4 @@
-"""The mixing of residual streams, the logits that are read from them, and attention over depth, from streams.c."""
+"""The mixing of residual streams, and attention over depth, from streams.c."""
 
 import math
 from collections.abc import Sequence
@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from nightloop.kernels.native import BAND, WIDEST_VECTOR, dense, in_whole_vectors, run
+from nightloop.kernels.native import BAND, NORM_EPS, dense, run
+from nightloop.kernels.structs import struct_of
 
-NORM_EPS = 1e-5
-"""What `unit_rms` adds to a mean square by default."""
 FLOATS_IN_A_TERM = 3
 """As in streams.c."""
 
@@ -51,41 +50,6 @@ def remix(streams: Tensor, matrix: Tensor, write: Tensor, fresh: Tensor) -> Tens
     return Mix.apply(dense(matrix, *tokens, count, count), dense(streams), write, fresh)
 
 
-class NormedLinear(torch.autograd.Function):
-    """A linear map of x [tokens, width], as if each token had a root mean square of 1."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        turned = in_whole_vectors(weight.T)
-        padded = x.new_empty(len(x), turned.shape[1])
-        inverses = x.new_empty(len(x))
-        run("normed_linear_forward", padded, inverses, x, turned, len(x), *turned.shape, NORM_EPS)
-        y = padded[:, : len(weight)].contiguous()
-        ctx.save_for_backward(y, inverses, x, weight)
-        return y
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_y: Tensor) -> Any:
-        y, inverses, x, weight = ctx.saved_tensors
-        d_x = torch.empty_like(x)
-        d_weight_by_band = x.new_empty(math.ceil(len(x) / BAND), *weight.shape)
-        run("normed_linear_backward", d_x, d_weight_by_band, dense(d_y), y, inverses, x, weight, *x.shape, len(weight))
-        return d_x, d_weight_by_band.sum(0)
-
-
-def normed_linear(x: Tensor, weight: Tensor) -> Tensor:
-    width = x.shape[-1]
-    if width % WIDEST_VECTOR:
-        return NotImplemented
-    y = NormedLinear.apply(dense(x).view(-1, width), dense(weight, len(weight), width))
-    return y.view(*x.shape[:-1], len(weight))
-
-
-def _addresses(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.tensor([tensor.data_ptr() for tensor in tensors], device="cpu")
-
-
 class AttendOverDepth(torch.autograd.Function):
     """Each token's softmax mix of its sources, whose keys are those sources at a root mean square of 1."""
 
@@ -94,7 +58,7 @@ class AttendOverDepth(torch.autograd.Function):
         y = torch.empty_like(sources[0])
         ctx.sizes = (y.shape[:-1].numel(), len(sources), len(query))
         terms = y.new_empty(*ctx.sizes[:2], FLOATS_IN_A_TERM)
-        run("depth_forward", y, terms, query, _addresses(sources), *ctx.sizes, NORM_EPS)
+        run("depth_forward", y, terms, query, struct_of(sources), *ctx.sizes, NORM_EPS)
         ctx.save_for_backward(terms, query, *sources)
         return y
 
@@ -104,8 +68,8 @@ class AttendOverDepth(torch.autograd.Function):
         terms, query, *sources = ctx.saved_tensors
         d_sources = [torch.empty_like(source) for source in sources]
         d_query_by_band = query.new_zeros(math.ceil(len(terms) / BAND), len(query))
-        inputs = (dense(d_y), terms, query, _addresses(sources))
-        run("depth_backward", d_query_by_band, _addresses(d_sources), *inputs, *ctx.sizes)
+        inputs = (dense(d_y), terms, query, struct_of(sources))
+        run("depth_backward", d_query_by_band, struct_of(d_sources), *inputs, *ctx.sizes)
         return d_query_by_band.sum(0), *d_sources
 
 

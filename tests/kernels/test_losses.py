@@ -180,7 +180,7 @@ def test_a_model_learns_the_same_through_checkpoints(is_reentrant):
         loop.forward = partial(checkpoint, loop.forward, use_reentrant=False)
         model.recall.mix = partial(checkpoint, model.recall.mix, use_reentrant=is_reentrant)
 
-    experts = {"type": "moe", "balance": "none"}
+    experts = {"type": "moe", "n_experts": 4, "top_k": [2, 0], "hidden_dim": 8, "balance": "none"}
     document = stack(ATTENTION, experts, depth=1, loop={"residual": "mhc"}, vocab_size=20, recall=3, memory_rows=64)
     assert_learns_as_in_fp64(document, add_checkpoints)
 

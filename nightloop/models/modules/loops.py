@@ -40,7 +40,9 @@ class Sublayer(nn.Module):
         if self.dropout and self.training:
             y = F.dropout(y, self.dropout)
         if residual is not None:
-            y = residual[:, -y.shape[1] :] + y  # y may have only the wanted positions
+            if y.shape[1] < residual.shape[1]:  # y has only the wanted positions
+                residual = residual[:, -y.shape[1] :]
+            y = residual + y
         if self.post_norm:
             y = self.norm(y)
         return y, state

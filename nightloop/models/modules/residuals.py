@@ -69,7 +69,7 @@ def last_positions(tensors: list[Tensor], like: Tensor) -> list[Tensor]:
     return [tensor if tensor.shape[1] == length else tensor[:, -length:].contiguous() for tensor in tensors]
 
 
-@tuned("streams")
+@tuned("projections")
 def normed_linear(x: Tensor, weight: Tensor) -> Tensor:
     """Scale each vector of x to a root mean square of 1, and send it through a linear map in full precision."""
     with without_autocast(x):
