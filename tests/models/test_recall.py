@@ -138,3 +138,10 @@ def test_the_spec_knows_the_module():
 def test_a_memory_needs_recall():
     with pytest.raises(SettingError, match="memory_rows: has no effect unless recall is above 0"):
         parse(stack(memory_rows=64))
+
+
+def test_ids_may_be_int32(both_ways):
+    setting = parse(stack(vocab_size=20, **MEMORY))
+    ids = text(0, tokens=20)
+    narrow, wide = (learn(redrawn(setting).float(), own)(own) for own in (ids.int(), ids))
+    assert torch.equal(narrow, wide)

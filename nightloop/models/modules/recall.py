@@ -218,12 +218,13 @@ class Recall(nn.Module):
         self.usual_trust = nn.Parameter(torch.tensor([*bonuses, *log_shares, 0.5]))
 
     def forward(self, x: Tensor, state: State, context: Context) -> tuple[Tensor, State]:
-        batch, length = context.ids.shape
-        recent, caches = state or (context.ids.new_full((batch, PLACE_TOKENS - 1), -1), None)  # -1 hashes to nothing
-        recent = torch.cat([recent, context.ids], dim=1)
+        ids = context.ids.long()  # an embedding takes int32 too
+        batch, length = ids.shape
+        recent, caches = state or (ids.new_full((batch, PLACE_TOKENS - 1), -1), None)  # -1 hashes to nothing
+        recent = torch.cat([recent, ids], dim=1)
         hashes = suffix_hashes(recent, self.multipliers)[:, -length:]
         ordered_hashes = hashes.index_select(2, self.order_indices)
-        (suffixes, history), caches = extend_caches(caches, 0, ordered_hashes, context.ids[..., None])
+        (suffixes, history), caches = extend_caches(caches, 0, ordered_hashes, ids[..., None])
         history = history.squeeze(-1)
         followers = latest_followers(suffixes, history, self.count)[:, -length:].flatten(2)
         if self.memory:
