@@ -1,6 +1,6 @@
 """How much sooner our best start reaches the score that transformers' NanoChat gets in 240 s.
 
-python -m benchmarks.speed.learning [--data PATH ...] [--peer DEPTH RATE BATCH] ...
+python -m benchmarks.speed.learning [--data PATH ...] [--peer DEPTH RATE BATCH] ... [--known SCORE]
 
 Both have one thread and a clock of CPU time. A schedule is laid over its budget, so each budget is a training of its
 own, and the crossing is interpolated in the logarithm of time.
@@ -37,13 +37,13 @@ PEERS = (
 )
 
 
-def main(data: Sequence[str] = ("builtin",), peers: Sequence[Peer] = PEERS) -> None:
+def main(data: Sequence[str] = ("builtin",), peers: Sequence[Peer] = PEERS, known: Sequence[float] = ()) -> None:
     hardware = Hardware.take(threads=1)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "loop.yaml").write_text(json.dumps({"task": {"kind": "lm", "data": list(data)}}))
         corpus = prepare_task(Workspace(Path(folder)), report=lambda text: None).corpus
         print(f"\nTime to a score. Baselines: {format_scores(count_baselines(corpus, WINDOWS))}.")
-        peer_scores = []
+        peer_scores = list(known)
         for peer in peers:
             peer_scores.append(peer.score(corpus, WINDOWS, PEER_SECONDS, hardware))
             print(f"{peer}, {PEER_SECONDS} s: {peer_scores[-1]:.3f}", flush=True)
@@ -78,6 +78,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", nargs="+", default=["builtin"], help="as in task.data, with full paths")
     parser.add_argument("--peer", nargs=3, action="append", type=float, metavar=("DEPTH", "RATE", "BATCH"))
+    parser.add_argument("--known", nargs="+", type=float, default=(), help="the peer's scores from earlier runs")
     options = parser.parse_args()
     chosen = [Peer(depth=int(depth), rate=rate, batch=int(batch)) for depth, rate, batch in options.peer or ()]
-    main(options.data, chosen or PEERS)
+    main(options.data, chosen if chosen or options.known else PEERS, options.known)
