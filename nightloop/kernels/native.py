@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from nightloop.errors import InputError, NightloopError, suggest
 from nightloop.kernels import gpu
+from nightloop.kernels.digest import sources_digest
 
 BUILDS = ("avx512", "avx2", "portable")
 """The instruction sets that the library is compiled for, best first."""
@@ -55,6 +56,8 @@ def build_in_use() -> str:
     name = _requested_build() or choices[0]
     if name not in choices:
         raise InputError(f"NIGHTLOOP_KERNELS: this machine has no kernels {name!r}. {suggest(name, choices)}")
+    if name != OFF:
+        _library(name)  # so that a stale build is refused before any trial is blamed for it
     return name
 
 
@@ -68,16 +71,24 @@ def _requested_build() -> str:
 
 @cache
 def _library(build: str) -> ctypes.CDLL:
-    return ctypes.CDLL(usable_builds()[build])
+    """Load a build. One from other sources, as after a `git pull`, would misread its arguments and corrupt memory."""
+    library = ctypes.CDLL(usable_builds()[build])
+    built_from = ctypes.c_uint32(library.sources_digest()).value if hasattr(library, "sources_digest") else None
+    if built_from != sources_digest():
+        raise NightloopError(
+            "The C kernels were built from other code than this. Install nightloop again, "
+            f"or set NIGHTLOOP_KERNELS={OFF} to do without them."
+        )
+    return library
 
 
 def c_function(name: str, result: Any, *arguments: Any, quick: bool = False) -> Any:
-    """Give a C function with these ctypes, to call without `run`'s overhead. It is None if no build in use has it.
+    """Give a C function with these ctypes, to call without `run`'s overhead. It is None if no build is in use.
 
     A `quick` one keeps Python's lock, since getting that back from another thread would take longer than the call.
     """
     build = build_in_use()
-    if build == OFF or not hasattr(_library(build), name):
+    if build == OFF:
         return None
     prototype = ctypes.PYFUNCTYPE if quick else ctypes.CFUNCTYPE
     return prototype(result, *arguments)((name, _library(build)))
@@ -85,9 +96,7 @@ def c_function(name: str, result: Any, *arguments: Any, quick: bool = False) -> 
 
 def run(name: str, *arguments: Tensor | float | None, build: str | None = None) -> None:
     """Call a C function, with the number of threads as its last argument."""
-    function = getattr(_library(build or build_in_use()), name, None)
-    if function is None:  # as in an editable install that has been updated since
-        raise NightloopError(f"The C kernels were built from older code, and lack `{name}`. Install nightloop again.")
+    function = getattr(_library(build or build_in_use()), name)
     function(*map(_for_c, (*arguments, torch.get_num_threads())))
 
 

@@ -7,8 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nightloop.errors import InputError
+from nightloop.errors import InputError, NightloopError
 from nightloop.kernels import native, sparse
+from nightloop.kernels.digest import sources_digest
 from nightloop.models.modules.synapses import Synapses
 
 
@@ -109,3 +110,13 @@ def test_without_a_compiler_doctor_says_so(monkeypatch, tmp_path, cli):
     monkeypatch.setenv("NIGHTLOOP_KERNELS", "avx2")
     with pytest.raises(InputError, match="no kernels 'avx2'"):
         native.build_in_use()
+
+
+def test_a_build_from_other_sources_is_refused_unless_the_kernels_are_off(monkeypatch):
+    monkeypatch.setattr(native, "sources_digest", lambda: sources_digest() ^ 1)
+    monkeypatch.setattr(native, "_library", native._library.__wrapped__)
+    monkeypatch.setenv("NIGHTLOOP_KERNELS", "portable")
+    with pytest.raises(NightloopError, match="Install nightloop again"):
+        native.build_in_use()
+    monkeypatch.setenv("NIGHTLOOP_KERNELS", "off")
+    assert native.build_in_use() == "off"
