@@ -1,6 +1,7 @@
 """A finished tape, laid out in memory, and the lanes that it runs on."""
 
 import ctypes
+from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -27,6 +28,9 @@ from nightloop.training.decoding.layout import (
 from nightloop.training.decoding.prompt import PromptProgram
 from nightloop.training.decoding.tape import Callback, Native, Place, Slot
 
+MOST_SPARE_LANES = 16
+"""Enough for all of a server's clients. Any more give their memory back."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class StateEntry:
@@ -52,7 +56,7 @@ class Program:
         self._replay: Any = replay_function()
         self._write: Any = write_function()
         self._token_index = offset_of(ids, self.offsets) // ids.dtype.itemsize
-        self.spare_lanes: list[Lane] = []
+        self.spare_lanes: deque[Lane] = deque(maxlen=MOST_SPARE_LANES)
         """Those whose sequences are over. A new lane would have to get each of its pages from the system."""
         self._stretches: list[Any] = []
         for kind, group in groupby(self.steps, type):

@@ -20,12 +20,14 @@ PREFILL_CHUNK = 256
 MOST_REPLAYED_AT_START = 512
 """Up to this many tokens, replaying a prompt is quicker than `decode` on one thread."""
 MOST_REPLAYED_WITH_SCAN = 20
+"""The same for a model with a scan, for which `decode` has a kernel."""
 PLAIN_TYPES = frozenset({bool, int, float, str})
 _recordings: WeakKeyDictionary[nn.Module, tuple[Any, Program | None]] = WeakKeyDictionary()
 """Each model's latest program, after all that it depended on."""
 _frozen: WeakKeyDictionary[nn.Module, dict[int, Program | None]] = WeakKeyDictionary()
 """The programs of the models that will not change, by their contexts."""
 _openings: WeakKeyDictionary[Program, tuple[int, State]] = WeakKeyDictionary()
+"""The first token of each program's latest sequence, and the state after it."""
 
 
 def program_for(model: nn.Module, context: int) -> Program | None:
@@ -51,7 +53,8 @@ def program_for(model: nn.Module, context: int) -> Program | None:
 
 def freeze(model: nn.Module, context: int) -> Program | None:
     """Give the program of a model that will never change again, so that no later text has to check every weight."""
-    program = _frozen.setdefault(model, {})[context] = program_for(model, context)
+    program = program_for(model, context)
+    _frozen.setdefault(model, {})[context] = program
     return program
 
 
@@ -72,16 +75,22 @@ class Reader:
         self._state = None
         self.program = program_for(model, context)
         self.lane = self._borrow_lane(self.program) if self.program else None
-        self.logits = self.lane.logits if self.lane else torch.empty(vocab_size)
+        # The sampler's C reads them, whatever torch's defaults are.
+        self.logits = self.lane.logits if self.lane else torch.empty(vocab_size, dtype=torch.float32, device="cpu")
         self.unread: int | None = None
+        """The last token, while it waits for a step of the lane."""
         self.length = 0
         """How many tokens it has, read or not."""
 
-    def start(self, ids: Sequence[int]) -> None:
-        """Begin a new sequence with these ids. The last may be left to `read_together`."""
+    def clear(self) -> None:
+        """Forget the sequence."""
         self._state = None
         self.unread = None
         self.length = 0
+
+    def start(self, ids: Sequence[int]) -> None:
+        """Begin a new sequence with these ids. The last may be left to `read_together`."""
+        self.clear()
         self._grow(len(ids))
         if self.lane is None or self.program is None:
             self.decode(ids)

@@ -61,6 +61,7 @@ class Generation:
         self._ends = set(trained.codec.marks.values())
         self._drawn: deque[int] = deque()  # and not yet written
         self._held = ""  # text that may turn out to be the beginning of a stop
+        self._is_mid_step = False
 
     @classmethod
     def of_text(cls, trained: Trained, prompt: str, sampling: Sampling) -> "Generation":
@@ -97,11 +98,11 @@ class Generation:
         transitions = utf8_transitions(self._trained.codec)
         return Sampler(self._sampling, self._reader.logits, self.ids, self._trained.card.context, recalls, transitions)
 
-    def _give_reader_the_text(self) -> None:
+    def _begin_step(self) -> None:
+        """Gives the reader the text that it lacks."""
         reader = self._reader
         context = self._trained.card.context
-        if reader.unread is not None:
-            return
+        self._is_mid_step = True
         if reader.length == 0:
             reader.start(self.ids[-context:])
         elif reader.length == context:
@@ -109,6 +110,16 @@ class Generation:
             reader.start(self.ids[-max(1, context // 2) :])
         else:
             reader.append(self.ids[-1])
+
+    def _end_step(self) -> None:
+        if not self.fault:
+            self._drawn.extend(self._sampler.take())
+        self._is_mid_step = False
+
+    def _recover(self) -> None:
+        """Ends a step that was broken off, as by Ctrl-C. C may have read more than the reader has counted."""
+        self._reader.clear()
+        self._end_step()
 
     def _pieces(self) -> Iterator[str]:
         """Writes the tokens that have been drawn, and yields a piece for each."""
@@ -160,17 +171,18 @@ def _draw(generations: Sequence[Generation], pace: Pace) -> None:
     """Draws further tokens for those generations that have written all of theirs."""
     texts = {}
     for generation in generations:
+        if generation._is_mid_step:
+            generation._recover()
         if generation._drawn or generation.is_finished:
             continue
         try:
-            generation._give_reader_the_text()
+            generation._begin_step()
             texts[generation._reader] = generation._sampler
         except Exception as error:
             generation._fail(error)
     write_together(texts, pace)
     for generation in generations:
-        if not generation.fault:
-            generation._drawn.extend(generation._sampler.take())
+        generation._end_step()
 
 
 def _length_before_partial_stop(text: str, stops: Sequence[str]) -> int:

@@ -12,6 +12,7 @@ from nightloop.kernels.native import usable_builds
 from nightloop.models.anchors import ANCHORS
 from nightloop.models.files import read_document
 from nightloop.models.parse import parse
+from nightloop.training.decoding.program import MOST_SPARE_LANES
 from nightloop.training.decoding.reader import Reader, read_together
 from nightloop.training.decoding.recorder import InPython
 from nightloop.training.decoding.tape import Callback
@@ -119,6 +120,28 @@ def test_nothing_remains_of_a_lane_that_is_used_again():
             lane.view(entry.place).fill_(7)
     require_the_plain_logits(model, length=20)
     assert len(program.spare_lanes) == 2
+
+
+def test_a_sequence_that_diverged_leaves_nothing_in_its_lane():
+    model = model_of(stack(ATTENTION | {"window": 19}, MOE, recall=3, smear=True))
+    table = model.embedding.tokens
+    table.weight = nn.Parameter(table.weight.detach().clone())  # apart from the head's
+    table.weight.data[1] = torch.nan
+    reader = Reader(model, 40, VOCAB_SIZE)
+    reader.start([1] * 40)
+    read_together([reader])
+    assert reader.logits.isnan().all()
+    lane = reader.lane
+    del reader
+    assert list(require_the_plain_logits(model, length=40, prompts=[3]).spare_lanes) == [lane]
+
+
+def test_only_a_few_lanes_outlast_their_sequences():
+    model = model_of(stack())
+    readers = [Reader(model, 4, VOCAB_SIZE) for _ in range(2 * MOST_SPARE_LANES)]
+    program = readers[0].program
+    readers.clear()
+    assert len(program.spare_lanes) == MOST_SPARE_LANES
 
 
 def test_a_large_matrix_is_shared_among_threads():

@@ -2,6 +2,7 @@ import io
 import json
 from dataclasses import replace
 from statistics import fmean
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from nightloop.cli.main import app
 from nightloop.errors import InputError
 from nightloop.kernels.native import usable_builds
 from nightloop.models.parse import parse
+from nightloop.training.decoding.program import Lane, Program
 from nightloop.training.decoding.sampling import ranked_shares
 from nightloop.training.decoding.writing import Interrupt, Pace
 from nightloop.training.long.generation import advance
@@ -121,6 +123,31 @@ def test_steps_in_c_go_on_unless_they_are_interrupted(talker):
     assert len(generation.ids) == generation.prompt_tokens + 1
     [rest] = advance([generation], Pace(seconds=60))
     assert first + rest == ANSWERS["colour?"]
+
+
+@pytest.mark.skipif(not usable_builds(), reason="the C kernels are not built")
+@pytest.mark.parametrize(("owner", "method"), [(Lane, "load"), (Program, "write")])
+def test_a_generation_goes_on_after_ctrl_c(talker, owner, method):
+    def interrupted(*arguments):
+        original(*arguments)
+        raise KeyboardInterrupt  # Python handles a signal when C or torch returns
+
+    original = getattr(owner, method)
+    trained = replace(load_model(talker), model=redrawn(parse(stack(vocab_size=270))).float())
+    broken_off, whole = (Generation.of_text(trained, "A sailor", Sampling(seed=0, max_tokens=40)) for _ in range(2))
+    with patch.object(owner, method, interrupted), pytest.raises(KeyboardInterrupt):
+        advance([broken_off])
+    assert ("".join(broken_off), broken_off.ids) == ("".join(whole), whole.ids)
+
+
+def test_a_model_in_another_default_type_gives_the_same_text(talker):
+    trained = load_model(talker)
+    trained.model.double()
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert "".join(Generation.of_reply(trained, [("user", "colour?")], GREEDY)) == ANSWERS["colour?"]
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_a_generation_that_fails_leaves_the_others_whole(liquid):
