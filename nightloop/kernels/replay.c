@@ -1,5 +1,6 @@
-/* Runs a tape: the instructions that one token's step of a model was recorded as. replay.py writes them. */
+/* Runs a tape: the instructions that one token's step of a model was recorded as. decoding/layout.py writes them. */
 #include "product.h"
+#include "writing.h"
 
 /* Each works on one row: `out`, and then the operands a, b and c. A stride of 0 repeats one value. */
 #define FLOAT_MAPS(X)                                            \
@@ -80,13 +81,13 @@ typedef struct {
     int32_t step;                /* along a row, in elements */
 } operand;
 
-typedef struct {
+struct instruction {
     int32_t code, count;
     int32_t sizes[OUTER_AXES], width;
     int64_t numbers[3];
     double scalar;
     operand operands[MOST_OPERANDS];
-} instruction;
+};
 
 /* One row of one instruction's work, in a lane whose token is at `position`. */
 typedef struct {
@@ -271,8 +272,8 @@ INLINE void panel_tile(int rows, float *sums, const float *x, const float *panel
 }
 
 /* Some columns of the product of x [rows, depth] and a matrix that is packed as [panels, depth, PANEL]. */
-static void panel_product(float **outs, const float *x, const float *matrix, int64_t first, int64_t rows, int64_t columns,
-                          int64_t depth) {
+static void panel_product(float **outs, const float *x, const float *matrix, int64_t first, int64_t rows,
+                          int64_t columns, int64_t depth) {
     float sums[TALL * PANEL];
     for (int64_t i = 0, tall; i < rows; i += tall) {
         tall = rows - i <= TALL ? rows - i : least(TALL, (rows - i + 1) / 2); /* a last tile of one row would be slow */
@@ -294,7 +295,8 @@ static void picked_linear(row *r) {
         return;
     }
     float *out = r->at[0], *matrix = (float *)r->at[2] + picked * blocks_of(PANEL, columns) * PANEL * depth;
-    for (int64_t first = 0; first < columns; first += PANEL) panel_product(&out, r->at[1], matrix, first, 1, columns, depth);
+    for (int64_t first = 0; first < columns; first += PANEL)
+        panel_product(&out, r->at[1], matrix, first, 1, columns, depth);
 }
 
 /* cache[position] = new, where a cache's entries are so many bytes apart. */
@@ -305,7 +307,8 @@ static void append(row *r) {
 }
 
 /* Some vectors of the sum of values [count, pitch] times their weights. Several sums in turn hide each one's delay. */
-INLINE void mix_values(int vectors, float *mixed, const float *weights, const float *values, int64_t count, int64_t pitch) {
+INLINE void mix_values(int vectors, float *mixed, const float *weights, const float *values, int64_t count,
+                       int64_t pitch) {
     enum { SUMS = 4 };
     vector sums[SUMS][2] = {0};
     int64_t key = 0;
@@ -420,7 +423,7 @@ static void linear(const instruction *in, char *const *lanes, int64_t n_lanes, c
 static void (*const ROW_FUNCTIONS[])(row *) = {FLOAT_MAPS(AS_MAP) INTEGER_MAPS(AS_MAP) OTHERS(AS_FUNCTION)};
 
 static int each_row(const instruction *in, char *lane, char *state) {
-    row r = {.in = in, .position = *(int64_t *)lane};
+    row r = {.in = in, .position = *position_in(lane)};
     for (int64_t i = 0; i < in->sizes[0]; i++)
         for (int64_t j = 0; j < in->sizes[1]; j++)
             for (int64_t k = 0; k < in->sizes[2]; k++) {
@@ -434,7 +437,8 @@ static int each_row(const instruction *in, char *lane, char *state) {
     return r.out_of_range;
 }
 
-static int run(const instruction *tape, int64_t length, char *const *lanes, int64_t n_lanes, char *state, int64_t threads) {
+static int run(const instruction *tape, int64_t length, char *const *lanes, int64_t n_lanes, char *state,
+               int64_t threads) {
     int out_of_range = 0;
     for (const instruction *in = tape; in < tape + length; in++) {
         if (in->code == DO_LINEAR) linear(in, lanes, n_lanes, state, threads);
@@ -444,15 +448,15 @@ static int run(const instruction *tape, int64_t length, char *const *lanes, int6
     return out_of_range;
 }
 
-/* Each lane's memory begins with its position. Returns whether any index was out of range. */
 int replay(const instruction *tape, int64_t length, char *const *lanes, int64_t n_lanes, int64_t threads) {
     return run(tape, length, lanes, n_lanes, NULL, threads);
 }
 
 /* Reads some tokens into the lane `state`, side by side. Each has a small lane of its own, for all but the state.
-   The tape's stretches end at `ends`. Every second one carries something from token to token, so they take it in turn. */
-int replay_prompt(const instruction *tape, const int64_t *ends, int64_t n_stretches, int64_t lane_size, int64_t token_index,
-                  char *state, const int64_t *ids, int64_t count, int64_t threads) {
+   The tape's stretches end at `ends`. Every second one carries something from token to token, so the tokens take it
+   in turn. Returns whether any index was out of range. */
+int replay_prompt(const instruction *tape, const int64_t *ends, int64_t n_stretches, int64_t lane_size,
+                  int64_t token_index, char *state, const int64_t *ids, int64_t count, int64_t threads) {
     enum { AT_ONCE = 32 };
     char *lanes[AT_ONCE], *room = (char *)scratch(least(AT_ONCE, count) * lane_size / sizeof(float));
     int out_of_range = 0;
@@ -460,9 +464,10 @@ int replay_prompt(const instruction *tape, const int64_t *ends, int64_t n_stretc
         int64_t n_lanes = least(AT_ONCE, count - first);
         for (int64_t i = 0; i < n_lanes; i++) {
             lanes[i] = room + i * lane_size;
-            ((int64_t *)lanes[i])[0] = (*(int64_t *)state)++;
-            ((int64_t *)lanes[i])[token_index] = ids[first + i];
+            *position_in(lanes[i]) = *position_in(state) + i;
+            *token_in(lanes[i], token_index) = ids[first + i];
         }
+        *position_in(state) += n_lanes;
         for (int64_t stretch = 0, start = 0; stretch < n_stretches; start = ends[stretch++]) {
             int64_t together = stretch % 2 ? 1 : n_lanes;
             for (int64_t i = 0; i < n_lanes; i += together)

@@ -1,5 +1,6 @@
 /* Draws the next token. training/decoding/sampling.py says what is computed, and has the plain version. */
 #include "scalar.h"
+#include "writing.h"
 
 /* The default top-k leaves fewer contenders than this. */
 enum { FEW = 80 };
@@ -9,9 +10,12 @@ typedef struct {
     int32_t token;
 } candidate;
 
-/* As in sampling.py. `scores`, `copied` and `heap` are room for one entry for each token. */
-enum { FORBIDDEN, END, NOT_FINITE = -1 };
-typedef struct {
+/* As in training/decoding/sampling.py: two states of the transitions, and what is drawn in place of a token. */
+enum { FORBIDDEN, END };
+enum { NOT_FINITE = -1 };
+
+/* As `Rules` in sampling.py. `scores`, `copied` and `heap` are room for one entry for each token. */
+struct sampler {
     double temperature, top_p, repetition_penalty, copy_cost;
     int64_t top_k, vocab_size, context, prompt_tokens, longest_copy, max_tokens, count, state;
     const float *logits;
@@ -21,10 +25,13 @@ typedef struct {
     float *scores;
     uint8_t *copied;
     candidate *heap;
-} sampler;
+};
 
-static void penalise(const sampler *s, const float *logits, int64_t count) {
-    int64_t oldest = greatest(0, count - s->context);
+/* Sets the scores to the logits, less the penalties for repeating a token and for carrying on a copy. */
+static void penalise(const sampler *s) {
+    const float *logits = s->logits;
+    memcpy(s->scores, logits, sizeof(float) * s->vocab_size);
+    int64_t count = s->count, oldest = greatest(0, count - s->context);
     float penalty = s->repetition_penalty, factors[2] = {penalty, 1 / penalty};
     for (int64_t t = oldest; t < count; t++) s->scores[s->ids[t]] = logits[s->ids[t]] * factors[logits[s->ids[t]] > 0];
     if (s->copy_cost == 0) return;
@@ -93,17 +100,19 @@ static void sort_few(candidate *few, int32_t size) {
     }
 }
 
-/* The token that follows ids[:count], for a uniform number in [0, 1). */
-static int64_t choose(const sampler *s, const float *logits, const uint8_t *allowed, int64_t count, double uniform) {
+/* A token's probability, as a share of the best one's. */
+INLINE float weight_of(const sampler *s, float score, float top) { return exponential((score - top) / s->temperature); }
+
+/* The token that follows the ids, for a uniform number in [0, 1). */
+static int64_t choose(const sampler *s, const uint8_t *next_states, double uniform) {
     float *scores = s->scores;
     int64_t vocab_size = s->vocab_size, size = 0;
     int32_t broken = 0;
-    memcpy(scores, logits, sizeof(float) * vocab_size);
-    penalise(s, logits, count);
+    penalise(s);
     SIMD_SUM(broken) for (int64_t v = 0; v < vocab_size; v++) {
         float score = scores[v];
         broken += !(score < INFINITY);
-        scores[v] = allowed[v] ? score : -INFINITY;
+        scores[v] = next_states[v] != FORBIDDEN ? score : -INFINITY;
     }
     float top = largest(scores, vocab_size), bound = lowest_contender(s);
     if (broken || top == -INFINITY) return NOT_FINITE;
@@ -125,28 +134,27 @@ static int64_t choose(const sampler *s, const float *logits, const uint8_t *allo
         for (; ranked < most; ranked++) pop(s->heap, size - ranked);
     }
     double total = 0, reached = 0;
-#define WEIGHT(score) exponential(((score) - top) / s->temperature)
-    for (int64_t rank = 0; rank < most; rank++) total += WEIGHT(first[-rank].score);
+    for (int64_t rank = 0; rank < most; rank++) total += weight_of(s, first[-rank].score, top);
     do {
         if (kept == ranked) pop(s->heap, size - ranked++);
-        reached += WEIGHT(first[-kept].score);
+        reached += weight_of(s, first[-kept].score, top);
     } while (++kept < most && reached < s->top_p * total && first[1 - kept].score > -INFINITY);
 
     double passed = 0;
     for (int64_t rank = 0; rank < kept; rank++) {
-        passed += WEIGHT(first[-rank].score);
+        passed += weight_of(s, first[-rank].score, top);
         if (passed > uniform * reached) return first[-rank].token;
     }
     return first->token;
 }
 
-/* Appends a token to the ids, unless they have ended. Returns it, or -1 if no other may follow. */
 int64_t append_token(sampler *s) {
-    if (s->state == END) return -1;
+    if (s->state == END) return NO_MORE;
     int64_t drawn = s->count - s->prompt_tokens;
     const uint8_t *next_states = s->transitions + s->state * s->vocab_size;
-    int64_t token = choose(s, s->logits, next_states, s->count, s->uniforms[drawn]);
+    int64_t token = choose(s, next_states, s->uniforms[drawn]);
     s->ids[s->count++] = token;
-    s->state = token == NOT_FINITE || drawn + 1 == s->max_tokens ? END : next_states[token];
-    return s->state == END ? -1 : token;
+    int is_last = token == NOT_FINITE || drawn + 1 == s->max_tokens;
+    s->state = is_last ? END : next_states[token];
+    return s->state == END ? NO_MORE : token;
 }

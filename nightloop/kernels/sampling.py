@@ -8,6 +8,8 @@ from nightloop.kernels.native import c_function
 
 
 class Rules(ctypes.Structure):
+    """One text's settings, how far it has come, and the addresses of its arrays."""
+
     _fields_ = (
         *((name, c_double) for name in ("temperature", "top_p", "repetition_penalty", "copy_cost")),
         *((name, c_int64) for name in ("top_k", "vocab_size", "context", "prompt_tokens", "longest_copy")),

@@ -79,16 +79,22 @@ class Batcher:
             is_round_over = time.monotonic() >= round_end
             if is_round_over:
                 round_end = time.monotonic() + ROUND_SECONDS
-            due = {}
-            for generation, listener in listeners.items():
-                is_last = generation.is_finished or fault is not None
-                if is_last:
-                    self._drop(generation)
-                if is_last or is_round_over:
-                    due[listener.queue] = Piece(text=listener.text, is_last=is_last, fault=fault or generation.fault)
-                    listener.text = ""
-            if due:
+            if due := self._take_due_pieces(listeners, fault, is_round_over):
                 loop.call_soon_threadsafe(_hand_over, due)
+
+    def _take_due_pieces(
+        self, listeners: dict[Generation, Listener], fault: Exception | None, is_round_over: bool
+    ) -> dict[asyncio.Queue[Piece], Piece]:
+        """Everyone's text at the end of a round, and before that only of those who have finished, who are dropped."""
+        due = {}
+        for generation, listener in listeners.items():
+            is_last = generation.is_finished or fault is not None
+            if is_last:
+                self._drop(generation)
+            if is_last or is_round_over:
+                due[listener.queue] = Piece(text=listener.text, is_last=is_last, fault=fault or generation.fault)
+                listener.text = ""
+        return due
 
     def _next_batch(self) -> dict[Generation, Listener]:
         with self._lock:
@@ -107,7 +113,7 @@ class Batchers:
     def __init__(self, trained: Trained, cores: int) -> None:
         program = freeze(trained.model, trained.card.context)  # now, so that no client waits for the recording
         self._most_threads = torch.get_num_threads()
-        if program is None or not program.is_all_native:  # so its step holds Python's lock
+        if program is None or not program.is_all_native:  # its step holds Python's lock
             count = 1
         elif program.gains_from_threads():
             count = max(1, cores // self._most_threads)

@@ -50,10 +50,17 @@ def utf8_transitions(codec: Codec) -> NDArray[np.uint8]:
 
 
 def _state_of(pending: bytes) -> int:
+    """Give the state of a text that ends in these first bytes of a character."""
     if pending in STATES:
         return STATES[pending]
-    length = 2 if pending < b"\xe0" else 3 if pending < b"\xf0" else 4
-    return STATES[LACKING[length - len(pending)]]
+    missing = _character_length(pending[0]) - len(pending)
+    return STATES[LACKING[missing]]
+
+
+def _character_length(first_byte: int) -> int:
+    if first_byte < 0xE0:
+        return 2
+    return 3 if first_byte < 0xF0 else 4
 
 
 def _split(content: bytes) -> tuple[str, bytes] | None:
