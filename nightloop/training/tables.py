@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from nightloop.kernels.native import tuned
+
 TIED_SHARE = 0.2
 """How much of the tables' decay an embedding gets if it is the head too, as that shrinks the logits twice over."""
 
@@ -20,16 +22,21 @@ def table_decay_shares(model: nn.Module, vocab_size: int) -> dict[int, float]:
     return shares
 
 
+@tuned("dropout")
+def drop(x: Tensor, share: float) -> Tensor:
+    return F.dropout(x, share)
+
+
 def add_dropout(model: nn.Module, share: float, vocab_size: int) -> list[RemovableHandle]:
     """Makes training drop that share of what the embeddings give, and of what the head is given. Returns the hooks."""
     if not share:
         return []
 
     def drop_output(embedding: nn.Module, ids: object, vectors: Tensor) -> Tensor:
-        return F.dropout(vectors, share, embedding.training)
+        return drop(vectors, share) if embedding.training else vectors
 
     def drop_input(head: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return tuple(F.dropout(vectors, share, head.training) for vectors in inputs)
+        return tuple(drop(vectors, share) for vectors in inputs) if head.training else inputs
 
     hooks = [embedding.register_forward_hook(drop_output) for embedding in _embeddings(model)]
     if head := _head(model, vocab_size):

@@ -1,4 +1,4 @@
-"""The kernels that take bf16 as it is, under autocast, against the plain operator in fp64 on the same rounded inputs."""
+"""The kernels that take bf16 as it is, against the plain operator in fp64 on the same rounded inputs."""
 
 import pytest
 import torch
