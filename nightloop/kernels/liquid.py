@@ -29,12 +29,12 @@ class Remember(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_blended: Tensor, d_last: Tensor) -> Any:
-        _, u, weights, traits = ctx.saved_tensors
+        first, u, weights, traits = ctx.saved_tensors
         d_u = torch.empty_like(u)
         d_first = dense(d_last).clone()
         d_weights = torch.empty_like(weights)
         d_traits = torch.zeros_like(traits)
-        inputs = dense(d_blended), in_whole_vectors(weights.flatten(2).mT), *ctx.saved_tensors
+        inputs = dense(d_blended), in_whole_vectors(weights.flatten(2).mT), first, u, weights, traits
         run("memories_backward", d_u, d_first, d_weights, d_traits, *inputs, ctx.shape)
         return d_first, d_u, d_weights, d_traits
 
