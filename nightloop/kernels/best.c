@@ -1,7 +1,8 @@
 /* Each row's best few, with no sorting: a bar is bisected until just enough scores reach it. Ties go to the earlier. */
+#include "best.h"
+
 #include "scalar.h"
 
-/* Row r keeps counts[r % period] of its scores. */
 void mark_best(uint8_t *best, const float *scores, const int64_t *counts, int64_t rows, int64_t period, int64_t width,
                int64_t threads) {
     PARALLEL for (int64_t band = 0; band < rows; band += BAND) {

@@ -3,7 +3,7 @@
  * qkv is [batch, length, 3, heads, width], and `steps`, before their softplus, are [batch, length, heads, width].
  * The outputs q, k, v and log_decay are [batch, heads, length, width].
  */
-#include "scalar.h"
+#include "rows.h"
 
 static const float LEAST_SQUARED_LENGTH = 1e-6f;
 
@@ -18,20 +18,14 @@ INLINE float softplus(float x) {
     return (x < 0 ? 0 : x) + 2 * s * series;
 }
 
-INLINE float dot(const float *a, const float *b, int64_t width) {
-    float sum = 0;
-    SIMD_SUM(sum) for (int64_t j = 0; j < width; j++) sum += a[j] * b[j];
-    return sum;
-}
-
 INLINE void scale_to(float length, float *y, const float *x, int64_t width) {
-    float factor = length / sqrtf(dot(x, x, width) + LEAST_SQUARED_LENGTH);
+    float factor = length / sqrtf(dot_product(x, x, width) + LEAST_SQUARED_LENGTH);
     SIMD for (int64_t j = 0; j < width; j++) y[j] = factor * x[j];
 }
 
 INLINE void scale_to_backward(float length, float *d_x, const float *d_y, const float *x, int64_t width) {
-    float square = dot(x, x, width) + LEAST_SQUARED_LENGTH;
-    float factor = length / sqrtf(square), along = dot(d_y, x, width) / square;
+    float square = dot_product(x, x, width) + LEAST_SQUARED_LENGTH;
+    float factor = length / sqrtf(square), along = dot_product(d_y, x, width) / square;
     SIMD for (int64_t j = 0; j < width; j++) d_x[j] = factor * (d_y[j] - along * x[j]);
 }
 

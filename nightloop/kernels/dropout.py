@@ -24,7 +24,7 @@ class Drop(torch.autograd.Function):
 
 
 def drop(x: Tensor, share: float) -> Tensor:
-    if not 0 < share < 1:
+    if not (0 < share < 1 and x.is_floating_point()):
         return NotImplemented
     seed = int(torch.randint(2**62, (), device="cpu"))  # from torch's generator, which a checkpoint holds
     return Drop.apply(x.contiguous(), float(share), seed)

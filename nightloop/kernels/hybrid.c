@@ -52,11 +52,7 @@ static rows_at of_drive(const hybrid *h, float *array, int64_t drive, share rows
     return (rows_at){array + rows.first * down + drive * h->brain->n, down};
 }
 
-static float mean_of(const float *x, int64_t n) {
-    float sum = 0;
-    SIMD_SUM(sum) EACH_CELL sum += x[i];
-    return sum / n;
-}
+static float mean_of(const float *x, int64_t n) { return sum_of(x, n) / n; }
 
 /* LayerNorm without its weights, into `unit`. Returns the factor. */
 static float standardise(float *restrict unit, const float *restrict x, int64_t n) {

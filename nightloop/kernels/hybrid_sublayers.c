@@ -5,10 +5,8 @@
  */
 #include "hybrid_sublayers.h"
 
+#include "best.h"
 #include "bf16.h"
-
-void mark_best(uint8_t *best, const float *scores, const int64_t *counts, int64_t rows, int64_t period, int64_t width,
-               int64_t threads);
 
 INLINE int64_t inner_of(const sublayer *s) { return s->into.rows; }
 INLINE int64_t mixed_width_of(const sublayer *s) { return s->out.columns; }

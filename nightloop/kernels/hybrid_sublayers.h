@@ -2,6 +2,7 @@
 #pragma once
 #include "neurons.h"
 #include "packed.h"
+#include "rows.h"
 
 enum { ATTENTION, KENYON_CELLS };
 
@@ -39,16 +40,13 @@ void sublayer_backward(float *d_x, float *d_offset, const sublayer *s, span at, 
 
 /* Scales x to a root mean square of 1, and returns the factor. */
 INLINE float to_unit_rms(float *x, int64_t n) {
-    float squares = 0;
-    SIMD_SUM(squares) EACH_CELL squares += x[i] * x[i];
-    float scale = 1 / sqrtf(squares / n + RMS_EPSILON);
+    float scale = inverse_rms(x, n, RMS_EPSILON);
     SIMD EACH_CELL x[i] *= scale;
     return scale;
 }
 
 INLINE void through_unit_rms(float *restrict d, const float *restrict unit, float scale, int64_t n) {
-    float along = 0;
-    SIMD_SUM(along) EACH_CELL along += d[i] * unit[i];
+    float along = dot_product(d, unit, n);
     SIMD EACH_CELL d[i] = scale * (d[i] - along / n * unit[i]);
 }
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nightloop.kernels.native import WIDEST_VECTOR, dense
 from nightloop.kernels.packed import Packed, packed, room_for
-from nightloop.kernels.pointwise import _rotation_table
+from nightloop.kernels.pointwise import rotation_table
 
 ATTENTION, KENYON_CELLS = range(2)
 """The kinds of sublayer, numbered as in hybrid_sublayers.h."""
@@ -148,7 +148,7 @@ def arrays_for(branch: Any, weights: Weights, x: Tensor, precision: torch.dtype)
     if weights.vectors is None:
         arrays.heads = mixed_width // branch.head_dim
         arrays.pairs = branch.rope_dim // 2
-        arrays.cos, arrays.sin = _rotation_table(0, 1, length, arrays.pairs, branch.rope_theta)
+        arrays.cos, arrays.sin = rotation_table(0, 1, length, arrays.pairs, branch.rope_theta)
         # An odd number of vectors, or a column's entries would all compete for one set of the cache.
         arrays.stride = WIDEST_VECTOR * ((length // WIDEST_VECTOR + 1) | 1)
         arrays.head_room = room_for(length, branch.head_dim)

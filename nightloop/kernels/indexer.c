@@ -4,6 +4,7 @@
  * the pitch is the `count` of entries in whole vectors. Scores are [batch, length, count].
  */
 #include "product.h"
+#include "rows.h"
 
 enum { QUERIES = 32 };
 
@@ -80,8 +81,8 @@ static int64_t reach_of(const uint8_t *visible, int64_t count) {
 /* The softmax of logits + mask. Returns the logarithm of its denominator. */
 INLINE float softmax(float *weights, const float *logits, const float *mask, int64_t count) {
     SIMD for (int64_t j = 0; j < count; j++) weights[j] = logits[j] + mask[j];
-    float top = largest(weights, count), sum = 0;
-    SIMD_SUM(sum) for (int64_t j = 0; j < count; j++) sum += weights[j] = exponential(weights[j] - top);
+    float top = largest(weights, count);
+    float sum = exponentiate(weights, weights, top, count);
     float inverse = 1 / sum;
     SIMD for (int64_t j = 0; j < count; j++) weights[j] *= inverse;
     return top + logf(sum);

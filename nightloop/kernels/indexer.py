@@ -58,6 +58,7 @@ class Divergence(torch.autograd.Function):
         ctx.save_for_backward(predicted.sub_(attention).div_(queries))
         log_attention = attention.clamp(min=torch.finfo(attention.dtype).tiny).log_()
         log_ratios = log_attention.sub_(scores).add_(log_sums)
+        log_ratios.masked_fill_(~visible, 0)  # an attention of 0 would not cancel a score of -inf
         return log_ratios.mul_(attention).sum() / queries
 
     @staticmethod
@@ -72,7 +73,7 @@ def indexer_loss(scores: Tensor, q: Tensor, entries: Tensor, visible: Tensor) ->
     _, heads, _, width = q.shape
     q = dense(q.detach().transpose(1, 2), batch, length, heads, width)
     turned = in_whole_vectors(dense(entries.detach(), batch, count, width).mT * width**-0.5)
-    return Divergence.apply(dense(scores), visible.expand_as(scores).contiguous(), q, turned)
+    return Divergence.apply(dense(scores), dense(visible, *scores.shape, dtype=torch.bool), q, turned)
 
 
 def best_entries(scores: Tensor, visible: Tensor, count: int) -> Tensor:

@@ -97,10 +97,10 @@ def c_function(name: str, result: Any, *arguments: Any, quick: bool = False) -> 
 def run(name: str, *arguments: Tensor | float | None, build: str | None = None) -> None:
     """Call a C function, with the number of threads as its last argument."""
     function = getattr(_library(build or build_in_use()), name)
-    function(*map(_for_c, (*arguments, torch.get_num_threads())))
+    function(*map(for_c, (*arguments, torch.get_num_threads())))
 
 
-def _for_c(value: Tensor | float | None) -> Any:
+def for_c(value: Tensor | float | None) -> Any:
     """Convert an argument: a tensor to a pointer, None to NULL, a float to a float, and an int to an int64_t."""
     if isinstance(value, Tensor):
         if not (value.is_cpu and value.is_contiguous() and value.dtype in _C_TYPES):

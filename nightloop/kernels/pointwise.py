@@ -62,7 +62,7 @@ class Rotate(torch.autograd.Function):
 
 
 @lru_cache(maxsize=16)
-def _rotation_table(start: int, stride: int, length: int, pairs: int, theta: float) -> tuple[Tensor, Tensor]:
+def rotation_table(start: int, stride: int, length: int, pairs: int, theta: float) -> tuple[Tensor, Tensor]:
     """Compute the cosines and the sines of RoPE's angles, each [length, pairs]."""
     steps = torch.arange(max(length, pairs), dtype=torch.float32, device="cpu")
     positions = start + stride * steps[:length, None]
@@ -75,7 +75,7 @@ def _rotate(x: Tensor, start: int, channels: int, theta: float, stride: int, nei
     """Rotate x [batch, heads, length, width], or x [batch, length, width] as if it had one head."""
     if x.ndim not in (3, 4) or not 0 < channels <= x.shape[-1]:
         return NotImplemented
-    table = _rotation_table(start, stride, x.shape[-2], channels // 2, theta)
+    table = rotation_table(start, stride, x.shape[-2], channels // 2, theta)
     if x.ndim == 3:
         return Rotate.apply(x[:, :, None].contiguous(), table, neighbours, 1.0).squeeze(2)
     return Rotate.apply(x.transpose(1, 2).contiguous(), table, neighbours, 1.0).transpose(1, 2)

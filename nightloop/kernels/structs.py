@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nightloop.kernels.native import _for_c
+from nightloop.kernels.native import for_c
 
 
 def struct_of(fields: Iterable[Any]) -> Tensor:
@@ -24,4 +24,4 @@ def _words(fields: Iterable[Any]) -> Iterator[int]:
         elif field is None:
             yield 0
         else:
-            yield _for_c(field).value or 0
+            yield for_c(field).value or 0

@@ -53,3 +53,8 @@ def test_what_is_kept_is_scaled_up_and_so_is_its_gradient(dtype):
     assert any(kernels_behind(y.grad_fn))
     torch.testing.assert_close(y, x * (y != 0) / 0.75)
     torch.testing.assert_close(x.grad, pull * (y != 0) / 0.75)
+
+
+def test_integers_are_refused_as_torch_refuses_them():
+    with pytest.raises(RuntimeError, match="Long"):
+        drop(torch.arange(6), 0.5)

@@ -373,6 +373,7 @@ def test_the_indexers_loss(batch, heads, length, count, width, share, scale):
     loss = loss_of(indexer_loss)
     loss.__wrapped__ = loss_of(indexer_loss.__wrapped__)
     check(loss, scale * scores, tolerance=1e-4)
+    check(loss, scale * scores.masked_fill(~visible, -torch.inf), tolerance=1e-4)
 
 
 @some
