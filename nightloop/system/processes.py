@@ -125,20 +125,33 @@ def is_alive(process: psutil.Process) -> bool:
 def _kill_marked(variable: str, mark: str, spared: Sequence[psutil.Process] = ()) -> None:
     """Kill the marked processes, again and again until none is left, since they may start more meanwhile."""
     deadline = time.monotonic() + KILL_SECONDS
-    while True:
-        processes = _find_marked(variable, mark, spared)
-        if not processes or time.monotonic() >= deadline:
+    while processes := _find_marked(variable, mark, spared):
+        if time.monotonic() >= deadline:
+            _kill_each(processes)
             return
-        for process in processes:
-            with suppress(psutil.Error):  # it has just ended
-                process.kill()
+        # A keeper stays to the last, since it adopts any daemon that was started too late to be found.
+        others = [process for process in processes if not _is_keeper(process)]
+        _kill_each(others or processes)
         time.sleep(_KILL_RETRY_SECONDS)
+
+
+def _kill_each(processes: Sequence[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):  # it has just ended
+            process.kill()
+
+
+def _is_keeper(process: psutil.Process) -> bool:
+    try:
+        return {__file__, "keep"} <= set(process.cmdline())
+    except (psutil.Error, OSError):
+        return False
 
 
 def _find_marked(variable: str, mark: str, spared: Sequence[psutil.Process] = ()) -> list[psutil.Process]:
     """Return the living processes that have the mark, and their descendants, except this one.
 
-    The youngest comes first, so that a keeper is there to the last to adopt orphans.
+    The youngest comes first.
     """
     myself = psutil.Process()
     found: set[psutil.Process] = set()

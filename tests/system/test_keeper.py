@@ -54,3 +54,18 @@ def test_a_model_files_own_process_is_the_one_that_is_timed():
     with model_process(ModelFile(BIGRAM.encode(), 60), {}, 0, 300, Hardware.take(threads=1)) as guest:
         timed = guest._process
         assert (timed.cmdline()[-1], timed.children()) == ("nightloop.training.model_file.server", [])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt orphans")
+def test_a_daemon_that_starts_just_after_the_first_look_is_ended_too(monkeypatch):
+    program = f"import subprocess, sys; subprocess.call([sys.executable, '-c', {SLEEPER!r}], env={{}})"
+    with keeping([sys.executable, "-c", program], os.environ, stdout=subprocess.PIPE) as keeper:
+        daemon = psutil.Process(int(keeper.stdout.readline()))
+        find_marked = processes._find_marked
+
+        def miss_it_once(*arguments):
+            monkeypatch.setattr(processes, "_find_marked", find_marked)
+            return [process for process in find_marked(*arguments) if process != daemon]
+
+        monkeypatch.setattr(processes, "_find_marked", miss_it_once)
+    assert not is_alive(daemon)

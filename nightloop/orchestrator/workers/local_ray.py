@@ -71,6 +71,7 @@ def load_ray() -> None:
         RAY_AUTH_MODE="token",  # other users of the machine can reach loopback
         RAY_AUTH_TOKEN=_TOKEN,
         RAY_worker_niceness="0",  # at Ray's own 15, any other busy process would starve a wall-clock trial
+        RAY_kill_child_processes_on_worker_exit="false",  # a keeper has to outlive its worker, to end a trial's daemons
         RAY_ROTATION_MAX_BYTES=str(_LOG_BYTES),
         RAY_ROTATION_BACKUP_COUNT="1",
     )

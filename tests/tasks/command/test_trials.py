@@ -15,6 +15,7 @@ from nightloop.errors import InputError
 from nightloop.runs.capped_log import CappedLog, Stream, WholeLines, drain_both
 from nightloop.runs.ledger.records import State
 from nightloop.runs.secrets import Mask
+from nightloop.system.processes import is_alive
 from tests.fake_search import really, search
 from tests.support import background, history_of, make_project, mlflow_runs, nightloop, report, until
 from tests.tasks.command.helpers import first_job, first_trial, in_another_process
@@ -254,6 +255,25 @@ def test_nor_its_worker_nor_the_engine(tmp_path):
         engine.kill()
         until(lambda: not survivors(pids), seconds=15)
     assert history_of(folder).trials[1].machine_faults == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt orphans")
+def test_nor_a_worker_that_exits_by_itself_before_the_reaper_has_acted(tmp_path):
+    pids = tmp_path / "pids"
+    folder = make_project(tmp_path / "project", STUBBORN, task={"env": {"PIDS": str(pids), "SLEEP": 600}})
+    with background(folder, "run") as run:
+        until(lambda: pids.exists() and survivors(pids))
+        engine = psutil.Process(run.pid)
+        everyone = list(filter(is_alive, engine.children(recursive=True)))
+        [reaper] = [process for process in everyone if "reap" in process.cmdline()]
+        try:
+            reaper.kill()
+            engine.kill()
+            until(lambda: not survivors(pids), seconds=60)
+        finally:
+            for process in everyone:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
 
 
 def test_a_project_in_the_style_of_autoresearch_works_unchanged(tmp_path):
