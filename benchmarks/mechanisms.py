@@ -1,6 +1,6 @@
-"""What each mechanism gains a plain model at two budgets, by `nightloop compare`, and what it costs. A Markdown table.
+"""What each mechanism gains a plain model at two budgets, by `nightloop compare`. A Markdown table.
 
-The budgets are tokens and the costs are CPU time, so a busy machine changes neither much. 8 minutes on one core.
+The budgets are tokens, so a busy machine changes nothing. 8 minutes on one core.
 Run it again with the same folder to carry on, or to add seeds.
 """
 
@@ -9,18 +9,10 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from statistics import median
 from typing import Any
-
-from benchmarks.cpu_trial import cpu_trial
-from nightloop.config.recipe import Recipe
-from nightloop.runs.workspace import Workspace
-from nightloop.tasks.lm.ready import prepare_task
 
 Json = dict[str, Any]
 RECIPE = {"train.positions": "all", "train.order": "shuffled", "train.batch": 2}
-TIMING_ROUNDS = 5
-TIMING_SECONDS = 0.7
 
 
 def plain(*, attention: Json | None = None, loop: Json | None = None, head: Json | None = None, **root: Any) -> Json:
@@ -66,17 +58,6 @@ def compared(folder: Path, tokens: int, seeds: int) -> list[str]:
     return cells
 
 
-def costs(folder: Path) -> list[str]:
-    """The plain model's CPU time for a token, and then how much longer each other setting takes."""
-    corpus = prepare_task(Workspace(folder), report=lambda text: None).corpus
-    tokens: dict[str, list[int]] = {name: [] for name in SETTINGS}
-    for _ in range(TIMING_ROUNDS):
-        for name, setting in SETTINGS.items():
-            tokens[name].append(cpu_trial(setting, Recipe.from_params(RECIPE), corpus.folder, TIMING_SECONDS).tokens)
-    first, *others = (TIMING_SECONDS / median(counts) for counts in tokens.values())
-    return [f"{1e6 * first:.1f} µs", *(f"{seconds / first - 1:+.0%}" for seconds in others)]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the settings and their trials are kept")
@@ -91,7 +72,6 @@ def main() -> None:
     columns = {"With": [f"`{name}`" for name in SETTINGS]}
     for tokens in options.tokens:
         columns[f"{tokens:,} tokens"] = compared(folder, tokens, options.seeds)
-    columns["CPU time a token"] = costs(folder)
     alignments = ["---"] + ["--:"] * (len(columns) - 1)
     for row in [columns, alignments, *zip(*columns.values(), strict=True)]:
         print(f"| {' | '.join(row)} |")

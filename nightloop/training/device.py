@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 
-from nightloop.kernels.native import build_in_use, gpu_kernels_in_use
+from nightloop.kernels.native import BUILDS, build_in_use, gpu_kernels_in_use
 from nightloop.system.cpu import cpu_info, cpu_name
 from nightloop.training.gpu import GpuTimer, native_precision
 
 # From glibc's malloc.h.
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
+KERNELS_EDITION = 2
+"""It goes up with a release whose C kernels are much faster, as timed scores from before would seem worse for that."""
 
 
 @dataclass(frozen=True)
@@ -58,13 +60,16 @@ class Hardware:
 
     def describe(self) -> dict[str, Any]:
         """What the ledger records of it with each trial."""
-        return {
+        description: dict[str, Any] = {
             "device": cpu_name() if self.device.type == "cpu" else torch.cuda.get_device_name(self.device),
             "precision": "bf16" if self.is_bf16 else "fp32",
             "threads": torch.get_num_threads(),
             "kernels": self._kernels(),
             "torch": str(torch.__version__),
         }
+        if description["kernels"] in BUILDS:
+            description["kernels_edition"] = KERNELS_EDITION
+        return description
 
     def _kernels(self) -> str:
         if self.device.type == "cpu":

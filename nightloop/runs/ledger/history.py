@@ -41,6 +41,8 @@ def hardware_key(hardware: Mapping[str, Any]) -> str:
         words.append(f"{hardware['cpu_share']:.0%} of a core each")
     if hardware.get("kernels") == "off":
         words.append("no C kernels")
+    if "kernels_edition" in hardware:
+        words.append(f"C kernels {hardware['kernels_edition']}")
     return ", ".join(words)
 
 

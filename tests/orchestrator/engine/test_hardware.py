@@ -6,8 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from nightloop.orchestrator.engine.hardware import STARTUP_SECONDS, comparable_workers
+from nightloop.runs.ledger.history import hardware_key
 from nightloop.runs.ledger.ledger import open_ledger
 from nightloop.runs.ledger.recorder import Recorder
+from nightloop.training.device import Hardware
 
 
 def worker(kind):
@@ -36,3 +38,11 @@ def test_the_choice_waits_for_workers_that_could_change_it(tmp_path, before, wor
         usable = comparable_workers([worker(kind) for kind in workers.split()], Recorder(ledger))
         assert ledger.metadata().hardware_key == after
     assert [chosen.hardware_key for chosen in usable] == [kind for kind in workers.split() if kind == after]
+
+
+def test_trials_from_before_the_kernels_had_an_edition_are_on_other_hardware(monkeypatch):
+    monkeypatch.setattr("nightloop.training.device.build_in_use", lambda: "avx2")
+    today = Hardware.take(threads=1).describe()
+    released = {name: today[name] for name in ("device", "precision", "threads", "kernels", "torch")}
+    assert hardware_key(released) == f"{today['device']}, {today['precision']}"
+    assert hardware_key(today) != hardware_key(released)
