@@ -18,6 +18,11 @@ from nightloop.orchestrator.workers.rocm import rocm_devices_accepted
 from nightloop.system.processes import NEW_GROUP, reaping
 from nightloop.system.signals import signals_deferred
 
+WORKER_SETTINGS = {
+    "RAY_worker_niceness": "0",  # at Ray's own 15, any other busy process would starve a wall-clock trial
+    "RAY_kill_child_processes_on_worker_exit": "false",  # a keeper has to outlive its worker, to end a trial's daemons
+}
+"""What Ray reads from the environment of each worker's process, here or on a cluster."""
 START_TRIES = 3
 _PREFIX = "nightloop-"
 _LONGEST_FOLDER = 39  # Ray appends 64 bytes to make socket paths, which macOS caps at 103
@@ -64,14 +69,13 @@ def local_ray(cpus: int, worker_environment: Mapping[str, str]) -> Iterator[Serv
 def load_ray() -> None:
     """Import Ray, set up to keep to this machine."""
     os.environ.update(
+        WORKER_SETTINGS,
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # despite its name, this is what keeps Linux on loopback too
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
         RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO="0",  # GPUs are leased by us, so Ray must leave them visible
         RAY_AUTH_MODE="token",  # other users of the machine can reach loopback
         RAY_AUTH_TOKEN=_TOKEN,
-        RAY_worker_niceness="0",  # at Ray's own 15, any other busy process would starve a wall-clock trial
-        RAY_kill_child_processes_on_worker_exit="false",  # a keeper has to outlive its worker, to end a trial's daemons
         RAY_ROTATION_MAX_BYTES=str(_LOG_BYTES),
         RAY_ROTATION_BACKUP_COUNT="1",
     )

@@ -19,6 +19,7 @@ from nightloop.orchestrator.workers.allocation import share_out
 from nightloop.orchestrator.workers.cluster.file_sync import FileSync
 from nightloop.orchestrator.workers.cluster.installation import installation_reader
 from nightloop.orchestrator.workers.cluster.node_agent import NodeAgent
+from nightloop.orchestrator.workers.local_ray import WORKER_SETTINGS
 from nightloop.orchestrator.workers.ray_errors import error_line
 from nightloop.tasks.base import Job
 from nightloop.tasks.resources import WorkerResources
@@ -76,7 +77,12 @@ class RemoteHost:
 
     def actor_options(self, resources: WorkerResources) -> dict[str, Any]:
         gpus = 0 if resources.gpu is None else 1
-        return {"num_cpus": resources.threads, "num_gpus": gpus, "scheduling_strategy": self._on_this_node}
+        return {
+            "num_cpus": resources.threads,
+            "num_gpus": gpus,
+            "scheduling_strategy": self._on_this_node,
+            "runtime_env": {"env_vars": WORKER_SETTINGS},
+        }
 
     def deliver(self, job: Job) -> Future[Job]:
         return self._sender.submit(job.relocated, self._files)

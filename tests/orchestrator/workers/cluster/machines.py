@@ -39,7 +39,6 @@ class Machines:
             RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
             RAY_AUTH_MODE="token",
             RAY_AUTH_TOKEN=secrets.token_hex(32),
-            RAY_worker_niceness="0",
             RAY_health_check_period_ms="1000",
             RAY_health_check_timeout_ms="4000",
             RAY_health_check_failure_threshold="3",

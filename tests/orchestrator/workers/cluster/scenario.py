@@ -14,7 +14,7 @@ SCRIPT = """
 import os, pathlib, helper
 pathlib.Path("out").mkdir()
 pathlib.Path("out/weights.bin").write_bytes(bytes(range(256)) * 10_000)
-print("home", os.environ["HOME"], "secret", os.environ.get("SECRET"), os.path.exists(".env"))
+print("home", os.environ["HOME"], "secret", os.environ.get("SECRET"), os.path.exists(".env"), "nice", os.nice(0))
 print("loss:", helper.FACTOR * float(open("data/value.txt").read()))
 """
 CURVE_SCRIPT = """
@@ -65,7 +65,8 @@ def a_command_gets_its_code_and_protected_data_and_no_secret(machines, private):
     os.environ["SECRET"] = "of the engine's machine"
     nightloop(folder, "run", "--trials", "1")
     assert [trial.score for trial in history_of(folder).trials.values()] == [21]
-    assert f"home {machines.home(3)} secret None False" in (folder / "runs/test/trials/1.log").read_text()
+    log = (folder / "runs/test/trials/1.log").read_text()
+    assert f"home {machines.home(3)} secret None False nice {os.nice(0)}\n" in log, log
     assert (folder / "runs/test/trials/1/out/weights.bin").read_bytes() == bytes(range(256)) * 10_000
     assert not list((machines.home(3) / ".cache/nightloop/depot-1/trials").iterdir())
     return folder
