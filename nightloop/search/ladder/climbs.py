@@ -1,6 +1,6 @@
 """Which candidate climbs to a rung: the one that is expected to gain most over those that are there already."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import numpy as np
 
@@ -21,13 +21,21 @@ MOST_SPOILED = 2
 
 
 def best_climber(
-    history: History, forecasts: Forecasts, *, source: float, target: float, counts_costs: bool
+    history: History,
+    forecasts: Forecasts,
+    *,
+    source: float,
+    target: float,
+    counts_costs: bool,
+    among: Container[str] | None = None,
 ) -> Candidate | None:
     """The best of the candidates that stand at `source` to try at `target`, unless all are hopeless.
 
-    With `counts_costs`, one whose trials take longer has to promise more.
+    With `counts_costs`, one whose trials take longer has to promise more. `among` has the ids of those that may climb,
+    if not all may.
     """
     waiting = [forecast for forecast in forecasts if forecast.rung == source]
+    waiting = [forecast for forecast in waiting if among is None or forecast.candidate.id in among]
     waiting = [forecast for forecast in waiting if may_climb(history, forecast.candidate, source)]
     # A constraint may be one that only a longer training can keep.
     waiting = _feasible(history, waiting) or waiting

@@ -9,9 +9,12 @@
 5. another try for a candidate whose short trials the machine spoiled (`retries`);
 6. a short trial of a new candidate, from a proposer that sees the forecasts in the place of scores (`outlook`);
 7. with nothing new left to try, the climbs, reruns and retries that were not worth a turn before.
+
+Under the strategy `none` there are only the first three, and the climbs of start candidates that were added later.
 """
 
 from dataclasses import replace
+from itertools import pairwise
 
 from nightloop.runs.ledger.records import Role
 from nightloop.search import retries
@@ -47,7 +50,7 @@ def for_submissions(situation: Situation) -> Proposal | None:
 def _after_the_opening(situation: Situation, night: Night) -> Proposal | None:
     history = situation.history
     if situation.config.search.strategy not in PROPOSERS:
-        return _for_the_queue(situation, night) or _confirm_only(situation, night)
+        return _for_the_queue(situation, night) or _confirm_only(situation, night) or _late_start(situation, night)
     if not waiting(history):
         return rerun(situation, night) or _explore(situation, night) or _when_idle(situation, night)
     if is_tuners_turn(situation):
@@ -71,6 +74,23 @@ def _confirm_only(situation: Situation, night: Night) -> Proposal | None:
     """The next rerun under the strategy `none`."""
     if submission_trials.has_more_to_confirm(situation):
         return rerun(situation, night, idle=True)
+    return None
+
+
+def _late_start(situation: Situation, night: Night) -> Proposal | None:
+    """Under the strategy `none`, a climb of a start candidate that was added after the opening."""
+    history = situation.history
+    if history.champion_verdict is None:
+        return None
+    end_of_opening = history.verdicts[0].trials
+    late = {key for key in situation.start_ids if history.trials_of(key)[0].id > end_of_opening}
+    if not late:
+        return None
+    forecasts = forecasts_of(situation, night.rungs)
+    for source, target in pairwise(night.rungs):
+        climber = best_climber(history, forecasts, source=source, target=target, counts_costs=False, among=late)
+        if climber and night.fits(target):
+            return Proposal(climber, CLIMB, budget=target)
     return None
 
 

@@ -20,7 +20,7 @@ from nightloop.runs.workspace import Workspace
 from nightloop.search.design import Design
 from nightloop.training.job import Outcome
 from tests.fake_search import FormulaWorker, engine_of, landscape, really, search, story
-from tests.support import history_of, make_project, make_workspace
+from tests.support import history_of, make_project, make_workspace, stack
 
 SHORT, FINAL = 2000, 32000
 TIMED = {"tokens": None, "trial": 15, "final": 240}
@@ -139,6 +139,21 @@ def test_an_idea_that_lost_at_the_short_budget_is_judged_again_at_a_new_final_on
     set_final(tmp_path, FINAL)
     assert "repeat" not in cli(tmp_path, *idea)
     assert search(tmp_path, formula=slow_starter).history.champion().params["train.lr"] == 0.01001
+
+
+@pytest.mark.parametrize(("advantage", "champion"), [(0.3, "late"), (-3.0, "tiny")])
+def test_a_start_that_is_added_later_may_become_champion_without_a_tuner(tmp_path, advantage, champion):
+    def by_width(job):
+        outcome = longer_is_better(job)
+        return replace(outcome, score=outcome.score - advantage) if job.model["d_model"] == 48 else outcome
+
+    options = {"budget": {"final_tokens": FINAL}, "search": {"strategy": "none"}}
+    search(make_workspace(tmp_path, **options), formula=by_width)
+    (tmp_path / "late.json").write_text(json.dumps(stack(depth=1, d_model=48)))
+    make_workspace(tmp_path, task={"start": ["tiny.json", "late.json"]}, **options)
+    engine = search(tmp_path, formula=by_width)
+    assert engine.metadata.stopped == "the proposers have nothing new to try"
+    assert engine.history.champion().name == champion
 
 
 def test_an_open_verdict_is_given_up_when_the_final_budget_changes(tmp_path):
