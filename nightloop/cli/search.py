@@ -72,7 +72,7 @@ def run(context: typer.Context, trials: Trials = None, duration: Duration = None
         say(f"\nWarning: {result.ending.doubt.text}.", style="yellow")
     _complain_if_mlflow_is_behind(result.ending.mlflow_fault)
     result.raise_if_failed()
-    _suggest_next_steps(workspace.config, result.search.history)
+    _suggest_next_steps(workspace.config, result.search.history, result.ending.is_complete)
 
 
 @commands.command(hidden=True)
@@ -129,11 +129,9 @@ def _complain_if_mlflow_is_behind(fault: str | None) -> None:
         complain(f"MLflow is behind ({fault}). Nothing is lost: the next `run` or `ui` catches it up.")
 
 
-def _suggest_next_steps(config: Config, history: History) -> None:
+def _suggest_next_steps(config: Config, history: History, is_complete: bool) -> None:
     program = _how_to_start_us()
-    overnight = "run --for 8h"
-    if config.budget.trials:
-        overnight += f" --trials {history.finished + TRIALS_FOR_A_NIGHT}"
+    ways_to_carry_on = {} if is_complete else _ways_to_carry_on(program, config, history)
     if config.task.traits.snapshots_project:
         champions_design = "parameters"
         last_step = {f"{program} submit --wait": "after an edit to your code, whether it helps"}
@@ -144,14 +142,23 @@ def _suggest_next_steps(config: Config, history: History) -> None:
         f"{program} report": "one page with all that it found",
         f"{program} show champion": f"its {champions_design}, and the edits behind it",
         f"{program} ui": "every trial's curve, in MLflow",
-        f"{program} {overnight}": "carry on overnight",
-        f"{program} enable": "or in the background, through reboots, to the limits in loop.yaml",
+        **ways_to_carry_on,
         **last_step,
     }
     if history.why_no_final_score():
         del steps[f"{program} show champion"]
     print_heading("What to try next:")
     print_facts({f"  {step}": purpose for step, purpose in steps.items()})
+
+
+def _ways_to_carry_on(program: str, config: Config, history: History) -> dict[str, str]:
+    overnight = "run --for 8h"
+    if config.budget.trials:
+        overnight += f" --trials {history.finished + TRIALS_FOR_A_NIGHT}"
+    return {
+        f"{program} {overnight}": "carry on overnight",
+        f"{program} enable": "or in the background, through reboots, to the limits in loop.yaml",
+    }
 
 
 def _how_to_start_us() -> str:

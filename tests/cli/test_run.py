@@ -14,6 +14,7 @@ from nightloop.cli.live import LiveDisplay
 from nightloop.orchestrator.commands import run as running
 from nightloop.orchestrator.engine.session import Ending
 from nightloop.orchestrator.engine.status import WorkerStatus, status_of
+from nightloop.orchestrator.engine.upkeep import Upkeep
 from nightloop.runs.ledger.records import Point
 from tests.fake_search import search
 from tests.support import make_workspace
@@ -68,10 +69,22 @@ def test_only_the_leader_is_starred_and_nothing_is_said_twice(status):
 
 def test_the_suggested_commands_work_when_the_program_is_not_on_the_path(tmp_path, cli, monkeypatch):
     search(make_workspace(tmp_path), trials=2)
-    ending = Ending(reason="it is done", failed=False, mlflow_fault=None, doubt=None)
+    ending = Ending(reason="it is done", failed=False, is_complete=False, mlflow_fault=None, doubt=None)
     monkeypatch.setattr(running, "run_search", lambda *_: ending)
     monkeypatch.setattr(sys, "argv", [f"{nightloop.__path__[0]}/__main__.py"])  # as under `python -m nightloop`
     monkeypatch.setenv("PATH", str(tmp_path))
     [line] = [line for line in cli(tmp_path, "run").splitlines() if " show champion" in line]
     program = line.partition(" show champion")[0].strip().rsplit(" ", 2)
     assert "the champion" in subprocess.check_output([*program, "show", "champion"], cwd=tmp_path, text=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "may_carry_on"),
+    [({}, True), ({"search": {"strategy": "none"}}, False), ({"target": 99}, False)],
+)
+def test_another_night_is_suggested_only_if_it_could_bring_something(tmp_path, cli, monkeypatch, changes, may_carry_on):
+    search(make_workspace(tmp_path, budget={"trials": 12}, **changes), trials=12)
+    monkeypatch.setattr(Upkeep, "catch_mlflow_up", lambda *_: None)
+    suggestions = cli(tmp_path, "run").partition("What to try next:")[2]
+    assert " report " in suggestions
+    assert ("run --for 8h" in suggestions) == may_carry_on

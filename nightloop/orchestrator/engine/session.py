@@ -20,6 +20,7 @@ from nightloop.runs.ledger.ledger import open_ledger
 from nightloop.runs.ledger.records import State
 from nightloop.runs.mirror.process import BackgroundMirror
 from nightloop.runs.workspace import Workspace
+from nightloop.search.verdicts.target import target_reached
 from nightloop.system.awake import staying_awake
 from nightloop.system.signals import interruptible, stop_signals
 from nightloop.tasks.base import Doubt
@@ -42,6 +43,8 @@ class Ending:
     reason: str
     failed: bool
     """Whether the machine kept the search from going on, or no trial has a score."""
+    is_complete: bool
+    """Whether more time would bring nothing, as the target is reached or there is nothing left to try."""
     mlflow_fault: str | None
     """Why MLflow is still behind, if it is."""
     doubt: Doubt | None
@@ -92,7 +95,13 @@ def run_search(
         if patience:
             display.phase("Bringing MLflow up to date")
             mlflow_fault = upkeep.catch_mlflow_up(patience)
-    return Ending(reason=reason, failed=_has_failed(engine, reason), mlflow_fault=mlflow_fault, doubt=engine.doubt)
+    return Ending(
+        reason=reason,
+        failed=_has_failed(engine, reason),
+        is_complete=reason == plan.exhausted_reason or target_reached(engine.history, workspace.config.target),
+        mlflow_fault=mlflow_fault,
+        doubt=engine.doubt,
+    )
 
 
 def turn_until_stopped(
