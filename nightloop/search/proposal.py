@@ -23,6 +23,18 @@ from nightloop.search.walk.moves import Moves
 from nightloop.search.walk.wording import setting_edit
 
 
+@dataclass(kw_only=True)
+class Cache:
+    """What the proposers keep for their next turns, if there are many workers. A kill may lose it."""
+
+    offers: list[Any] = field(default_factory=list)
+    """What is left of the last round of offers, the best last."""
+    beliefs: list[Candidate] = field(default_factory=list)
+    """The candidates in the order in which the surrogate last put them."""
+    beliefs_date: int | None = None
+    """How many trials had finished then."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Situation:
     """All that a proposer may know. It reads everything, and writes only to `state_updates` and `cache`."""
@@ -36,8 +48,7 @@ class Situation:
     """What the proposers have had stored at earlier turns."""
     state_updates: ProposerState = field(default_factory=lambda: ProposerState())
     """The entries of `state` that change at this turn. They are stored in the same transaction as its trial."""
-    cache: list[Any] = field(default_factory=list)
-    """With many workers, the offers that a proposer keeps for its next turns. A kill may lose them."""
+    cache: Cache = field(default_factory=Cache)
     horizon: float = math.inf
     """How many trials the search is expected to have at its end."""
     seconds_left: float = math.inf
@@ -139,7 +150,7 @@ def proposal_of(
         candidate = candidate_of(situation.config, design, unused_name(history, origin), proposer)
     else:
         start_name = origin.name.rpartition("~")[0] or origin.name
-        parents_setting = Design.of(origin).setting
+        parents_setting = situation.moves.design(origin).setting
         if isinstance(parents_setting, Setting) and isinstance(design.setting, Setting):
             start_name = inherited_name(start_name, parents_setting, design.setting)
         name = _numbered(history, start_name)

@@ -8,6 +8,7 @@ from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Role
 from nightloop.search.design import Design
 from nightloop.search.proposal import Situation, proposal_of
+from nightloop.search.walk.moves import Moves
 
 
 def fly(wiring):
@@ -15,8 +16,10 @@ def fly(wiring):
 
 
 def test_a_child_that_has_lost_its_connectome_loses_the_flys_name():
-    situation = Situation(config=Config(task={"kind": "lm"}), starts=[], moves=None, history=History(), state={})
+    config = Config(task={"kind": "lm"})
     start = Design(fly("real"), {})
+    moves = Moves(config.search.locks, [start], config.lm.context)
+    situation = Situation(config=config, starts=[], moves=moves, history=History(), state={})
     parent = proposal_of(situation, start, Role.START, "fly-pure").candidate
     names = [
         proposal_of(situation, child, "mcmc", parent).candidate.name

@@ -3,14 +3,13 @@
 import math
 from collections import deque
 from dataclasses import replace
-from typing import Any
 
 from nightloop.orchestrator.engine.attempts import may_be_retried
 from nightloop.orchestrator.engine.pacing import Pacing
 from nightloop.orchestrator.engine.plan import Plan
 from nightloop.runs.ledger.recorder import Recorder
 from nightloop.runs.ledger.records import Candidate, State, Trial
-from nightloop.search.proposal import Situation
+from nightloop.search.proposal import Cache, Situation
 from nightloop.search.sharing import tuner_rests
 from nightloop.tasks.base import ReadyTask
 
@@ -24,7 +23,7 @@ class Scheduler:
         self._recorder = recorder
         self._pacing = pacing
         self._resumed_at = recorder.history.finished
-        self._proposer_cache: list[Any] = []
+        self._proposer_cache = Cache()
         self.exhausted = False
         """Whether the proposers have said that they have nothing to try. A result or a submission clears it."""
         self.agent_is_active = False
@@ -62,7 +61,7 @@ class Scheduler:
     def start_afresh(self) -> None:
         """Forget what the proposers concluded from scores that no longer count."""
         self.exhausted = False
-        self._proposer_cache.clear()
+        self._proposer_cache = Cache()
 
     def check_whether_still_exhausted(self) -> None:
         """If the last run ended for want of proposals, ask once more, so that no worker is started in vain."""

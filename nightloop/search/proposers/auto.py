@@ -41,8 +41,8 @@ EFFORTS = (1, 8)
 
 def propose(situation: Situation) -> Proposal | None:
     """A runner-up of the last round of offers if one is left, and otherwise the winner of a new round."""
-    while situation.cache:
-        offer = situation.cache.pop()
+    while situation.cache.offers:
+        offer = situation.cache.offers.pop()
         if offer.design.id not in situation.history.candidates:
             return _to_proposal(situation, offer)
     with one_thread():
@@ -69,7 +69,7 @@ def _new_round(situation: Situation) -> Proposal | None:
     situation.state_updates["waited"] = {name: turns_lost.get(name, 0) + 1 for name in OFFERING} | {winner.proposer: 0}
 
     runners_up = ranked[1 : situation.workers // WORKERS_PER_OFFER]
-    situation.cache.extend(reversed(runners_up))
+    situation.cache.offers.extend(reversed(runners_up))
     return _to_proposal(situation, winner)
 
 
@@ -122,7 +122,7 @@ def _misses(history: History, proposer: str) -> int:
 
 
 def _to_proposal(situation: Situation, offer: Offer) -> Proposal:
-    return proposal_of(situation, offer.design, offer.proposer, offer.parent, offer.describe())
+    return proposal_of(situation, offer.design, offer.proposer, offer.parent, offer.describe(situation.moves))
 
 
 def _second_opinion(situation: Situation, surrogate: Surrogate) -> list[RatedOffer]:

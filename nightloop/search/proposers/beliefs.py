@@ -13,4 +13,11 @@ def believed_best_first(situation: Situation) -> list[Candidate]:
     """
     if situation.moves is None or situation.history.leader() is None or situation.config.budget.is_ladder:
         return []
-    return [seen.candidate for seen in surrogate_of(situation).best_first if seen.candidate and seen.could_win]
+    cache = situation.cache
+    # While one round of offers fills many workers, only a new result is worth the time of a new surrogate.
+    is_current = cache.offers and cache.beliefs_date == situation.history.finished
+    if not is_current:
+        best_first = surrogate_of(situation).best_first
+        cache.beliefs = [seen.candidate for seen in best_first if seen.candidate and seen.could_win]
+        cache.beliefs_date = situation.history.finished
+    return cache.beliefs

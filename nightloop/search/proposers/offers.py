@@ -8,6 +8,7 @@ from nightloop.runs.ledger.records import Candidate
 from nightloop.search.design import Design
 from nightloop.search.proposal import design_edit
 from nightloop.search.proposers.surrogate import Surrogate
+from nightloop.search.walk.moves import Moves
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,9 +21,9 @@ class Offer:
     donor: str = ""
     """For a graft, the name of the model that gave the parts."""
 
-    def describe(self) -> str:
+    def describe(self, moves: Moves) -> str:
         """What it changes from its parent, in words."""
-        edit = design_edit(Design.of(self.parent), self.design)
+        edit = design_edit(moves.design(self.parent), self.design)
         return f"{edit} (as in {self.donor})" if self.donor else edit
 
 

@@ -30,7 +30,7 @@ def retune(situation: Situation, parent: Candidate) -> Proposal | None:
     ]
     # The more a parameter matters, the less the surrogate expects of any step away from its optimum.
     offer = min(likelier_steps, key=lambda rated: rated.rating).offer
-    return proposal_of(situation, offer.design, RETUNE, parent, offer.describe())
+    return proposal_of(situation, offer.design, RETUNE, parent, offer.describe(situation.moves))
 
 
 def _untried_steps(situation: Situation, parent: Candidate, name: str) -> Iterator[Offer]:

@@ -13,7 +13,7 @@ from nightloop.config.space import Space, within
 from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import Role, Trial
 from nightloop.search.design import Design
-from nightloop.search.proposal import Proposal, Situation, proposal_of, recipe_edit
+from nightloop.search.proposal import Cache, Proposal, Situation, proposal_of, recipe_edit
 from nightloop.search.proposers.initial_design import DESIGN_SIZE, initial_points
 from nightloop.search.proposers.recipe_offers import best_untried
 from nightloop.search.proposers.surrogate import surrogate_of
@@ -114,7 +114,7 @@ def _alone(situation: Situation, arm: Design, trials: list[Trial]) -> Situation:
         design = replace(arm, params=_as_the_tuner_sees(candidate.params, situation.config))
         seen = replace(candidate, id=design.id, params=design.params, parent=None)
         history.add_proposal(seen, replace(trial, id=number, candidate=design.id, inputs=0), verdict=None)
-    return replace(situation, starts=[(TUNE, arm)], history=history, state={}, state_updates={}, cache=[])
+    return replace(situation, starts=[(TUNE, arm)], history=history, state={}, state_updates={}, cache=Cache())
 
 
 def _as_the_tuner_sees(params: Params, config: Config) -> Params:

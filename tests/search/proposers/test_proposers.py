@@ -12,7 +12,7 @@ from nightloop.config.objective import Objective
 from nightloop.config.space import is_among
 from nightloop.orchestrator.engine.plan import search_plan
 from nightloop.runs.workspace import Workspace
-from nightloop.search.proposal import proposal_of
+from nightloop.search.proposal import Cache, proposal_of
 from nightloop.search.proposers.registry import PROPOSERS
 from tests.fake_search import search, story
 from tests.support import history_of, make_project, make_workspace
@@ -113,7 +113,7 @@ def test_it_changes_nothing_that_it_is_given_and_answers_the_same_when_asked_aga
 
     def asked_twice(situation):
         before = contents(situation)
-        twin = replace(situation, state_updates={}, cache=[])
+        twin = replace(situation, state_updates={}, cache=Cache())
         proposal = PROPOSERS[name](situation)
         assert contents(situation) == before
         assert PROPOSERS[name](twin) == proposal

@@ -14,7 +14,7 @@ from nightloop.runs.ledger.history import History
 from nightloop.runs.ledger.records import ImportedTrial, State
 from nightloop.search.design import Design
 from nightloop.search.learnt import learnt
-from nightloop.search.proposal import Situation, proposal_of
+from nightloop.search.proposal import Cache, Situation, proposal_of
 from nightloop.search.proposers.beliefs import believed_best_first
 from nightloop.search.proposers.registry import PROPOSERS
 from nightloop.search.walk.moves import Moves
@@ -178,6 +178,18 @@ def test_the_believed_best_are_truly_better_than_the_best_scorers():
     believed = [bowl(**candidate.params) for candidate in believed_best_first(tuner.situation())[:10]]
     best_scorers = [bowl(**candidate.params) for candidate in tuner.history.ranked(top=10)]
     assert fmean(believed) < fmean(best_scorers)
+
+
+def test_amid_a_round_of_offers_the_beliefs_are_renewed_only_by_a_result():
+    tuner = Tuner()
+    tuner.run(12, bowl)
+    cache = Cache(offers=["a runner-up"])
+    first, second = (replace(tuner.situation(), cache=cache) for _ in range(2))
+    assert believed_best_first(first) == believed_best_first(second)
+    assert ("surrogate" in first.memo, "surrogate" in second.memo) == (True, False)
+
+    [far_ahead] = tuner.run(1, lambda **_: -10.0)
+    assert believed_best_first(replace(tuner.situation(), cache=cache))[0].params == far_ahead
 
 
 def test_what_was_learnt_names_the_bounds_and_the_flat_parameter_and_nothing_else():
