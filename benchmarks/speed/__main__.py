@@ -1,4 +1,4 @@
-"""Every speed target beside its peer, from interleaved repeats in one run. Some 45 minutes on two cores.
+"""Every speed target beside its peer, from interleaved repeats in one run. Some 50 minutes on two cores.
 
 python -m benchmarks.speed [training] [mechanisms] [fly] [learning] [trial] [threads] [generation] [serving] [mirror]
     [commands] [engine] [workers]
@@ -19,6 +19,7 @@ from benchmarks.speed import (
     learning,
     mechanisms,
     mirror,
+    services,
     serving,
     threads,
     training,
@@ -32,6 +33,7 @@ from nightloop.training.device import Hardware
 def time_commands() -> None:
     with tempfile.TemporaryDirectory() as folder:
         commands.main(Path(folder))
+        services.main(Path(folder))
 
 
 ALONE = {

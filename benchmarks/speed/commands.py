@@ -24,6 +24,7 @@ from benchmarks.timing import print_table
 from nightloop.runs.mirror.client import NO_OUTSIDE_CONTACT
 
 SCALES = (1, 10)
+HEADERS = ("Command", "Usual input", "Seconds", "On ten times that", "Growth")
 ROUNDS = 3
 ENOUGH_SECONDS = 0.6
 """A command that has taken so long in all gets no further round."""
@@ -157,14 +158,14 @@ def main(folder: Path, commands: Sequence[Command] = COMMANDS, clock: Callable[[
         scales = SCALES[:1] if command.input == "none" else SCALES
         inputs = [folder_of(folder / "command-inputs", command.input, scale) for scale in scales]
         seconds = [seconds_of(command, input, clock) for input in inputs]
-        print(command.title, command.input, *_figures(*seconds), file=sys.stderr)  # the table has to wait for all
+        print(command.title, command.input, *figures(*seconds), file=sys.stderr)  # the table has to wait for all
         timed.append((command, seconds))
     timed.sort(key=lambda row: row[1][-1], reverse=True)
-    rows = [[command.title, USUAL_INPUTS[command.input], *_figures(*seconds)] for command, seconds in timed]
-    print_table("Commands.", ["Command", "Usual input", "Seconds", "On ten times that", "Growth"], rows)
+    rows = [[command.title, USUAL_INPUTS[command.input], *figures(*seconds)] for command, seconds in timed]
+    print_table("Commands.", HEADERS, rows)
 
 
-def _figures(usual: float, larger: float | None = None) -> list[str]:
+def figures(usual: float, larger: float | None = None) -> list[str]:
     if larger is None:
         return [f"{usual:.2f}", "", ""]
     return [f"{usual:.2f}", f"{larger:.2f}", f"{larger / usual:.1f}×"]
