@@ -99,6 +99,7 @@ def _worker_status(worker: Worker) -> WorkerStatus:
 
 
 def _unused_hardware(workers: Sequence[Worker], ranked_key: str | None) -> frozenset[str]:
-    if not ranked_key:
+    kinds = frozenset(worker.hardware_key for worker in workers if worker.hardware_key)
+    if ranked_key not in kinds:  # the search may yet move to any of them
         return frozenset()
-    return frozenset(worker.hardware_key for worker in workers if worker.hardware_key) - {ranked_key}
+    return kinds - {ranked_key}

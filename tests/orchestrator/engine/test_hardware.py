@@ -6,10 +6,13 @@ from types import SimpleNamespace
 import pytest
 
 from nightloop.orchestrator.engine.hardware import STARTUP_SECONDS, comparable_workers
+from nightloop.orchestrator.engine.status import status_of
 from nightloop.runs.ledger.history import hardware_key
 from nightloop.runs.ledger.ledger import open_ledger
 from nightloop.runs.ledger.recorder import Recorder
 from nightloop.training.device import Hardware
+from tests.fake_search import FormulaWorker, landscape, search
+from tests.support import make_workspace
 
 
 def worker(kind):
@@ -38,6 +41,13 @@ def test_the_choice_waits_for_workers_that_could_change_it(tmp_path, before, wor
         usable = comparable_workers([worker(kind) for kind in workers.split()], Recorder(ledger))
         assert ledger.metadata().hardware_key == after
     assert [chosen.hardware_key for chosen in usable] == [kind for kind in workers.split() if kind == after]
+
+
+@pytest.mark.parametrize(("devices", "unused"), [(["abacus", "new"], {"new"}), (["new", "new"], set())])
+def test_hardware_is_called_unused_only_beside_the_searchs_own(tmp_path, devices, unused):
+    engine = search(make_workspace(tmp_path, budget={"tokens": None, "trial": "30s"}), trials=1)
+    workers = [FormulaWorker(landscape, device) for device in devices]
+    assert status_of(engine, workers).unused_hardware == unused
 
 
 def test_trials_from_before_the_kernels_had_an_edition_are_on_other_hardware(monkeypatch):
