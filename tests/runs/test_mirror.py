@@ -21,6 +21,7 @@ from nightloop.config.objective import Objective
 from nightloop.errors import InputError, NightloopError
 from nightloop.runs.ledger.ledger import open_ledger
 from nightloop.runs.ledger.records import Point, State
+from nightloop.runs.mirror import run_contents
 from nightloop.runs.mirror.client import connect, describe_fault, load_mlflow, open_experiment, tracking_uri
 from nightloop.runs.mirror.own_store import OwnStore
 from nightloop.runs.mirror.process import BackgroundMirror
@@ -484,3 +485,11 @@ def test_a_deleted_experiment_on_the_users_own_server_stays_deleted(tmp_path):
 def test_databricks_is_refused_with_the_cause(tmp_path):
     with pytest.raises(InputError, match="names an experiment by a path"):
         Workspace(make_workspace(tmp_path, tracking_uri="databricks"))
+
+
+def test_a_store_that_is_up_to_date_costs_no_parsing(folder, monkeypatch):
+    before = [figures(run) for run in runs_of(folder, "candidate")]
+    assert all(found["flops"] > 0 for found in before)
+    monkeypatch.setattr(run_contents, "_design_of", lambda *_: pytest.fail("a setting was parsed"))
+    assert mirror(folder) is None
+    assert [figures(run) for run in runs_of(folder, "candidate")] == before

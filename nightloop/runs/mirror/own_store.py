@@ -5,10 +5,10 @@ version is pinned, and a test requires that its client reads the same from this 
 """
 
 import math
+import secrets
 import sqlite3
 import sys
 import time
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -76,7 +76,7 @@ class OwnStore:
         return list(runs.values())
 
     def create(self, started: int, tags: Mapping[str, str]) -> str:
-        run = uuid.uuid4().hex
+        run = _new_run_id()
         location = self._folder_of(run).as_uri()
         self._db.execute(_CREATE_RUN, [run, tags[NAME_TAG], self._experiment, started, location, RUNNING])
         self.set_tags(run, tags)
@@ -127,6 +127,11 @@ class OwnStore:
 
     def _folder_of(self, run: str) -> Path:
         return self._artifacts / run / "artifacts"
+
+
+def _new_run_id() -> str:
+    """32 hexadecimal digits, like MLflow's own. They rise with time, so a batch touches few pages of each index."""
+    return f"{time.time_ns():016x}{secrets.token_hex(8)}"
 
 
 def _metric_row(run: str, metric: Metric) -> tuple[str, str, float, int, int, bool]:

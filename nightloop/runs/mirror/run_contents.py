@@ -79,11 +79,12 @@ class RunContents:
 
     # A candidate's run
 
-    def of_candidate(self, summary: Summary, order: str, had_figures: Sequence[str]) -> WantedRun:
+    def of_candidate(self, summary: Summary, order: str, had_figures: Mapping[str, float]) -> WantedRun:
         candidate = summary.candidate
         parent_name = self._history.candidates[candidate.parent].name if candidate.parent else None
         own = {KIND_TAG: Kind.CANDIDATE, ORDER_TAG: order, "proposer": candidate.proposer, "parent_name": parent_name}
-        figures = dict.fromkeys(summary.ours_among(had_figures)) | self._sizes(candidate) | summary.figures
+        sizes = self._sizes(candidate, known_flops=had_figures.get("flops"))
+        figures = dict.fromkeys(summary.ours_among(had_figures)) | sizes | summary.figures
         ends = [milliseconds(trial.ended) for trial in summary.trials if trial.ended]
         return WantedRun(
             started=min(map(start_of, summary.trials)),
@@ -236,7 +237,7 @@ class RunContents:
             "setting": candidate.setting_id,
             "parent": candidate.parent,
             "edit": candidate.edit,
-            "wiring": self._design(candidate).wiring,
+            "wiring": self._wiring(candidate),
             "score.source": "self-reported" if self._metadata.objective.self_reported else None,
             "mlflow.source.name": "nightloop",
         }
@@ -246,10 +247,14 @@ class RunContents:
         values = {**self._design(candidate).architecture, **own, **self._fixed}
         return {legal_key(name): as_text(value) for name, value in values.items()}
 
-    def _sizes(self, candidate: Candidate) -> dict[str, float | None]:
-        """Older ledgers have no FLOPs, and a failed trial never has."""
-        flops = self._design(candidate).flops
-        return {} if flops is None else {"parameters": candidate.parameters, "flops": flops}
+    def _sizes(self, candidate: Candidate, known_flops: float | None = None) -> dict[str, float | None]:
+        """Older ledgers have no FLOPs, and a failed trial never has. To count them, the setting has to be parsed."""
+        if candidate.code:
+            return {}
+        return {"parameters": candidate.parameters, "flops": known_flops or self._design(candidate).flops}
+
+    def _wiring(self, candidate: Candidate) -> str | None:
+        return self._design(candidate).wiring if self._metadata.wiring else None
 
     def _design(self, candidate: Candidate) -> _Design:
         if candidate.code:

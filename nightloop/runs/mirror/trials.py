@@ -168,7 +168,7 @@ class Mirror:
         summary = change.summary
         key = summary.candidate.id
         stored = self._candidate_runs.get(key)
-        wanted = self._contents.of_candidate(summary, change.order, list(stored.figures) if stored else [])
+        wanted = self._contents.of_candidate(summary, change.order, stored.figures if stored else {})
         run = self._candidate_runs[key] = self._writer.open(stored, wanted)
         for trial in summary.trials:
             curve_so_far = () if trial.state.finished else running[trial.id]
