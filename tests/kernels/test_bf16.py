@@ -9,9 +9,9 @@ from nightloop.models.modules.attention import attend, attend_with
 from nightloop.models.modules.mlp import mlp_hidden
 from nightloop.models.modules.parts import activation
 from nightloop.models.modules.rope import rotate_halves, rotate_neighbours
-from tests.kernels.test_operators import ACTS, FEW, LENGTHS, WIDTHS, build, is_real, kernels_behind, random, results
+from tests.kernels.checks import ACTS, FEW, LENGTHS, WIDTHS, is_real, kernels_behind, random, results
 
-__all__ = ["build"]
+pytestmark = pytest.mark.usefixtures("every_build")
 ONE_ROUNDING = 2**-8
 
 

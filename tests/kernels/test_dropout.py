@@ -5,9 +5,9 @@ import torch
 from scipy.stats import binomtest
 
 from nightloop.training.tables import drop
-from tests.kernels.test_operators import build, kernels_behind
+from tests.kernels.checks import kernels_behind
 
-__all__ = ["build"]
+pytestmark = pytest.mark.usefixtures("every_build")
 SHAPE = (64, 50, 128)
 
 

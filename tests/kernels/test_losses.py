@@ -20,9 +20,11 @@ from nightloop.training.device import Hardware
 from nightloop.training.learner import LocalLearner
 from nightloop.training.optimizer import clip_gradients
 from nightloop.training.scoring import cross_entropy
-from tests.kernels.test_operators import FEW, LENGTHS, WIDTHS, build, check, random, some  # noqa: F401
+from tests.kernels.checks import FEW, LENGTHS, WIDTHS, check, random, some
 from tests.models.drawn import redrawn
 from tests.support import ATTENTION, stack
+
+pytestmark = pytest.mark.usefixtures("every_build")
 
 PRECISIONS = st.sampled_from([torch.float32, torch.bfloat16])
 
