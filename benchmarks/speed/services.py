@@ -2,7 +2,7 @@
 
 python -m benchmarks.speed.services [--keep DIR]
 
-Each runs as a user runs it. No boot service is registered. Some four minutes.
+Each runs as a user runs it. No boot service is registered. Some two minutes.
 """
 
 import argparse
